@@ -1,0 +1,135 @@
+// The C core of pykls.
+//
+// Each handle comes from a `_new` or `_clone` call, which returns NULL when memory is short or a
+// setting is out of range, and goes back through the matching `_free`, which accepts NULL.
+// One thread may use a handle at a time. Nothing here aborts.
+//
+// cffi reads this file too, less its preprocessor lines.
+
+#ifndef PYKLS_H
+#define PYKLS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum {
+    PYKLS_OK = 0,
+    PYKLS_BAD_ARGUMENT,
+    PYKLS_BAD_LOGITS, // NaN, or above 1e30
+    PYKLS_NO_MEMORY,
+    PYKLS_NO_TOKEN, // the chain left no token with a usable logit
+} pykls_status;
+
+enum { PYKLS_MAX_VOCABULARY = 16777216, PYKLS_MAX_NGRAM = 64 };
+
+// ---- Kernels. All give the same bits. ----
+
+// Picks "portable", "avx2" or "neon" for handles made from now on; NULL picks the fastest.
+// Fails if this CPU or build lacks them.
+pykls_status pykls_kernels_use(const char *name);
+const char *pykls_kernels_name(void);
+
+// ---- Filter: a steady-state Kalman filter for each logit. ----
+
+typedef struct pykls_filter pykls_filter;
+
+typedef struct {
+    int32_t n_vocab;
+    const float *gains; // one for each token, in (0, 1]; copied
+    int32_t active;     // the most tokens that keep an estimate; 0 for all
+    int32_t warmup;     // steps after a reset that pass logits through
+    bool centre;        // track logits relative to their mean
+} pykls_filter_settings;
+
+pykls_filter *pykls_filter_new(const pykls_filter_settings *settings);
+pykls_filter *pykls_filter_clone(const pykls_filter *filter);
+void pykls_filter_free(pykls_filter *filter);
+void pykls_filter_reset(pykls_filter *filter);
+// Both arrays hold n_vocab values. A failure changes neither the filter nor `filtered`.
+pykls_status pykls_filter_step(pykls_filter *filter, const float *logits, float *filtered);
+
+// ---- Monitor: a floored log-CUSUM over repetition and entropy spikes. ----
+
+typedef struct pykls_monitor pykls_monitor;
+
+typedef struct {
+    int32_t ngram;         // how many tokens must recur together
+    int32_t window;        // how many recent tokens the repeated share is taken over
+    int32_t prompt_copies; // times that an answer may use each n-gram of the prompt
+    double repetition_weight;
+    double entropy_weight;
+    double spike_deviations; // a spike lies this many deviations above the recent mean entropy
+    double baseline;         // mu_0, in [0, 1)
+    double bet;              // lambda, in (0, 1]
+    double threshold;        // tau
+} pykls_monitor_settings;
+
+typedef struct {
+    double repetition;
+    double score;
+    double statistic;
+    int32_t calm; // the answer's length when the statistic was last zero
+    bool spike;
+    bool alarm; // the statistic starts again from zero after an alarm
+} pykls_reading;
+
+// Allocates for `expected_tokens` of answer; beyond that the monitor doubles its storage.
+pykls_monitor *pykls_monitor_new(const pykls_monitor_settings *settings, const int32_t *prompt,
+                                 int32_t prompt_length, int32_t expected_tokens);
+pykls_monitor *pykls_monitor_clone(const pykls_monitor *monitor);
+void pykls_monitor_free(pykls_monitor *monitor);
+// `entropy` is in nats, of the distribution that `token` was drawn from.
+pykls_status pykls_monitor_step(pykls_monitor *monitor, int32_t token, double entropy);
+// Returns to the exact state after the first `length` tokens of the answer.
+pykls_status pykls_monitor_rewind(pykls_monitor *monitor, int32_t length);
+int32_t pykls_monitor_length(const pykls_monitor *monitor);
+pykls_reading pykls_monitor_reading(const pykls_monitor *monitor);
+
+// ---- The llama_sampler that runs a filter and a monitor. ----
+
+typedef struct pykls_llama_sampler pykls_llama_sampler;
+
+// These two mirror llama_token_data and llama_token_data_array.
+typedef struct {
+    int32_t id;
+    float logit;
+    float p;
+} pykls_candidate;
+
+typedef struct {
+    pykls_candidate *data;
+    size_t size;
+    int64_t selected;
+    bool sorted;
+} pykls_candidates;
+
+enum { PYKLS_SAMPLER_SLOTS = 32 };
+
+// We do not link libllama, so the caller hands over the functions that we need.
+typedef struct {
+    pykls_llama_sampler *(*sampler_init)(const void *interface_table, void *context);
+    void (*sampler_apply)(pykls_llama_sampler *sampler, pykls_candidates *candidates);
+    void (*sampler_accept)(pykls_llama_sampler *sampler, int32_t token);
+} pykls_host;
+
+// Clones `filter` and `monitor`; either may be NULL. The result goes first in a chain, and is
+// freed by llama.cpp.
+pykls_llama_sampler *pykls_sampler_new(const pykls_host *host, int32_t n_vocab,
+                                       const pykls_filter *filter, const pykls_monitor *monitor);
+// Promises that the rest of the chain looks at the best `count` candidates alone, so that the
+// sampler may drop the others. 0, the initial value, keeps all in place.
+void pykls_sampler_shortlist(pykls_llama_sampler *sampler, int32_t count);
+// Winds the monitor back, and lets the filter warm up afresh.
+pykls_status pykls_sampler_rewind(pykls_llama_sampler *sampler, int32_t length);
+pykls_monitor *pykls_sampler_monitor(pykls_llama_sampler *sampler);
+double pykls_sampler_entropy(const pykls_llama_sampler *sampler);
+
+// llama_sampler_sample in two halves. Unlike it, `draw` fails rather than accept a token that the
+// chain ruled out, which would make a grammar abort the process.
+void pykls_candidates_fill(pykls_candidates *candidates, const float *logits, int32_t n_vocab);
+pykls_status pykls_chain_draw(const pykls_host *host, pykls_llama_sampler *to_apply,
+                              pykls_llama_sampler *to_accept, pykls_candidates *candidates,
+                              int32_t *token);
+
+#endif

@@ -1,0 +1,191 @@
+// Kalman logit smoothing: estimate += gain * (logit - estimate), for each token of an active set.
+//
+// A step has two halves: choose the active set, then correct the logits of its members. Every
+// other logit passes through, so an argmax or a top-k over the result compares estimates inside
+// the set with raw logits outside it.
+
+#include "filter.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+struct pykls_filter {
+    pykls_filter_settings settings; // owns its gains
+    pykls_scan scan;
+    int32_t steps;    // since the last reset, counted to the end of the warm-up
+    float *estimates; // by token; NaN outside the active set
+    bool *chosen;     // by token; all false between steps
+    int32_t *members;
+    size_t member_count;
+    pykls_rank *previous; // scratch: the last step's members, ranked by estimate
+};
+
+static bool settings_are_valid(const pykls_filter_settings *settings) {
+    if (!settings || !settings->gains || settings->active < 0 || settings->warmup < 0 ||
+        settings->n_vocab > PYKLS_MAX_VOCABULARY) {
+        return false;
+    }
+    bool valid = true;
+    for (int32_t token = 0; token < settings->n_vocab; token++) {
+        valid &= (settings->gains[token] > 0) & (settings->gains[token] <= 1);
+    }
+    return valid;
+}
+
+pykls_filter *pykls_filter_new(const pykls_filter_settings *settings) {
+    pykls_filter *filter = settings_are_valid(settings) ? calloc(1, sizeof *filter) : NULL;
+    if (!filter) {
+        return NULL;
+    }
+    if (pykls_scan_init(&filter->scan, settings->n_vocab) != PYKLS_OK) {
+        pykls_filter_free(filter);
+        return NULL;
+    }
+    const size_t n_vocab = filter->scan.n_vocab;
+    const bool whole = settings->active == 0 || settings->active >= settings->n_vocab;
+    const size_t capacity = whole ? n_vocab : (size_t)settings->active;
+    float *gains = malloc(n_vocab * sizeof *gains);
+    filter->settings = *settings;
+    filter->settings.gains = gains;
+    filter->settings.active = whole ? 0 : settings->active;
+    filter->estimates = malloc(n_vocab * sizeof *filter->estimates);
+    filter->chosen = calloc(n_vocab, sizeof *filter->chosen);
+    filter->members = malloc(capacity * sizeof *filter->members);
+    filter->previous = malloc(capacity * sizeof *filter->previous);
+    if (!gains || !filter->estimates || !filter->chosen || !filter->members || !filter->previous) {
+        pykls_filter_free(filter);
+        return NULL;
+    }
+    memcpy(gains, settings->gains, n_vocab * sizeof *gains);
+    for (size_t token = 0; token < n_vocab; token++) {
+        filter->estimates[token] = NAN;
+    }
+    return filter;
+}
+
+pykls_filter *pykls_filter_clone(const pykls_filter *filter) {
+    pykls_filter *copy = pykls_filter_new(&filter->settings);
+    if (copy) {
+        copy->steps = filter->steps;
+        copy->member_count = filter->member_count;
+        memcpy(copy->members, filter->members, filter->member_count * sizeof *copy->members);
+        memcpy(copy->estimates, filter->estimates, filter->scan.n_vocab * sizeof *copy->estimates);
+    }
+    return copy;
+}
+
+void pykls_filter_free(pykls_filter *filter) {
+    if (filter) {
+        pykls_scan_release(&filter->scan);
+        free((void *)filter->settings.gains);
+        free(filter->estimates);
+        free(filter->chosen);
+        free(filter->members);
+        free(filter->previous);
+        free(filter);
+    }
+}
+
+void pykls_filter_reset(pykls_filter *filter) {
+    for (size_t i = 0; i < filter->member_count; i++) {
+        filter->estimates[filter->members[i]] = NAN;
+    }
+    filter->member_count = 0;
+    filter->steps = 0;
+}
+
+static void choose_all_tokens(pykls_filter *filter) {
+    filter->member_count = 0;
+    for (size_t token = 0; token < filter->scan.n_vocab; token++) {
+        if (filter->scan.logits[token] > PYKLS_MASKED_AT) {
+            filter->members[filter->member_count++] = (int32_t)token;
+        } else {
+            filter->estimates[token] = NAN;
+        }
+    }
+}
+
+// Half of the places go to the best logits and half to the best estimates. A member that makes
+// neither half is evicted, and starts cold if it returns.
+static void choose_best_tokens(pykls_filter *filter) {
+    const size_t active = (size_t)filter->settings.active, previous_count = filter->member_count;
+    for (size_t i = 0; i < previous_count; i++) {
+        const int32_t token = filter->members[i];
+        filter->previous[i] = pykls_rank_of(filter->estimates[token], token);
+    }
+    pykls_rank_select(filter->previous, previous_count, active / 2);
+
+    size_t count = pykls_scan_best(&filter->scan, active - active / 2);
+    for (size_t i = 0; i < count; i++) {
+        filter->members[i] = pykls_rank_token(filter->scan.ranks[i]);
+        filter->chosen[filter->members[i]] = true;
+    }
+    for (size_t i = 0; i < previous_count; i++) {
+        const int32_t token = pykls_rank_token(filter->previous[i]);
+        if (filter->chosen[token]) {
+            continue;
+        }
+        if (i < active / 2 && filter->scan.logits[token] > PYKLS_MASKED_AT) {
+            filter->members[count++] = token;
+        } else {
+            filter->estimates[token] = NAN;
+        }
+    }
+    for (size_t i = 0; i < count; i++) {
+        filter->chosen[filter->members[i]] = false;
+    }
+    filter->member_count = count;
+}
+
+static void correct_members(pykls_filter *filter) {
+    const float level = filter->settings.centre ? filter->scan.mean : 0.0f;
+    const bool warm = filter->steps >= filter->settings.warmup;
+    for (size_t i = 0; i < filter->member_count; i++) {
+        const int32_t token = filter->members[i];
+        const float observed = filter->scan.logits[token] - level;
+        // Written as a correction to the logit, so that a gain of 1 changes no bit.
+        const float lag = filter->estimates[token] - observed;
+        const float correction =
+            warm && !isnan(lag) ? (1.0f - filter->settings.gains[token]) * lag : 0.0f;
+        filter->estimates[token] = observed + correction;
+        filter->scan.logits[token] += correction;
+    }
+    filter->steps += !warm;
+}
+
+static void refresh_peaks(pykls_filter *filter) {
+    pykls_scan *scan = &filter->scan;
+    const bool all = filter->member_count >= scan->groups;
+    for (size_t i = 0; i < (all ? scan->groups : filter->member_count); i++) {
+        pykls_scan_refresh(scan, all ? i : (size_t)filter->members[i] / PYKLS_GROUP);
+    }
+}
+
+pykls_scan *pykls_filter_scan(pykls_filter *filter) {
+    return &filter->scan;
+}
+
+void pykls_filter_apply(pykls_filter *filter) {
+    if (filter->settings.active == 0) {
+        choose_all_tokens(filter);
+    } else {
+        choose_best_tokens(filter);
+    }
+    correct_members(filter);
+    refresh_peaks(filter);
+}
+
+void pykls_filter_write(const pykls_filter *filter, pykls_candidate *candidates) {
+    for (size_t i = 0; i < filter->member_count; i++) {
+        candidates[filter->members[i]].logit = filter->scan.logits[filter->members[i]];
+    }
+}
+
+pykls_status pykls_filter_step(pykls_filter *filter, const float *logits, float *filtered) {
+    const pykls_status status = pykls_scan_read(&filter->scan, logits, 1);
+    if (status == PYKLS_OK) {
+        pykls_filter_apply(filter);
+        memcpy(filtered, filter->scan.logits, filter->scan.n_vocab * sizeof *filtered);
+    }
+    return status;
+}

@@ -1,0 +1,70 @@
+// The inner loops of the vocabulary scan, once for each instruction set.
+//
+// A kernel works on groups of 64 logits as 8 rows of 8 lanes. Sums run down each lane in row
+// order, with no fused multiply-add, so every kernel gives the same bits.
+
+#ifndef PYKLS_KERNELS_H
+#define PYKLS_KERNELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define PYKLS_HAS_AVX2 1
+#elif defined(__aarch64__) || defined(_M_ARM64)
+#define PYKLS_HAS_NEON 1
+#endif
+
+enum { PYKLS_LANES = 8, PYKLS_GROUP = 64, PYKLS_CANDIDATE_STRIDE = 3 };
+
+// Callers mask tokens with -inf, -1e9 or the like. Such a logit is no measurement.
+#define PYKLS_MASKED_AT (-1e4f)
+#define PYKLS_LARGEST_LOGIT 1e30f
+
+// exp(x) = 2^n exp(r), where n = round(x / ln 2), by a Taylor polynomial in r. Adding the rounder
+// leaves n in the low bits of the sum. Below the floor, a token's weight counts as zero.
+#define PYKLS_EXP_FLOOR (-30.0f)
+#define PYKLS_EXP_ROUNDER 12582912.0f
+#define PYKLS_LOG2_E 1.44269504f
+#define PYKLS_LN_2 0.693147181f
+#define PYKLS_EXP_C2 (1.0f / 2)
+#define PYKLS_EXP_C3 (1.0f / 6)
+#define PYKLS_EXP_C4 (1.0f / 24)
+#define PYKLS_EXP_C5 (1.0f / 120)
+enum { PYKLS_MANTISSA_BITS = 23 };
+
+typedef struct {
+    float sums[PYKLS_LANES]; // of the logits that are not masked
+    int32_t unmasked;
+    bool bad; // some logit is NaN or too large
+} pykls_totals;
+
+typedef struct {
+    float weights[PYKLS_LANES]; // sums of exp(d), where d = logit - peak
+    float moments[PYKLS_LANES]; // sums of d exp(d)
+} pykls_mass;
+
+typedef struct {
+    const char *name;
+    // Copies whole groups, and notes the largest of each. With stride 1, `source` holds logits.
+    // With stride 3 it holds candidates, whose second word is the logit.
+    pykls_totals (*gather)(const void *source, size_t stride, size_t groups, float *logits,
+                           float *peaks);
+    float (*peak)(const float *group);
+    pykls_mass (*mass)(const float *logits, size_t groups, float peak);
+    // Bit i tells whether group[i] >= bound.
+    uint64_t (*at_least)(const float *group, float bound);
+} pykls_kernels;
+
+extern const pykls_kernels pykls_kernels_portable;
+#ifdef PYKLS_HAS_AVX2
+extern const pykls_kernels pykls_kernels_avx2;
+#endif
+#ifdef PYKLS_HAS_NEON
+extern const pykls_kernels pykls_kernels_neon;
+#endif
+
+const pykls_kernels *pykls_kernels_current(void);
+
+#endif

@@ -1,0 +1,116 @@
+// The kernels for AVX2. A row is one register.
+
+#include "kernels.h"
+
+#ifdef PYKLS_HAS_AVX2
+
+#include <immintrin.h>
+#include <math.h>
+
+// Only these functions may use AVX2, so that the library still loads on a CPU without it.
+#if defined(__GNUC__) || defined(__clang__)
+#define AVX2 __attribute__((target("avx2")))
+#else
+#define AVX2
+#endif
+
+AVX2 static inline float largest_lane(__m256 row) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(row), _mm256_extractf128_ps(row, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
+}
+
+// Eight candidates fill three registers, and no two of their logits share a lane.
+AVX2 static inline __m256 load_candidates(const float *words) {
+    const __m256 first_two =
+        _mm256_blend_ps(_mm256_loadu_ps(words), _mm256_loadu_ps(words + 8), 0x24);
+    const __m256 all = _mm256_blend_ps(first_two, _mm256_loadu_ps(words + 16), 0x49);
+    return _mm256_permutevar8x32_ps(all, _mm256_setr_epi32(1, 4, 7, 2, 5, 0, 3, 6));
+}
+
+AVX2 static pykls_totals gather(const void *source, size_t stride, size_t groups, float *logits,
+                                float *peaks) {
+    const float *words = source;
+    __m256 sums = _mm256_setzero_ps(), bad = _mm256_setzero_ps();
+    __m256i counts = _mm256_setzero_si256();
+    for (size_t group = 0; group < groups; group++) {
+        __m256 largest = _mm256_set1_ps(-INFINITY);
+        for (size_t i = group * PYKLS_GROUP; i < (group + 1) * PYKLS_GROUP; i += PYKLS_LANES) {
+            const __m256 row =
+                stride == 1 ? _mm256_loadu_ps(words + i) : load_candidates(words + i * stride);
+            const __m256 unmasked = _mm256_cmp_ps(row, _mm256_set1_ps(PYKLS_MASKED_AT), _CMP_GT_OQ);
+            _mm256_storeu_ps(logits + i, row);
+            largest = _mm256_max_ps(largest, row);
+            sums = _mm256_add_ps(sums, _mm256_and_ps(row, unmasked));
+            counts = _mm256_sub_epi32(counts, _mm256_castps_si256(unmasked));
+            bad = _mm256_or_ps(
+                bad, _mm256_cmp_ps(row, _mm256_set1_ps(PYKLS_LARGEST_LOGIT), _CMP_NLE_UQ));
+        }
+        peaks[group] = largest_lane(largest);
+    }
+
+    pykls_totals totals = {.bad = _mm256_movemask_ps(bad) != 0};
+    int32_t lane_counts[PYKLS_LANES];
+    _mm256_storeu_ps(totals.sums, sums);
+    _mm256_storeu_si256((__m256i *)lane_counts, counts);
+    for (size_t lane = 0; lane < PYKLS_LANES; lane++) {
+        totals.unmasked += lane_counts[lane];
+    }
+    return totals;
+}
+
+AVX2 static float peak(const float *group) {
+    __m256 largest = _mm256_loadu_ps(group);
+    for (size_t i = PYKLS_LANES; i < PYKLS_GROUP; i += PYKLS_LANES) {
+        largest = _mm256_max_ps(largest, _mm256_loadu_ps(group + i));
+    }
+    return largest_lane(largest);
+}
+
+AVX2 static inline __m256 multiply_add(__m256 a, __m256 b, float c) {
+    return _mm256_add_ps(_mm256_mul_ps(a, b), _mm256_set1_ps(c));
+}
+
+AVX2 static inline __m256 exponential(__m256 x) {
+    const __m256 rounded = multiply_add(x, _mm256_set1_ps(PYKLS_LOG2_E), PYKLS_EXP_ROUNDER);
+    const __m256 n = _mm256_sub_ps(rounded, _mm256_set1_ps(PYKLS_EXP_ROUNDER));
+    const __m256 r = _mm256_sub_ps(x, _mm256_mul_ps(n, _mm256_set1_ps(PYKLS_LN_2)));
+    __m256 series = multiply_add(_mm256_set1_ps(PYKLS_EXP_C5), r, PYKLS_EXP_C4);
+    series = multiply_add(series, r, PYKLS_EXP_C3);
+    series = multiply_add(series, r, PYKLS_EXP_C2);
+    series = multiply_add(series, r, 1.0f);
+    series = multiply_add(series, r, 1.0f);
+    const __m256i exponent = _mm256_slli_epi32(_mm256_castps_si256(rounded), PYKLS_MANTISSA_BITS);
+    return _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(series), exponent));
+}
+
+AVX2 static pykls_mass mass(const float *logits, size_t groups, float top) {
+    const __m256 floor = _mm256_set1_ps(PYKLS_EXP_FLOOR);
+    __m256 weights = _mm256_setzero_ps(), moments = _mm256_setzero_ps();
+    for (size_t i = 0; i < groups * PYKLS_GROUP; i += PYKLS_LANES) {
+        const __m256 distance =
+            _mm256_max_ps(_mm256_sub_ps(_mm256_loadu_ps(logits + i), _mm256_set1_ps(top)), floor);
+        const __m256 weight =
+            _mm256_and_ps(exponential(distance), _mm256_cmp_ps(distance, floor, _CMP_GT_OQ));
+        weights = _mm256_add_ps(weights, weight);
+        moments = _mm256_add_ps(moments, _mm256_mul_ps(weight, distance));
+    }
+    pykls_mass sums;
+    _mm256_storeu_ps(sums.weights, weights);
+    _mm256_storeu_ps(sums.moments, moments);
+    return sums;
+}
+
+AVX2 static uint64_t at_least(const float *group, float bound) {
+    uint64_t found = 0;
+    for (size_t i = 0; i < PYKLS_GROUP; i += PYKLS_LANES) {
+        const __m256 hits =
+            _mm256_cmp_ps(_mm256_loadu_ps(group + i), _mm256_set1_ps(bound), _CMP_GE_OQ);
+        found |= (uint64_t)_mm256_movemask_ps(hits) << i;
+    }
+    return found;
+}
+
+const pykls_kernels pykls_kernels_avx2 = {"avx2", gather, peak, mass, at_least};
+
+#endif

@@ -1,0 +1,27 @@
+"""Builds the cffi extension. setup.py runs this from the project's root."""
+
+import re
+import sys
+from pathlib import Path
+
+from cffi import FFI
+
+_SOURCES = Path("csrc")
+
+# A fused multiply-add rounds once where two operations round twice, so kernels would disagree.
+if sys.platform == "win32":
+    _FLAGS, _LIBRARIES = ["/std:c11", "/O2", "/fp:strict"], []
+else:
+    _FLAGS, _LIBRARIES = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-fast-math"], ["m"]
+
+ffibuilder = FFI()
+ffibuilder.cdef(re.sub(r"(?m)^#.*$", "", (_SOURCES / "pykls.h").read_text(encoding="utf-8")))
+ffibuilder.set_source(
+    "pykls._native._core",
+    '#include "pykls.h"',
+    sources=sorted(path.as_posix() for path in _SOURCES.rglob("*.c")),
+    depends=sorted(path.as_posix() for path in _SOURCES.rglob("*.h")),
+    include_dirs=[_SOURCES.as_posix()],
+    libraries=_LIBRARIES,
+    extra_compile_args=_FLAGS,
+)

@@ -1,0 +1,60 @@
+"""Finds llama-cpp-python builds that would die with "Illegal instruction" on this CPU."""
+
+import os
+import re
+import warnings
+from functools import cache
+from pathlib import Path
+
+_REBUILD = (
+    'CMAKE_ARGS="-DGGML_NATIVE=OFF" pip install --force-reinstall --no-cache-dir --no-deps '
+    "llama-cpp-python=={version}"
+)
+# From ggml's name for an instruction set to Linux's.
+_CPU_FLAGS = {
+    "AVX": "avx",
+    "AVX2": "avx2",
+    "FMA": "fma",
+    "F16C": "f16c",
+    "BMI2": "bmi2",
+    "AVX_VNNI": "avx_vnni",
+    "AVX512": "avx512f",
+    "AVX512_VBMI": "avx512vbmi",
+    "AVX512_VNNI": "avx512_vnni",
+    "AVX512_BF16": "avx512_bf16",
+}
+
+
+@cache
+def cpu_flags() -> frozenset[str]:
+    """The instruction sets of an x86 CPU under Linux. Empty elsewhere."""
+    try:
+        description = Path("/proc/cpuinfo").read_text(encoding="ascii", errors="replace")
+    except OSError:
+        return frozenset()
+    listed = re.search(r"^flags\s*:(.*)$", description, re.MULTILINE)
+    return frozenset(listed[1].split() if listed else ())
+
+
+def check_build(system_info: str, version: str) -> bool:
+    """Raise if this CPU cannot run the build. Return whether its AMX kernels must stay unused."""
+    built_for = set(re.findall(r"(\w+) = 1\b", system_info))
+    flags = cpu_flags()
+    rebuild = _REBUILD.format(version=version)
+    lacking = [name for name, flag in _CPU_FLAGS.items() if name in built_for and flag not in flags]
+    if flags and lacking:
+        raise RuntimeError(
+            f"llama-cpp-python was built for {', '.join(lacking)}, which this CPU lacks, and would "
+            f'die with "Illegal instruction"; rebuild it here: {rebuild}'
+        )
+    # Some compilers drop the set-up of AMX's tiles, and only the crash tells which.
+    uses_amx = "AMX_INT8" in built_for and "amx_tile" in flags
+    if not uses_amx or os.environ.get("PYKLS_AMX") == "1":
+        return False
+    warnings.warn(
+        'this llama-cpp-python has AMX kernels, which can die with "Illegal instruction", so pykls '
+        f"leaves them off; set PYKLS_AMX=1 if yours work, or rebuild without them: {rebuild}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return True

@@ -1,0 +1,166 @@
+"""The only module that touches private names of llama-cpp-python.
+
+Importing it refuses a version whose structs or hooks we do not know.
+"""
+
+import ctypes
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+from llama_cpp.llama_grammar import LlamaGrammar
+
+from pykls._native import abi, ffi
+
+SUPPORTED_VERSION = "0.3.38"
+
+_FUNCTIONS = (
+    "llama_cpp._lib",
+    "_internals.LlamaModel.tokenize",
+    "_logger.llama_log_callback",
+    "llama_memory_seq_pos_min",
+    "llama_model_n_swa",
+    "llama_sampler_init",
+    "llama_state_seq_get_data_ext",
+)
+_INSTANCE_ATTRIBUTES = ("_logits_all", "_model", "_n_ctx", "_requires_eval", "_seed")
+_PENALTIES_ARGUMENTS = 5
+_LOG_LEVEL_ERROR = 4
+
+
+def _exists(dotted_name: str) -> bool:
+    found: object = llama_cpp
+    for name in dotted_name.split("."):
+        found = getattr(found, name, None)
+    return found is not None
+
+
+def _unknown_hooks() -> list[str]:
+    unknown = [name for name in _FUNCTIONS if not _exists(name)]
+    penalties = getattr(llama_cpp, "llama_sampler_init_penalties", None)
+    if len(getattr(penalties, "argtypes", ())) != _PENALTIES_ARGUMENTS:
+        unknown.append("llama_sampler_init_penalties")
+    return unknown
+
+
+def _refuse(unknown: list[str]) -> None:
+    if unknown:
+        raise ImportError(
+            f"pykls works with llama-cpp-python {SUPPORTED_VERSION}, but {llama_cpp.__version__} "
+            f"is installed and differs in {', '.join(unknown)}; "
+            f"run `pip install llama-cpp-python=={SUPPORTED_VERSION}`"
+        )
+
+
+_refuse(abi.unknown_layouts(llama_cpp) + _unknown_hooks())
+
+
+def check_instance(llm: llama_cpp.Llama) -> None:
+    _refuse([f"Llama.{name}" for name in _INSTANCE_ATTRIBUTES if not hasattr(llm, name)])
+
+
+def _host_functions() -> Any:
+    host = ffi.new("pykls_host *")
+    for name, field in ffi.typeof("pykls_host").fields:
+        function = getattr(llama_cpp.llama_cpp._lib, f"llama_{name}")
+        setattr(host, name, ffi.cast(field.type, ctypes.cast(function, ctypes.c_void_p).value))
+    return host
+
+
+HOST = _host_functions()
+
+
+def seed(llm: llama_cpp.Llama) -> int:
+    return llm._seed
+
+
+def keeps_all_logits(llm: llama_cpp.Llama) -> bool:
+    return llm._logits_all
+
+
+def has_live_logits(llm: llama_cpp.Llama) -> bool:
+    """Whether the context's last logits belong to the last token of `llm.input_ids`."""
+    return not llm._requires_eval
+
+
+def forget_logits(llm: llama_cpp.Llama) -> None:
+    llm._requires_eval = True
+
+
+def context_limit(llm: llama_cpp.Llama) -> int:
+    return llm._n_ctx
+
+
+def lower_context_limit(llm: llama_cpp.Llama, tokens: int) -> None:
+    llm._n_ctx = min(llm._n_ctx, tokens)
+
+
+def piece(llm: llama_cpp.Llama, token: int) -> bytes:
+    """One token's bytes in the model's own vocabulary, whatever tokenizer the caller passed."""
+    return bytes(llm._model.detokenize([token]))
+
+
+def grammar_source(grammar: LlamaGrammar) -> tuple[bytes, bytes]:
+    """The grammar's text and the name of its root rule."""
+    return grammar._grammar.encode(), grammar._root.encode()
+
+
+class Log:
+    """What llama.cpp reported as errors."""
+
+    def __init__(self) -> None:
+        self.errors: list[str] = []
+
+    def cause(self) -> str:
+        first = " ".join(self.errors[0].split()) if self.errors else "it gave no reason"
+        return re.sub(r"^\w+: ", "", first)  # the name of the C function
+
+
+_open_logs: list[Log] = []
+
+
+@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
+def _record(level: int, text: bytes, _: object) -> None:
+    if level == _LOG_LEVEL_ERROR:
+        for log in _open_logs:
+            log.errors.append(text.decode(errors="replace"))
+
+
+@contextmanager
+def captured_log() -> Iterator[Log]:
+    """Keep llama.cpp quiet, and collect its errors."""
+    log = Log()
+    _open_logs.append(log)
+    llama_cpp.llama_log_set(_record, ctypes.c_void_p())
+    try:
+        yield log
+    finally:
+        _open_logs.remove(log)
+        if not _open_logs:
+            llama_cpp.llama_log_set(llama_cpp._logger.llama_log_callback, ctypes.c_void_p())
+
+
+def _load(path: Path, vocab_only: bool) -> Any:
+    settings = llama_cpp.llama_model_default_params()
+    settings.vocab_only = vocab_only
+    settings.n_gpu_layers = 0
+    settings.use_extra_bufts = False
+    with captured_log() as log:
+        llama_cpp.llama_backend_init()
+        try:
+            return llama_cpp._internals.LlamaModel(path_model=os.fspath(path), params=settings)
+        except ValueError:
+            raise ValueError(f"llama.cpp cannot load the converted model: {log.cause()}") from None
+
+
+def check_loads(path: Path) -> None:
+    _load(path, vocab_only=False).close()
+
+
+def tokenize_with_file(path: Path, text: str) -> list[int]:
+    with closing(_load(path, vocab_only=True)) as model:
+        return list(model.tokenize(text.encode(), add_bos=False, special=False))

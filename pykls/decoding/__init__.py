@@ -1,0 +1,1 @@
+"""The guarded decoding loop, and all that it drives."""

@@ -1,0 +1,66 @@
+"""An answer's tokens and bytes, and whether its reader will take it as ended."""
+
+from collections.abc import Callable, Sequence
+
+
+class Answer:
+    def __init__(
+        self,
+        piece: Callable[[int], bytes],
+        is_end: Callable[[int], bool],
+        max_tokens: int,
+        stops: Sequence[bytes] = (),
+    ) -> None:
+        self.tokens: list[int] = []
+        self.data = bytearray()
+        self.max_tokens = max_tokens
+        self._piece = piece
+        self._is_end = is_end
+        self._stops = stops
+        self._starts: list[int] = []  # of each token in `data`
+        self._stop: tuple[int, int] | None = None  # tokens up to the first stop string; its start
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def append(self, token: int) -> None:
+        start = len(self.data)
+        self.tokens.append(token)
+        self._starts.append(start)
+        if not self._is_end(token):
+            self.data += self._piece(token)
+        if self._stop is None:
+            found = [self.data.find(stop, max(0, start - len(stop) + 1)) for stop in self._stops]
+            if any(at >= 0 for at in found):
+                self._stop = len(self), min(at for at in found if at >= 0)
+
+    def truncate(self, length: int) -> None:
+        if length < len(self):
+            del self.data[self._starts[length] :], self._starts[length:], self.tokens[length:]
+        if self._stop and self._stop[0] > length:
+            self._stop = None
+
+    @property
+    def at_eos(self) -> bool:
+        return bool(self.tokens) and self._is_end(self.tokens[-1])
+
+    @property
+    def ending(self) -> str | None:
+        if self.at_eos:
+            return "eos"
+        if self._stop:
+            return "stop"
+        return "length" if len(self) >= self.max_tokens else None
+
+    @property
+    def visible_bytes(self) -> int:
+        """How much of `data` is neither a stop string nor, so far, the start of one."""
+        if self._stop:
+            return self._stop[1]
+        begun = (
+            size
+            for stop in self._stops
+            for size in range(1, min(len(stop), len(self.data) + 1))
+            if stop[size - 1] == self.data[-1] and self.data.endswith(stop[:size])
+        )
+        return len(self.data) - max(begun, default=0)

@@ -1,0 +1,154 @@
+"""Moves a llama.cpp context to any token sequence, whatever kind of memory the model has."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from pykls import _upstream
+from pykls.decoding.checks import Logits, Tokens
+
+_SEQUENCE = 0
+_UNREWINDABLE_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+
+def check_open(llm: llama_cpp.Llama) -> None:
+    if not llm.ctx:
+        raise ValueError("this Llama has been closed")
+
+
+def check_can_generate(llm: llama_cpp.Llama) -> None:
+    """llama.cpp would follow a null pointer in these cases."""
+    check_open(llm)
+    if llm.model_params.vocab_only or not llama_cpp.llama_get_memory(llm.ctx):
+        raise ValueError("this model cannot generate: it is an encoder, or only its vocabulary")
+
+
+def logits_row(llm: llama_cpp.Llama, index: int) -> Logits:
+    """A view of one output of the last batch, which the next batch overwrites."""
+    pointer: Any = llama_cpp.llama_get_logits_ith(llm.ctx, index)
+    if not pointer:
+        raise ValueError("there are no logits for that token; evaluate it first")
+    row: Any = (ctypes.c_float * llm.n_vocab()).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(row, dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    """The end of the prompt, for memory that cannot drop its tail: recurrent, or a short window."""
+
+    length: int
+    state: Any
+    logits: Logits
+
+
+class CachedModel:
+    """The decoding loop's view of a `llama_cpp.Llama`, for one answer.
+
+    It trusts only what the Llama says is in its cache, so other calls may come in between. Until
+    a rewind, it decodes the same batches as `Llama.generate`, and so gets the same bits.
+    """
+
+    def __init__(self, llm: llama_cpp.Llama, will_rewind: bool) -> None:
+        check_can_generate(llm)
+        self._llm = llm
+        self._window = llama_cpp.llama_model_n_swa(llm.model)
+        loses_past = (
+            llama_cpp.llama_model_is_recurrent(llm.model)
+            or llama_cpp.llama_model_is_hybrid(llm.model)
+            or (self._window > 0 and not llm.context_params.swa_full)
+        )
+        self._wants_checkpoint = loses_past and (will_rewind or llm.draft_model is not None)
+        self._checkpoint: _Checkpoint | None = None
+        self._prompt_done = False
+        self._drafted = range(0)  # the lengths whose logits the last batch holds
+
+    def logits_after(self, tokens: Tokens) -> Logits:
+        logits = self._reach(tokens, draft=self._prompt_done)
+        if not self._prompt_done and self._wants_checkpoint:
+            self._save_checkpoint(logits)
+        self._prompt_done = True
+        return logits
+
+    def rest_at(self, tokens: Tokens) -> None:
+        if self._llm.ctx and self._shared_length(tokens) == len(tokens):
+            self._reach(tokens, draft=False)
+
+    def _shared_length(self, tokens: Tokens) -> int:
+        length = min(len(tokens), self._llm.n_tokens)
+        differences = np.flatnonzero(self._llm.input_ids[:length] != tokens[:length])
+        return int(differences[0]) if len(differences) else length
+
+    def _reach(self, tokens: Tokens, draft: bool) -> Logits:
+        llm, length = self._llm, len(tokens)
+        check_can_generate(llm)
+        shared = self._shared_length(tokens)
+        if shared == length and _upstream.has_live_logits(llm):
+            was_drafted = length in self._drafted and self._drafted[-1] == llm.n_tokens
+            if length == llm.n_tokens or was_drafted:
+                return logits_row(llm, length - 1 - llm.n_tokens)
+
+        _upstream.forget_logits(llm)
+        self._drafted = range(0)
+        # No cache holds logits, so the last token is always decoded again.
+        if not self._drop_tail(min(shared, length - 1)):
+            checkpoint = self._checkpoint
+            if checkpoint is None or shared < checkpoint.length or not self._restore(checkpoint):
+                llm.reset()
+                llama_cpp.llama_memory_clear(self._memory, False)
+            elif length == checkpoint.length:
+                return checkpoint.logits
+        return self._decode(tokens, self._draft(tokens) if draft else [])
+
+    def _decode(self, tokens: Tokens, drafts: list[int]) -> Logits:
+        llm = self._llm
+        pending = tokens[llm.n_tokens :].tolist()
+        if drafts and len(pending) + len(drafts) > llm.n_batch:
+            llm.eval(pending[:-1])
+            pending = pending[-1:]
+        llm.eval(pending + drafts)
+        self._drafted = range(len(tokens), llm.n_tokens + 1)
+        return logits_row(llm, -1 - len(drafts))
+
+    def _draft(self, tokens: Tokens) -> list[int]:
+        llm = self._llm
+        room = min(_upstream.context_limit(llm) - len(tokens), llm.n_batch - 1)
+        if llm.draft_model is None or room <= 0:
+            return []
+        return [int(token) for token in llm.draft_model(tokens.copy())[:room]]
+
+    @property
+    def _memory(self) -> Any:
+        return llama_cpp.llama_get_memory(self._llm.ctx)
+
+    def _drop_tail(self, keep: int) -> bool:
+        memory = self._memory
+        held = llama_cpp.llama_memory_seq_pos_max(memory, _SEQUENCE) + 1
+        if keep == 0 or held < keep:
+            return False
+        if held > keep:
+            # A sliding window reports success even when it has overwritten cells that we need.
+            oldest = llama_cpp.llama_memory_seq_pos_min(memory, _SEQUENCE)
+            if self._window > 0 and oldest > max(0, keep - self._window + 1):
+                return False
+            if not llama_cpp.llama_memory_seq_rm(memory, _SEQUENCE, keep, -1):
+                return False
+        self._llm.n_tokens = keep
+        return True
+
+    def _save_checkpoint(self, logits: Logits) -> None:
+        context = self._llm.ctx
+        size = llama_cpp.llama_state_seq_get_size_ext(context, _SEQUENCE, _UNREWINDABLE_PART)
+        state = (ctypes.c_uint8 * size)()
+        if llama_cpp.llama_state_seq_get_data_ext(
+            context, state, size, _SEQUENCE, _UNREWINDABLE_PART
+        ):
+            self._checkpoint = _Checkpoint(self._llm.n_tokens, state, logits.copy())
+
+    def _restore(self, checkpoint: _Checkpoint) -> bool:
+        restored = llama_cpp.llama_state_seq_set_data_ext(
+            self._llm.ctx, checkpoint.state, len(checkpoint.state), _SEQUENCE, _UNREWINDABLE_PART
+        )
+        return bool(restored) and self._drop_tail(checkpoint.length)

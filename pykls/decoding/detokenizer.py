@@ -1,0 +1,34 @@
+"""Detokenizing in linear time.
+
+After each token, llama-cpp-python's completion code detokenizes the whole answer again, with a
+foreign call for every token of it.
+"""
+
+import llama_cpp
+
+from pykls.decoding.checks import check_tokens
+
+_WORTH_REMEMBERING = 8
+
+
+class Detokenizer:
+    def __init__(self) -> None:
+        self._remembered: tuple[list[int], bool, bytes] = ([], False, b"")
+
+    def detokenize(self, llm: llama_cpp.Llama, tokens: list[int], special: bool) -> bytes:
+        tokens = list(tokens)
+        known_tokens, known_special, text = self._remembered
+        # A leading space may be dropped, so only text that has begun can simply be extended.
+        if text and special == known_special and tokens[:-1] == known_tokens:
+            text += _checked_text(llm, tokens[-1:], special)
+        else:
+            text = _checked_text(llm, tokens, special)
+        if len(tokens) >= _WORTH_REMEMBERING:
+            self._remembered = tokens, special, text
+        return text
+
+
+def _checked_text(llm: llama_cpp.Llama, tokens: list[int], special: bool) -> bytes:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < llm.n_vocab():
+        check_tokens("tokens", tokens, llm.n_vocab())  # llama.cpp would abort
+    return llm.tokenizer_.detokenize(tokens, special=special)

@@ -1,0 +1,68 @@
+"""What a caller learns about an answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Text:
+    """Append this to the answer."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Retract:
+    """Remove this many characters (code points) from the end of the answer."""
+
+    chars: int
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """The answer was found running away when it was `position` tokens long.
+
+    `rewound_to` tokens were kept. `remedy` is "resample", "give_up", or "none" if the guard was
+    only watching; more may come.
+    """
+
+    position: int
+    rewound_to: int
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """Everything that pykls did to one answer.
+
+    `decoded_tokens` less `discarded_tokens` is the length of the answer. `stop_cause` is "eos",
+    "stop", "length", "gave_up" or "cancelled"; more may come.
+    """
+
+    alarms: list[Alarm]
+    decoded_tokens: int
+    discarded_tokens: int
+    seed: int
+    stop_cause: str
+
+
+@dataclass(frozen=True)
+class Done:
+    """The last event of an answer."""
+
+    report: Report
+
+
+Event = Text | Retract | Alarm | Done
+
+
+def combine(reports: Sequence[Report]) -> Report:
+    """One report for a chat request that its handler served with several completions."""
+    gave_up = any(report.stop_cause == "gave_up" for report in reports)
+    return Report(
+        alarms=[alarm for report in reports for alarm in report.alarms],
+        decoded_tokens=sum(report.decoded_tokens for report in reports),
+        discarded_tokens=sum(report.discarded_tokens for report in reports),
+        seed=reports[0].seed,
+        stop_cause="gave_up" if gave_up else reports[-1].stop_cause,
+    )

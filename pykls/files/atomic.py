@@ -1,0 +1,40 @@
+"""Outputs that appear whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def check_output(path: Path) -> None:
+    """Refuse a place that cannot take a file, before any long work."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; name the file to write")
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+
+
+def check_free_space(path: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(path.parent).free
+    if free_bytes < needed_bytes:
+        raise OSError(
+            f"writing {path} needs about {needed_bytes / 1e6:,.0f} MB of disk space, "
+            f"and {free_bytes / 1e6:,.0f} MB are free"
+        )
+
+
+@contextmanager
+def atomic_output(path: Path) -> Iterator[Path]:
+    """Yield a path to write, which replaces `path` on success.
+
+    It lies in a folder of its own that is always removed, so scratch files can go beside it.
+    """
+    check_output(path)
+    with tempfile.TemporaryDirectory(prefix=".pykls-", dir=path.parent) as folder:
+        pending = Path(folder, "pending")
+        yield pending
+        with pending.open("rb+") as file:
+            os.fsync(file.fileno())
+        pending.replace(path)

@@ -1,0 +1,199 @@
+"""A bounded reader for GGUF headers.
+
+The `gguf` package builds a NumPy view for each array element, which takes seconds on a real
+vocabulary. This reader steps over arrays, and checks every count against the file's size.
+"""
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+
+MAX_ENTRIES = 1_000_000
+MAX_ARRAY_STRINGS = 16_000_000
+_MAX_DIMENSIONS = 4
+_VERSIONS = (2, 3)
+
+_SCALAR_FORMATS: dict[int, str] = {
+    GGUFValueType.UINT8: "<B",
+    GGUFValueType.INT8: "<b",
+    GGUFValueType.UINT16: "<H",
+    GGUFValueType.INT16: "<h",
+    GGUFValueType.UINT32: "<I",
+    GGUFValueType.INT32: "<i",
+    GGUFValueType.UINT64: "<Q",
+    GGUFValueType.INT64: "<q",
+    GGUFValueType.FLOAT32: "<f",
+    GGUFValueType.FLOAT64: "<d",
+    GGUFValueType.BOOL: "<?",
+}
+_BLOCKS = {int(ggml_type): block for ggml_type, block in GGML_QUANT_SIZES.items()}
+_TRUNCATED = "is truncated or damaged"
+_REFETCH = "download or convert it again"
+
+
+@dataclass(frozen=True)
+class Array:
+    """Stands for a metadata array, whose elements are not read."""
+
+    length: int
+
+
+Value = int | float | bool | str | Array
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]  # in ggml's order: the row length comes first
+    ggml_type: int
+    offset: int  # from the start of the tensor data
+
+    @property
+    def known_bytes(self) -> int:
+        """The size of the data, or 0 for a type that is newer than the `gguf` package."""
+        block_length, block_bytes = _BLOCKS.get(self.ggml_type, (1, 0))
+        return math.prod(self.shape) // block_length * block_bytes
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Value]
+    tensors: dict[str, Tensor]
+
+
+def read_header(path: Path) -> Header:
+    """Read one file's header. Raises ValueError, naming the cause, unless it is a whole GGUF."""
+    if path.is_dir():
+        raise ValueError(
+            f"{path} is a folder, not a GGUF file; `pykls convert` turns safetensors into one"
+        )
+    if not path.is_file():
+        raise ValueError(f"Model path does not exist: {path}")
+    with path.open("rb") as file:
+        start = file.read(256)
+        if not start.startswith(b"GGUF"):
+            raise ValueError(f"{path} is not a GGUF file: {_describe_other_file(start)}")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _Parser(path, data).header()
+
+
+def _describe_other_file(start: bytes) -> str:
+    if not start:
+        return f"it is empty; {_REFETCH}"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run `git lfs pull`"
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html")):
+        return "it is a web page; download the file that the page links to"
+    if start[8:10] == b'{"':
+        return "it holds safetensors; run `pykls convert` on its folder"
+    return "it does not start with the bytes GGUF"
+
+
+class _Parser:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path = path
+        self._data = data
+        self._position = len(b"GGUF")
+
+    def header(self) -> Header:
+        self._check_version(self._integer("<I"))
+        tensor_count = self._count(bytes_each=24, limit=MAX_ENTRIES)
+        key_count = self._count(bytes_each=13, limit=MAX_ENTRIES)
+        metadata = {self._string(): self._value() for _ in range(key_count)}
+        tensors = {self._string(): self._tensor() for _ in range(tensor_count)}
+        header = Header(metadata, tensors)
+        if tensors:
+            self._check_tensor_data(header)
+        return header
+
+    def _check_version(self, version: int) -> None:
+        if version in _VERSIONS:
+            return
+        if version >> 24 in _VERSIONS:
+            raise ValueError(f"{self._path} is big-endian; get the little-endian file")
+        raise ValueError(f"{self._path} has GGUF version {version}; versions 2 and 3 are supported")
+
+    def _check_tensor_data(self, header: Header) -> None:
+        alignment = header.metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
+            raise self._damaged(f"its alignment is {alignment}")
+        data_start = self._position + -self._position % alignment
+        end = data_start + max(each.offset + each.known_bytes for each in header.tensors.values())
+        if end > len(self._data):
+            raise self._damaged(f"it has {len(self._data):,} of {end:,} bytes")
+
+    def _damaged(self, detail: str) -> ValueError:
+        return ValueError(f"{self._path} {_TRUNCATED}: {detail}; {_REFETCH}")
+
+    def _advance(self, size: int) -> int:
+        start = self._position
+        self._position += size
+        if self._position > len(self._data):
+            raise self._damaged("it ends inside its header")
+        return start
+
+    def _scalar(self, layout: str) -> int | float | bool:
+        start = self._advance(struct.calcsize(layout))
+        value: int | float | bool = struct.unpack_from(layout, self._data, start)[0]
+        return value
+
+    def _integer(self, layout: str) -> int:
+        return int(self._scalar(layout))
+
+    def _count(self, bytes_each: int, limit: float = math.inf) -> int:
+        count = self._integer("<Q")
+        if count * bytes_each > len(self._data) - self._position:
+            raise self._damaged(f"its header counts {count:,} items, more than the file holds")
+        if count > limit:
+            raise self._damaged(f"its header counts {count:,} items, and the limit is {limit:,}")
+        return count
+
+    def _string(self) -> str:
+        start = self._advance(self._count(bytes_each=1))
+        return self._data[start : self._position].decode(errors="replace")
+
+    def _scalar_format(self, value_type: int) -> str:
+        if value_type not in _SCALAR_FORMATS:
+            raise self._damaged(f"it has a value of unknown type {value_type}")
+        return _SCALAR_FORMATS[value_type]
+
+    def _value(self) -> Value:
+        value_type = self._integer("<I")
+        if value_type == GGUFValueType.STRING:
+            return self._string()
+        if value_type == GGUFValueType.ARRAY:
+            return Array(self._skip_array())
+        return self._scalar(self._scalar_format(value_type))
+
+    def _skip_array(self) -> int:
+        element_type = self._integer("<I")
+        if element_type == GGUFValueType.STRING:
+            return self._skip_strings()
+        if element_type == GGUFValueType.ARRAY:
+            raise ValueError(f"{self._path} has nested arrays, which llama.cpp cannot load")
+        size = struct.calcsize(self._scalar_format(element_type))
+        length = self._count(bytes_each=size)
+        self._advance(length * size)
+        return length
+
+    def _skip_strings(self) -> int:
+        length = self._count(bytes_each=8, limit=MAX_ARRAY_STRINGS)
+        # Nearly all of the reader's time goes here, hence the locals and the single bounds check.
+        read_size, data, position = struct.Struct("<Q").unpack_from, self._data, self._position
+        try:
+            for _ in range(length):
+                position += 8 + read_size(data, position)[0]
+        except (struct.error, OverflowError):
+            position = len(data) + 1
+        self._advance(position - self._position)
+        return length
+
+    def _tensor(self) -> Tensor:
+        dimensions = self._integer("<I")
+        if dimensions > _MAX_DIMENSIONS:
+            raise self._damaged(f"it has a tensor of {dimensions} dimensions")
+        shape = tuple(self._integer("<Q") for _ in range(dimensions))
+        return Tensor(shape, ggml_type=self._integer("<I"), offset=self._integer("<Q"))

@@ -1,0 +1,92 @@
+"""Downloads from the Hugging Face hub, with errors that name their cause."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+_LISTING_TIMEOUT_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Repository:
+    """One revision of a model repository."""
+
+    name: str
+    revision: str
+    files: list[str]
+    offline_folder: Path | None = None  # where `files` lie, if the hub could not be reached
+
+    @classmethod
+    def open(cls, name: str) -> "Repository":
+        """List the repository. Without a network, list what the hub's cache holds of it."""
+        try:
+            with _explained(name):
+                info = huggingface_hub.HfApi().model_info(name, timeout=_LISTING_TIMEOUT_SECONDS)
+        except ConnectionError:
+            folder = _cached_snapshot(name)
+            if folder is None:
+                raise
+            files = [each.relative_to(folder).as_posix() for each in folder.rglob("*")]
+            return cls(
+                name, folder.name, sorted(f for f in files if (folder / f).is_file()), folder
+            )
+        return cls(name, info.sha or "main", [file.rfilename for file in info.siblings or ()])
+
+    def fetch(self, name: str, again: bool = False) -> Path:
+        """The file in the hub's cache, where it appears only once it is whole."""
+        if self.offline_folder is not None:
+            if name not in self.files:
+                raise unreachable(f"{self.name}/{name}")
+            return self.offline_folder / name
+        with _explained(f"{self.name}/{name}"):
+            return Path(
+                huggingface_hub.hf_hub_download(
+                    self.name, name, revision=self.revision, force_download=again
+                )
+            )
+
+
+def _cached_snapshot(name: str) -> Path | None:
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    snapshots = (cache / "snapshots").glob("*")
+    return max(snapshots, key=lambda folder: folder.stat().st_mtime, default=None)
+
+
+def unreachable(what: str) -> ConnectionError:
+    return ConnectionError(
+        f"cannot download {what}: the hub is unreachable or the transfer was cut off; "
+        "check the network and HF_HUB_OFFLINE, then try again"
+    )
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise ValueError(
+            f"{what} is gated; accept its terms on the hub, then run `hf auth login`"
+        ) from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status in (401, 403, 404):
+            raise ValueError(
+                f"{what} is neither a local file nor a repository that the hub will serve "
+                f"(HTTP {status}); check the name, or run `hf auth login` if it is private"
+            ) from None
+        raise ConnectionError(f"the hub answered HTTP {status} for {what}; try again") from None
+    except errors.HFValidationError:
+        raise ValueError(f"{what} is neither a local file nor a valid repository name") from None
+    except OSError as error:
+        if error.errno is not None and not isinstance(error, ConnectionError | TimeoutError):
+            raise  # about the disk, not the network
+        raise unreachable(what) from error
+    except Exception as error:
+        # The HTTP library differs between versions of huggingface_hub, but its base class does not.
+        if any(base.__name__ == "HTTPError" for base in type(error).__mro__):
+            raise unreachable(what) from error
+        raise

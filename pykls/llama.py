@@ -1,0 +1,343 @@
+"""The drop-in for `llama_cpp.Llama`.
+
+Prompts, logprobs, caches and the shapes of responses stay llama-cpp-python's work. We replace
+`generate`, which all of them read their tokens from.
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llama_cpp
+import numpy as np
+from llama_cpp.llama_tokenizer import LlamaTokenizer
+
+from pykls import _upstream
+from pykls.decoding import loading
+from pykls.decoding.cache import check_can_generate, check_open, logits_row
+from pykls.decoding.call import Arguments, Call, build_chain, draw_seed, start_decoder
+from pykls.decoding.checks import check_integer, check_tokens
+from pykls.decoding.detokenizer import Detokenizer
+from pykls.decoding.events import Done, Event, Report, Text, combine
+from pykls.decoding.filter import Filter, fresh_state
+from pykls.decoding.guard import Guard, monitor_settings
+from pykls.decoding.monitor import Monitor
+from pykls.decoding.request import Paused, Request, until_paused
+from pykls.decoding.transcript import Transcript
+from pykls.files.shards import open_model
+
+# Bound once, in case a program later points llama_cpp.Llama at our class.
+_Stock = llama_cpp.Llama
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_signature = functools.cache(inspect.signature)
+
+
+def _overrides(stock: _Method) -> Callable[[Callable[..., Any]], _Method]:
+    """Gives an override the signature and the documentation of the stock method."""
+    return cast(Any, functools.wraps(stock, assigned=("__doc__",)))  # type: ignore[no-any-return]
+
+
+def _bind(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Arguments:
+    """The stock method's arguments by name, with its own defaults."""
+    bound = _signature(stock).bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    return {name: value for name, value in bound.arguments.items() if name != "self"}
+
+
+class Llama(_Stock):
+    """A `llama_cpp.Llama` that notices when an answer runs away, rewinds it and tries again.
+
+    With no alarm and no filter, it gives the same tokens as `llama_cpp.Llama`.
+
+    Args:
+        model_path: A GGUF file, or any shard of one.
+        guard: True, False or a `Guard`. With True, a call that has a `logits_processor` is watched
+            but never rewound.
+        kls: A `Filter` for the logits. With True or False, this release filters nothing.
+        exact: Reserved for exact mode, which this release does not have.
+        **kwargs: Every argument of `llama_cpp.Llama`.
+    """
+
+    _loading_began = False
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        guard: bool | Guard = True,
+        kls: bool | Filter = True,
+        exact: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(guard, bool | Guard):
+            raise TypeError(f"guard must be True, False or a Guard, got {guard!r}")
+        if not isinstance(kls, bool | Filter):
+            raise TypeError(f"kls must be True, False or a Filter, got {kls!r}")
+        if exact:
+            raise NotImplementedError("this release has no exact mode")
+        arguments = _bind(_Stock.__init__, model_path, **kwargs)
+        loading.check_settings(arguments)
+        model = open_model(Path(model_path))
+        self._guard = guard
+        self._kls = kls
+        self._avoid_amx = loading.must_avoid_amx()
+        self._positions = loading.position_limit(model)
+        self._request: Request | None = None
+        self._calls = 0
+        self._last_report: Report | None = None
+        self._detokenizer = Detokenizer()
+
+        # The caller's own spelling of the path shows in responses.
+        path = os.fspath(model_path if model.path == Path(model_path) else model.path)
+        self._load(path, kwargs, verbose=arguments["verbose"])
+        _upstream.check_instance(self)
+        _upstream.lower_context_limit(self, self._positions)
+        self._filter = fresh_state(kls, self.n_vocab()) if isinstance(kls, Filter) else None
+
+    def _load(self, path: str, kwargs: dict[str, Any], verbose: bool) -> None:
+        self._loading_began = True
+        with nullcontext() if verbose else _upstream.captured_log() as log:
+            try:
+                super().__init__(path, **kwargs)
+            except ValueError as error:
+                if log is None or not log.errors:
+                    raise
+                raise ValueError(f"{error}: {log.cause()}") from None
+
+    @property
+    def model_params(self) -> llama_cpp.llama_model_params:
+        return self._model_params
+
+    @model_params.setter
+    def model_params(self, params: llama_cpp.llama_model_params) -> None:
+        # The stock constructor offers no other moment between making these and loading.
+        if self._avoid_amx:
+            params.use_extra_bufts = False
+        self._model_params = params
+
+    @property
+    def last_report(self) -> Report | None:
+        """What pykls did to the latest answer. None until that answer has ended."""
+        return self._last_report
+
+    def monitor(self, prompt_tokens: Iterable[int] = ()) -> Monitor:
+        """The guard's detector alone, for an answer to these tokens."""
+        guard = self._guard if isinstance(self._guard, Guard) else Guard()
+        prompt = check_tokens("prompt_tokens", prompt_tokens, self.n_vocab())
+        return Monitor(monitor_settings(guard), prompt)
+
+    def stream_events(
+        self, messages: list[llama_cpp.ChatCompletionRequestMessage], *args: Any, **kwargs: Any
+    ) -> Generator[Event, None, None]:
+        """Answer a chat at once, for interfaces that can erase what they have shown.
+
+        Takes the arguments of `create_chat_completion`. The `Text` events, less what `Retract`
+        events take back, add up to its whole answer. `Done` comes last.
+        """
+        request = Request(pause_at_stream=True)
+        chunks: list[Any] = []
+        completion = self._prepare_chat(request, chunks, messages, *args, **kwargs)
+        if completion is not None:
+            yield from self._complete_live(completion, request)
+        # A chat handler of the caller's may answer without streaming a completion.
+        for chunk in chunks:
+            if content := chunk["choices"][0]["delta"].get("content"):
+                yield Text(content)
+        yield Done(combine(request.reports or [Report([], 0, 0, draw_seed(self), "stop")]))
+
+    def _prepare_chat(
+        self, request: Request, chunks: list[Any], *args: Any, **kwargs: Any
+    ) -> Arguments | None:
+        """Run the chat handler until it asks for a streamed completion, and return what it asks."""
+        arguments = _bind(_Stock.create_chat_completion, *args, **kwargs) | {"stream": True}
+        handle_chat: Callable[..., Any] = super().create_chat_completion
+        with self._serving(request):
+            prepared = until_paused(lambda: chunks.extend(handle_chat(**arguments)))
+        return cast(Arguments | None, prepared)
+
+    def _complete_live(self, arguments: Arguments, request: Request) -> Iterator[Event]:
+        # The stock code checks the prompt, loads its cache and sets the seed. Then we decode, and
+        # last it runs again over the finished tokens, so that the text is exactly its own.
+        arguments = arguments | {"stream": False}
+        call = self._new_call(request, arguments)
+        call.pause_when_ready = True
+        decoder = until_paused(lambda: self._stock_completion(call, arguments))
+        arguments["seed"] = _upstream.seed(self)
+        transcript = Transcript()
+        try:
+            while not decoder.finished:
+                if alarm := decoder.step():
+                    yield alarm
+                    yield from transcript.rewound(decoder.answer)
+                else:
+                    yield from transcript.grown(decoder.answer)
+            response = self._complete_whole(call, arguments)
+        finally:
+            call.end(None)
+        yield from transcript.become(response["choices"][0]["text"])
+
+    @_overrides(_Stock.create_chat_completion)
+    def create_chat_completion(self, *args: Any, **kwargs: Any) -> Any:
+        request = Request()
+        with self._serving(request):
+            response = super().create_chat_completion(*args, **kwargs)
+        return self._served(request, response) if isinstance(response, Iterator) else response
+
+    @contextmanager
+    def _serving(self, request: Request) -> Iterator[None]:
+        outer, self._request = self._request, request
+        try:
+            yield
+        finally:
+            self._request = outer
+
+    def _served(self, request: Request, chunks: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            with self._serving(request):
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
+    @_overrides(_Stock.create_completion)
+    def create_completion(self, *args: Any, **kwargs: Any) -> Any:
+        check_can_generate(self)
+        arguments = _bind(_Stock.create_completion, *args, **kwargs)
+        request = self._request or Request()
+        if not arguments["stream"]:
+            return self._complete_whole(self._new_call(request, arguments), arguments)
+        if request.pause_at_stream:
+            raise Paused(arguments)
+        return self._complete_streamed(request, arguments)
+
+    def _new_call(self, request: Request, arguments: Arguments) -> Call:
+        self._calls += 1
+        self._last_report = None
+        number = self._calls
+
+        def publish(report: Report) -> None:
+            request.reports.append(report)
+            # A stream that was dropped may be collected long after later calls.
+            if number == self._calls:
+                self._last_report = combine(request.reports)
+
+        return Call(
+            publish,
+            is_latest=lambda: number == self._calls,
+            criteria=arguments["stopping_criteria"],
+            max_tokens=arguments.get("max_tokens"),
+            stop=arguments.get("stop"),
+            logit_bias=arguments.get("logit_bias") or {},
+            whole=not arguments.get("stream", True),
+        )
+
+    def _stock_completion(self, call: Call, arguments: Arguments) -> Any:
+        ours: Arguments = {"stopping_criteria": call, "logit_bias": None}
+        return super().create_completion(**arguments | ours)
+
+    def _complete_whole(self, call: Call, arguments: Arguments) -> Any:
+        try:
+            response = self._stock_completion(call, arguments)
+            choice = response["choices"][0]
+            choice["finish_reason"] = call.end(choice["finish_reason"])
+            return response
+        finally:
+            call.end(None)
+
+    def _complete_streamed(self, request: Request, arguments: Arguments) -> Iterator[Any]:
+        call = self._new_call(request, arguments)
+        try:
+            with closing(self._stock_completion(call, arguments)) as chunks:
+                for chunk in chunks:
+                    choice = chunk["choices"][0]
+                    if choice["finish_reason"] is not None:
+                        choice["finish_reason"] = call.end(choice["finish_reason"])
+                    yield chunk
+        finally:
+            call.end(None)
+
+    @_overrides(_Stock.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = _bind(_Stock.generate, *args, **kwargs)
+        call = arguments["stopping_criteria"]
+        return (
+            self._decode(call, arguments) if isinstance(call, Call) else self._generate(arguments)
+        )
+
+    def _generate(self, arguments: Arguments) -> Generator[int, Sequence[int] | None, None]:
+        call = self._new_call(Request(), arguments)
+        try:
+            yield from self._decode(call, arguments)
+            call.end("stop")
+        finally:
+            call.end("stop" if call.decoder and call.decoder.answer.at_eos else None)
+
+    def _decode(
+        self, call: Call, arguments: Arguments
+    ) -> Generator[int, Sequence[int] | None, None]:
+        if call.decoder is None:
+            call.decoder = start_decoder(self, call, arguments, self._guard, self._filter)
+            if call.pause_when_ready:
+                raise Paused(call.decoder)
+        decoder = call.decoder
+        with suppress(GeneratorExit):
+            yield from decoder.tokens(call.whole)
+        # Logprobs and the prompt cache read the model's state next.
+        if call.is_latest():
+            decoder.drop_unsent()
+
+    @_overrides(_Stock.sample)
+    def sample(self, *args: Any, **kwargs: Any) -> int:
+        check_can_generate(self)
+        if self.n_tokens == 0:
+            raise ValueError("there is nothing to sample from; call eval first")
+        arguments = _bind(_Stock.sample, *args, **kwargs)
+        index = -1 if arguments["idx"] is None else arguments["idx"] - self.n_tokens
+        chain = build_chain(self, arguments, draw_seed(self))
+        return chain.sample(logits_row(self, index), self.input_ids[: self.n_tokens])
+
+    def eval(self, tokens: Sequence[int]) -> None:
+        """Evaluate more tokens."""
+        check_can_generate(self)
+        end = self.n_tokens + len(tokens)
+        check_integer("the number of tokens in this model's context", end, 0, self._positions)
+        # With a draft model the stock class keeps every row of logits, but has room for one batch.
+        if _upstream.keeps_all_logits(self) and end > len(self.scores):
+            scores = np.empty((min(2 * end, self.n_ctx()), self.n_vocab()), dtype=np.single)
+            scores[: self.n_tokens] = self.scores[: self.n_tokens]
+            self.scores = scores
+        super().eval(tokens)
+
+    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
+        """Turn UTF-8 text into tokens."""
+        check_open(self)
+        return super().tokenize(text, add_bos, special)
+
+    def detokenize(
+        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
+    ) -> bytes:
+        """Turn tokens into UTF-8 text."""
+        if type(self.tokenizer_) is not LlamaTokenizer:
+            return super().detokenize(tokens, prev_tokens, special)
+        check_open(self)
+        return self._detokenizer.detokenize(self, tokens, special)
+
+    def close(self) -> None:
+        """Free the model."""
+        if self._loading_began:
+            super().close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**_Stock.__getstate__(self), "guard": self._guard, "kls": self._kls}
+
+
+def count_prompt_tokens(llm: Llama, messages: list[llama_cpp.ChatCompletionRequestMessage]) -> int:
+    """How many tokens of the context these messages take."""
+    completion = llm._prepare_chat(Request(pause_at_stream=True), [], messages)
+    prompt = completion["prompt"] if completion else []
+    return len(llm.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else prompt)

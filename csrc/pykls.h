@@ -69,7 +69,7 @@ typedef struct {
     double repetition;
     double score;
     double statistic;
-    int32_t calm; // the answer's length when the statistic was last zero
+    int32_t onset; // tokens before the repetitive stretch that the answer is in; all, if none
     bool spike;
     bool alarm; // the statistic starts again from zero after an alarm
 } pykls_reading;

@@ -19,13 +19,15 @@ enum { NONE = -1, MAX_TOKENS = 1 << 28, ENTROPY_MEMORY = 32, ENTROPY_WARMUP = 8 
 static const double LEAST_ENTROPY_DEVIATION = 0.1;
 
 typedef struct {
-    uint64_t hash;    // of the n-gram that ends here; 0 if there are too few tokens for one
+    uint64_t hash; // of the n-gram that ends here; 0 if there are too few tokens for one
     int32_t token;
-    int32_t earlier;  // the record where that n-gram last ended
+    int32_t earlier;   // the record where that n-gram last ended
     int32_t in_prompt; // occurrences of that n-gram so far
     int32_t in_answer;
     int32_t last_repeat; // the latest record whose n-gram counted as repeated
     int32_t repeated;    // tokens so far that lie in such n-grams
+    int32_t lead;        // repeated less fresh tokens, since the stretch began
+    int32_t stretch_start;
     double entropy_mean;
     double entropy_variance;
     pykls_reading reading;
@@ -174,6 +176,20 @@ static double measure_repetition(const pykls_monitor *monitor, record *now) {
     return share < 1 ? share : 1;
 }
 
+// The statistic leaves zero only once the window is mostly repeats, long after they began. So the
+// beginning is tracked apart: a stretch lasts for as long as most of its tokens are repeats.
+static void follow_stretch(const pykls_monitor *monitor, record *now) {
+    const int32_t length = pykls_monitor_length(monitor);
+    const int32_t newly_repeated = now->repeated - now[-1].repeated;
+    if (now[-1].lead > 0 && !now[-1].reading.alarm) {
+        now->lead = now[-1].lead + 2 * newly_repeated - 1;
+        now->stretch_start = now->lead > 0 ? now[-1].stretch_start : length;
+    } else {
+        now->lead = newly_repeated;
+        now->stretch_start = length - newly_repeated;
+    }
+}
+
 static bool detect_spike(const pykls_monitor *monitor, record *now, double entropy) {
     const int32_t length = pykls_monitor_length(monitor);
     const double excess = entropy - now[-1].entropy_mean;
@@ -188,7 +204,6 @@ static void advance_statistic(const pykls_monitor *monitor, record *now) {
     const pykls_monitor_settings *settings = &monitor->settings;
     const pykls_reading *before = &now[-1].reading;
     pykls_reading *reading = &now->reading;
-    const int32_t length = pykls_monitor_length(monitor);
 
     const double score = settings->repetition_weight * reading->repetition +
                          settings->entropy_weight * reading->spike;
@@ -196,7 +211,8 @@ static void advance_statistic(const pykls_monitor *monitor, record *now) {
     const double statistic = (before->alarm ? 0 : before->statistic) +
                              pykls_log(1 + settings->bet * (reading->score - settings->baseline));
     reading->statistic = statistic > 0 ? statistic : 0;
-    reading->calm = statistic <= 0 ? length : before->alarm ? length - 1 : before->calm;
+    const bool was_growing = before->statistic > 0 && !before->alarm;
+    reading->onset = was_growing && statistic > 0 ? before->onset : now->stretch_start;
     reading->alarm = statistic >= settings->threshold;
 }
 
@@ -208,6 +224,7 @@ pykls_status pykls_monitor_step(pykls_monitor *monitor, int32_t token, double en
     if (status == PYKLS_OK) {
         record *now = append(monitor, token, monitor->answer_start);
         now->reading.repetition = measure_repetition(monitor, now);
+        follow_stretch(monitor, now);
         now->reading.spike = detect_spike(monitor, now, entropy);
         advance_statistic(monitor, now);
     }

@@ -25,7 +25,7 @@ class Reading:
     """What the monitor makes of the answer so far."""
 
     alarm: bool = False
-    calm: int = 0  # the answer's length when there was last no evidence of a runaway
+    onset: int = 0  # how many tokens precede the repetitive stretch; all of them, if there is none
 
 
 def own_sampler(n_vocab: int, kls: Handle, monitor: Handle) -> Sampler:
@@ -119,9 +119,9 @@ class Chain:
     def reading(self) -> Reading:
         monitor = lib.pykls_sampler_monitor(self._own.handle) if self._own else ffi.NULL
         if monitor == ffi.NULL:
-            return Reading(calm=len(self._accepted))
+            return Reading(onset=len(self._accepted))
         reading = lib.pykls_monitor_reading(monitor)
-        return Reading(reading.alarm, reading.calm)
+        return Reading(reading.alarm, reading.onset)
 
     def settle(self, length: int) -> None:
         """Promise never to rewind to fewer than `length` tokens."""

@@ -10,7 +10,7 @@ from pykls.decoding.sampling import Picking
 
 MAX_RETRIES = 100
 
-_LOOK_BACK = 48
+_LOOK_BACK = 0
 _DETOUR_TOKENS = 128
 _DETOUR_TEMPERATURE = 0.8
 _DETOUR_TOP_K = 40
@@ -67,11 +67,7 @@ class Policy:
         self._seed_material = seed_material
         self._tries = 0
 
-    def onset(self, calm: int) -> int:
-        """Where the trouble began: evidence grows only once the window is mostly repeats."""
-        return max(0, calm - _LOOK_BACK)
-
-    def retry(self, calm: int) -> Retry | None:
+    def retry(self, onset: int) -> Retry | None:
         """The next try, or None when the budget is spent."""
         if self._tries >= self._max_retries:
             return None
@@ -79,7 +75,7 @@ class Policy:
         self._tries += 1
         temperature = max(self._picking.temp, _DETOUR_TEMPERATURE)
         picking = Picking(temp=temperature, top_k=_DETOUR_TOP_K, top_p=1.0, min_p=min_p)
-        return Retry(self.onset(calm), _DETOUR_TOKENS, picking, self._seed())
+        return Retry(max(0, onset - _LOOK_BACK), _DETOUR_TOKENS, picking, self._seed())
 
     def _seed(self) -> int:
         digest = hashlib.sha256(bytes([self._tries]) + self._seed_material).digest()

@@ -39,3 +39,9 @@ def position_limit(model: ModelFile) -> int:
     """A model that learned a table of positions, as GPT-2 did, has none past its end."""
     table = model.header.tensors.get("position_embd.weight")
     return table.shape[-1] if table and table.shape else MAX_CONTEXT
+
+
+def trained_context(model: ModelFile) -> int:
+    metadata = model.header.metadata
+    length = metadata.get(f"{metadata.get('general.architecture')}.context_length")
+    return length if isinstance(length, int) and length > 0 else MAX_CONTEXT

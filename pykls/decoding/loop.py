@@ -49,7 +49,7 @@ class Decoder:
         self._sequence = np.resize(prompt, len(prompt) + answer.max_tokens + 1)
         self._offset = len(prompt)  # where the answer's token 0 would lie in the sequence
         self._sent = 0
-        self._calm = 0
+        self._onset = 0
         self._detour_end: int | None = None
         self._alarms: list[Alarm] = []
         self._discarded = 0
@@ -77,7 +77,7 @@ class Decoder:
             self._chain.settle(len(self.answer))
 
         reading = self._chain.reading()
-        self._calm = reading.calm
+        self._onset = reading.onset
         if not reading.alarm or self.answer.ending in ("eos", "stop"):
             return None
         self._alarms.append(self._remedy())
@@ -87,8 +87,8 @@ class Decoder:
         position = len(self.answer)
         if self._policy is None:
             return Alarm(position, position, "none")
-        retry = self._policy.retry(self._calm)
-        self._rewind(retry.keep if retry else self._policy.onset(self._calm))
+        retry = self._policy.retry(self._onset)
+        self._rewind(retry.keep if retry else self._onset)
         if retry is None:
             self.ended_by = "gave_up"
             return Alarm(position, len(self.answer), "give_up")
@@ -101,7 +101,7 @@ class Decoder:
         self._discarded += len(self.answer) - length
         self.answer.truncate(length)
         self._chain.rewind(length)
-        self._calm = self._chain.reading().calm
+        self._onset = self._chain.reading().onset
         self._model_is_ahead = True
 
     def _write(self, position: int, tokens: Sequence[int]) -> None:
@@ -132,7 +132,7 @@ class Decoder:
     def _holds(self, whole: bool) -> bool:
         if self._policy is None or self.finished:
             return False
-        suspect = self._sent >= self._calm
+        suspect = self._sent >= self._onset
         return whole or (suspect and len(self.answer) - self._sent < MAX_HELD_TOKENS)
 
     def drop_unsent(self) -> None:

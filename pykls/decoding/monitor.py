@@ -12,15 +12,15 @@ _MAX_ENTROPY = 1000
 class MonitorSettings:
     """The fields of pykls_monitor_settings. docs/results.md says how they were chosen."""
 
-    ngram: int = 8
-    window: int = 64
+    ngram: int = 6
+    window: int = 128
     prompt_copies: int = 3
-    repetition_weight: float = 0.9
-    entropy_weight: float = 0.1
+    repetition_weight: float = 0.7
+    entropy_weight: float = 0.3
     spike_deviations: float = 2.0
-    baseline: float = 0.6
+    baseline: float = 0.49
     bet: float = 0.5
-    threshold: float = 4.6
+    threshold: float = 3.2
 
     def build(self, prompt: Tokens, expected_tokens: int) -> Handle:
         monitor = lib.pykls_monitor_new(

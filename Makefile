@@ -1,0 +1,53 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0
+ARGS ?=
+
+BIN := .venv/bin
+C_SOURCES := $(wildcard csrc/*/*.c)
+C_TESTS := $(wildcard tests/c/*.c)
+C_FILES := $(C_SOURCES) $(C_TESTS) $(wildcard csrc/*.h csrc/*/*.h tests/c/*.h)
+STRICT := -std=c11 -ffp-contract=off -Wall -Wextra -Wpedantic -Wshadow -Werror -Icsrc
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+
+.PHONY: chat test lint test-c test-neon environment dev-environment
+
+chat: environment
+	@$(BIN)/pykls chat $(MODEL) $(ARGS)
+
+test: dev-environment
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: dev-environment
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+test-c: build/c-tests build/c-tests-sanitized
+	build/c-tests
+	build/c-tests-sanitized
+
+# Needs qemu-user and gcc-aarch64-linux-gnu. The digest covers every bit that the kernels give.
+test-neon: build/c-tests build/c-tests-aarch64
+	build/c-tests > build/native.txt
+	qemu-aarch64 build/c-tests-aarch64 > build/aarch64.txt
+	grep '^neon' build/aarch64.txt
+	test "$$(grep ^digest build/native.txt)" = "$$(grep ^digest build/aarch64.txt)"
+
+environment:
+	@$(PYTHON) tools/bootstrap.py
+
+dev-environment:
+	@$(PYTHON) tools/bootstrap.py --dev
+
+build/c-tests: $(C_FILES)
+	@mkdir -p build
+	$(CC) $(STRICT) -O3 $(C_SOURCES) $(C_TESTS) -lm -o $@
+
+build/c-tests-sanitized: $(C_FILES)
+	@mkdir -p build
+	$(CC) $(STRICT) -O1 -g $(SANITIZERS) $(C_SOURCES) $(C_TESTS) -lm -o $@
+
+build/c-tests-aarch64: $(C_FILES)
+	@mkdir -p build
+	aarch64-linux-gnu-gcc $(STRICT) -O3 -static $(C_SOURCES) $(C_TESTS) -lm -o $@

@@ -1,0 +1,3 @@
+from pykls.cli import main
+
+main()

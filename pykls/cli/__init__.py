@@ -1,0 +1,65 @@
+"""The `pykls` command."""
+
+import logging
+import signal
+import sys
+import warnings
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from pykls.cli.chat import chat
+from pykls.cli.convert import convert
+from pykls.cli.printing import INTERRUPTED, note
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="pykls")
+def cli() -> None:
+    """Run small quantized models so that they finish their answers.
+
+    \b
+    Chat with a model from the Hugging Face hub, or with a file:
+        pykls chat HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0
+        pykls chat model.gguf -p "Why is the sky blue?"
+
+    \b
+    Make a GGUF from safetensors:
+        pykls convert openai-community/gpt2 -o gpt2.gguf --type Q8_0
+    """
+
+
+cli.add_command(chat)
+cli.add_command(convert)
+
+
+def main() -> None:
+    """Run a command. An expected failure prints one line."""
+    signal.signal(signal.SIGTERM, _exit_cleanly)
+    warnings.showwarning = lambda message, *_, **__: note(f"pykls: warning: {message}")
+    for library in ("gguf", "huggingface_hub"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    try:
+        sys.exit(cli.main(prog_name="pykls", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except click.Abort:
+        sys.exit(INTERRUPTED)
+    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+        _fail(str(error) or type(error).__name__, 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    note(f"pykls: {' '.join(message.splitlines())}", dim=False)
+    sys.exit(status)
+
+
+def _exit_cleanly(number: int, _: FrameType | None) -> NoReturn:
+    # Unwinding the stack removes any half-written file.
+    sys.exit(128 + number)

@@ -1,0 +1,57 @@
+"""Prints one answer: live in a terminal, as final text in a pipe, or as JSON."""
+
+import json
+import shutil
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from pykls.cli.printing import note, printable
+from pykls.cli.screen import Screen
+from pykls.decoding.events import Alarm, Event, Report, Retract, Text
+
+_ENDINGS = {
+    "length": "cut off by the token limit or the end of the context",
+    "gave_up": "it kept repeating itself, so the answer was cut there",
+    "cancelled": "stopped",
+}
+
+
+def show_live(events: Iterable[Event]) -> None:
+    screen = None
+    try:
+        for event in events:
+            screen = screen or Screen(sys.stdout, shutil.get_terminal_size)
+            if isinstance(event, Text):
+                screen.append(event.text)
+            elif isinstance(event, Retract):
+                screen.retract(event.chars)
+            elif isinstance(event, Alarm) and event.remedy == "resample":
+                erased = event.position - event.rewound_to
+                screen.set_status(
+                    f"[it was repeating itself: erased {erased} tokens, trying again]"
+                )
+    finally:
+        if screen:
+            screen.finish()
+
+
+def print_text(text: str) -> None:
+    print(printable(text).removesuffix("\n"), flush=True)
+
+
+def print_json(text: str, report: Report) -> None:
+    print(json.dumps({"text": text, "report": asdict(report)}), flush=True)
+
+
+def summarise(report: Report) -> None:
+    """Say what the guard did, and why the answer ended if the model did not end it."""
+    remarks = []
+    rewinds = sum(alarm.remedy == "resample" for alarm in report.alarms)
+    if rewinds:
+        times = "once" if rewinds == 1 else f"{rewinds} times"
+        remarks.append(f"rewound {times} for repetition, {report.discarded_tokens} tokens erased")
+    if report.stop_cause in _ENDINGS:
+        remarks.append(_ENDINGS[report.stop_cause])
+    if remarks:
+        note(f"[{'; '.join(remarks)}]")

@@ -1,0 +1,33 @@
+"""Writes text so that a terminal takes none of it as a command."""
+
+import os
+import sys
+from typing import TextIO
+
+INTERRUPTED = 130  # the exit status after Ctrl-C
+
+_CONTROL_PICTURES = 0x2400
+_HARMLESS: dict[int, int | str | None] = {
+    **{code: _CONTROL_PICTURES + code for code in range(0x20) if chr(code) not in "\n\t"},
+    **dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}"),
+    ord("\r"): None,
+}
+
+
+def printable(text: str) -> str:
+    """Show control characters as symbols. Line feeds and tabs stay, and carriage returns go."""
+    return text.translate(_HARMLESS)
+
+
+def can_erase(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def dimmed(text: str) -> str:
+    return text if os.environ.get("NO_COLOR") else f"\x1b[2m{text}\x1b[0m"
+
+
+def note(message: str, dim: bool = True) -> None:
+    """Tell the user something that is not part of the result."""
+    text = printable(message)
+    print(dimmed(text) if dim and can_erase(sys.stderr) else text, file=sys.stderr, flush=True)

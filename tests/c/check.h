@@ -1,0 +1,30 @@
+#ifndef PYKLS_TESTS_CHECK_H
+#define PYKLS_TESTS_CHECK_H
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "pykls.h"
+
+#define CHECK(condition)                                                                           \
+    do {                                                                                           \
+        if (!(condition)) {                                                                        \
+            fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition);                \
+            exit(1);                                                                               \
+        }                                                                                          \
+    } while (0)
+
+static inline uint32_t next_random(uint64_t *state) {
+    *state = *state * 6364136223846793005u + 1442695040888963407u;
+    return (uint32_t)(*state >> 33);
+}
+
+static const pykls_monitor_settings SMALL_MONITOR = {3, 16, 2, 0.7, 0.3, 2.0, 0.4, 0.5, 2.0};
+
+void test_filter(void);
+void test_monitor(void);
+void test_sampler(void);
+// A hash of every logit, entropy and statistic in a fixed run of the sampler.
+uint64_t sampler_digest(void);
+
+#endif

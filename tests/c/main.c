@@ -1,0 +1,24 @@
+// Runs the C tests with each set of kernels that this CPU has.
+
+#include <inttypes.h>
+
+#include "check.h"
+
+int main(void) {
+    CHECK(pykls_kernels_use("none such") == PYKLS_BAD_ARGUMENT);
+    CHECK(pykls_kernels_use("portable") == PYKLS_OK);
+    const uint64_t reference = sampler_digest();
+
+    const char *names[] = {"portable", "avx2", "neon"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        if (pykls_kernels_use(names[i]) == PYKLS_OK) {
+            test_filter();
+            test_monitor();
+            test_sampler();
+            CHECK(sampler_digest() == reference);
+            printf("%s: ok\n", pykls_kernels_name());
+        }
+    }
+    printf("digest %016" PRIx64 "\n", reference);
+    return 0;
+}

@@ -1,0 +1,141 @@
+// The llama_sampler, under a stand-in for the few lines of llama.cpp that call its hooks.
+
+#include <math.h>
+#include <string.h>
+
+#include "check.h"
+
+typedef struct {
+    const char *(*name)(const pykls_llama_sampler *);
+    void (*accept)(pykls_llama_sampler *, int32_t);
+    void (*apply)(pykls_llama_sampler *, pykls_candidates *);
+    void (*reset)(pykls_llama_sampler *);
+    pykls_llama_sampler *(*clone)(const pykls_llama_sampler *);
+    void (*free)(pykls_llama_sampler *);
+} hooks;
+
+struct pykls_llama_sampler {
+    const hooks *table;
+    void *context;
+};
+
+static pykls_llama_sampler *host_init(const void *table, void *context) {
+    pykls_llama_sampler *sampler = malloc(sizeof *sampler);
+    *sampler = (pykls_llama_sampler){table, context};
+    return sampler;
+}
+
+static void apply_and_pick_best(pykls_llama_sampler *sampler, pykls_candidates *candidates) {
+    sampler->table->apply(sampler, candidates);
+    candidates->selected = 0;
+    for (size_t i = 1; i < candidates->size; i++) {
+        if (candidates->data[i].logit > candidates->data[candidates->selected].logit) {
+            candidates->selected = (int64_t)i;
+        }
+    }
+}
+
+static void host_accept(pykls_llama_sampler *sampler, int32_t token) {
+    sampler->table->accept(sampler, token);
+}
+
+static void host_free(pykls_llama_sampler *sampler) {
+    sampler->table->free(sampler);
+    free(sampler);
+}
+
+static const pykls_host HOST = {host_init, apply_and_pick_best, host_accept};
+
+static pykls_llama_sampler *new_sampler(int32_t n_vocab, int32_t active) {
+    float *gains = malloc((size_t)n_vocab * sizeof *gains);
+    for (int32_t token = 0; token < n_vocab; token++) {
+        gains[token] = 0.3f + 0.1f * (float)(token % 7);
+    }
+    pykls_filter *filter =
+        pykls_filter_new(&(pykls_filter_settings){n_vocab, gains, active, 1, true});
+    pykls_monitor *monitor = pykls_monitor_new(&SMALL_MONITOR, NULL, 0, 0);
+    pykls_llama_sampler *sampler = pykls_sampler_new(&HOST, n_vocab, filter, monitor);
+    CHECK(sampler);
+    pykls_monitor_free(monitor);
+    pykls_filter_free(filter);
+    free(gains);
+    return sampler;
+}
+
+static uint64_t mix(uint64_t digest, const void *data, size_t size) {
+    for (size_t i = 0; i < size; i++) {
+        digest = (digest ^ ((const unsigned char *)data)[i]) * 0x100000001B3u;
+    }
+    return digest;
+}
+
+// A sampler that shortens the list must pick what its unshortened clone picks.
+static uint64_t run(int32_t n_vocab, int32_t active, uint64_t digest) {
+    pykls_llama_sampler *whole = new_sampler(n_vocab, active);
+    pykls_llama_sampler *shortening = whole->table->clone(whole);
+    pykls_sampler_shortlist(shortening, 5);
+    float *logits = malloc((size_t)n_vocab * sizeof *logits);
+    pykls_candidates candidates = {.data = malloc((size_t)n_vocab * sizeof(pykls_candidate))};
+    uint64_t random = (uint64_t)n_vocab;
+    for (int step = 0; step < 12; step++) {
+        const uint32_t levels = step % 3 ? 1 << 20 : 8; // few levels make ties
+        for (int32_t token = 0; token < n_vocab; token++) {
+            logits[token] = 40.0f * (float)(next_random(&random) % levels) / (float)levels - 25;
+            if (token > 0 && next_random(&random) % 16 == 0) {
+                logits[token] = -INFINITY;
+            }
+        }
+        int32_t expected, picked;
+        pykls_candidates_fill(&candidates, logits, n_vocab);
+        CHECK(pykls_chain_draw(&HOST, whole, whole, &candidates, &expected) == PYKLS_OK);
+        digest = mix(digest, candidates.data, candidates.size * sizeof *candidates.data);
+        pykls_candidates_fill(&candidates, logits, n_vocab);
+        CHECK(pykls_chain_draw(&HOST, shortening, shortening, &candidates, &picked) == PYKLS_OK);
+        CHECK(picked == expected);
+
+        const double measured[] = {pykls_sampler_entropy(whole),
+                                   pykls_monitor_reading(pykls_sampler_monitor(whole)).statistic};
+        digest = mix(digest, measured, sizeof measured);
+    }
+    free(candidates.data);
+    free(logits);
+    host_free(shortening);
+    host_free(whole);
+    return digest;
+}
+
+uint64_t sampler_digest(void) {
+    const int32_t sizes[] = {1, 2, 63, 64, 65, 2048, 2113, 50257}, actives[] = {0, 1, 7, 1024};
+    uint64_t digest = 0xCBF29CE484222325u;
+    for (size_t size = 0; size < sizeof sizes / sizeof *sizes; size++) {
+        for (size_t active = 0; active < sizeof actives / sizeof *actives; active++) {
+            digest = run(sizes[size], actives[active], digest);
+        }
+    }
+    return digest;
+}
+
+static pykls_status draw(pykls_llama_sampler *sampler, const float *logits) {
+    pykls_candidate data[4];
+    pykls_candidates candidates = {.data = data};
+    int32_t token;
+    pykls_candidates_fill(&candidates, logits, 4);
+    return pykls_chain_draw(&HOST, sampler, sampler, &candidates, &token);
+}
+
+void test_sampler(void) {
+    pykls_llama_sampler *sampler = new_sampler(4, 2);
+    CHECK(strcmp(sampler->table->name(sampler), "pykls") == 0);
+    CHECK(draw(sampler, (float[]){3, 3, 3, 3}) == PYKLS_OK);
+    CHECK(fabs(pykls_sampler_entropy(sampler) - log(4)) < 1e-6);
+
+    CHECK(draw(sampler, (float[]){NAN, NAN, NAN, NAN}) == PYKLS_BAD_LOGITS);
+    CHECK(draw(sampler, (float[]){-INFINITY, -INFINITY, -INFINITY, -INFINITY}) == PYKLS_NO_TOKEN);
+    CHECK(pykls_monitor_length(pykls_sampler_monitor(sampler)) == 1);
+    CHECK(pykls_sampler_rewind(sampler, 2) == PYKLS_BAD_ARGUMENT);
+    sampler->table->reset(sampler);
+    CHECK(pykls_monitor_length(pykls_sampler_monitor(sampler)) == 0);
+    host_free(sampler);
+
+    CHECK(!pykls_sampler_new(&HOST, 0, NULL, NULL));
+}

@@ -1,0 +1,173 @@
+"""Sets up .venv for `make chat` and `make test`. It needs only the standard library.
+
+llama-cpp-python comes as source and takes minutes to build, so its wheel is kept outside the
+checkout, under a name that depends on the CPU and on the build's settings.
+"""
+
+import argparse
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = ROOT / ".venv"
+PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+OLDEST_PYTHON = (3, 10)
+
+# From ggml's option for an instruction set to Linux's name for it.
+_X86_OPTIONS = {
+    "GGML_SSE42": "sse4_2",
+    "GGML_AVX": "avx",
+    "GGML_AVX2": "avx2",
+    "GGML_BMI2": "bmi2",
+    "GGML_FMA": "fma",
+    "GGML_F16C": "f16c",
+}
+_BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
+_LOG_TAIL_LINES = 30
+
+
+def describe_cpu() -> str:
+    """Its model and its instruction sets."""
+    if sys.platform == "darwin":
+        return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+    try:
+        lines = Path("/proc/cpuinfo").read_text(encoding="ascii", errors="replace").splitlines()
+    except OSError:
+        return platform.processor()
+    wanted = ("model name", "flags", "Features", "CPU part")
+    return "\n".join(sorted({line for line in lines if line.startswith(wanted)}))
+
+
+def cmake_arguments(machine: str, cpu: str, users_own: str) -> str:
+    """On x86 a native build may use AMX, and then crash. So we name the instruction sets."""
+    arguments = [*users_own.split(), "-DLLAVA_BUILD=off"]
+    if machine.lower() in ("x86_64", "amd64"):
+        arguments.append("-DGGML_NATIVE=OFF")
+        listed = re.search(r"^flags\s*:(.*)$", cpu, re.MULTILINE)
+        if listed:
+            flags = listed[1].split()
+            arguments += [
+                f"-D{option}={'ON' if flag in flags else 'OFF'}"
+                for option, flag in _X86_OPTIONS.items()
+            ]
+    return " ".join(arguments)
+
+
+def wheel_folder(requirement: str, cpu: str, arguments: str) -> Path:
+    shared_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pykls")
+    cache = Path(os.environ.get("PYKLS_CACHE") or shared_cache).expanduser().absolute()
+    system = [sys.platform, platform.machine(), *platform.libc_ver(), platform.mac_ver()[0]]
+    compiler = [os.environ.get(name, "") for name in _BUILD_VARIABLES]
+    return cache / "wheels" / _digest([requirement, cpu, arguments, *system, *compiler])
+
+
+def _digest(parts: "list[str]") -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _run(what: str, *command: "str | Path", **variables: str) -> None:
+    result = subprocess.run(
+        command,
+        env={**os.environ, **variables},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if result.returncode:
+        _say("\n".join(result.stdout.splitlines()[-_LOG_TAIL_LINES:]))
+        sys.exit(f"Could not {what}; the cause is above.")
+
+
+def _pip(what: str, *arguments: "str | Path", **variables: str) -> None:
+    _run(what, PYTHON, "-m", "pip", *arguments, **variables)
+
+
+def _build_wheel(requirement: str, arguments: str, folder: Path) -> None:
+    compilers = [*os.environ.get("CXX", "").split()[:1], "c++", "g++", "clang++"]
+    if os.name != "nt" and not any(map(shutil.which, compilers)):
+        sys.exit("No C++ compiler found; install build-essential, or Xcode's command line tools.")
+    _say("Building llama-cpp-python. This takes up to 10 minutes on two cores, once.")
+    _say(f"The wheel will be kept in {folder}")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        # pip's own cache knows nothing of CPUs or CMake arguments.
+        options = ["--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python", "-w", scratch]
+        _pip("build llama-cpp-python", "wheel", *options, requirement, CMAKE_ARGS=arguments)
+        for wheel in Path(scratch).glob("*.whl"):
+            wheel.replace(folder / wheel.name)
+
+
+def _is_done(step: str, state: str) -> bool:
+    stamp = ENVIRONMENT / f"pykls-{step}.stamp"
+    if stamp.is_file() and stamp.read_text() == state:
+        return True
+    stamp.unlink(missing_ok=True)
+    return False
+
+
+def _mark_done(step: str, state: str) -> None:
+    (ENVIRONMENT / f"pykls-{step}.stamp").write_text(state)
+
+
+def _make_environment() -> None:
+    state = _digest([str(ROOT)])
+    if not (PYTHON.exists() and _is_done("environment", state)):
+        _say("Creating .venv")
+        _run("create .venv", sys.executable, "-m", "venv", "--clear", ENVIRONMENT)
+        _mark_done("environment", state)
+
+
+def _install_llama(project: str) -> None:
+    (requirement,) = re.findall(r'"(llama-cpp-python[<>=][^"]+)"', project)
+    cpu = describe_cpu()
+    arguments = cmake_arguments(platform.machine(), cpu, os.environ.get("CMAKE_ARGS", ""))
+    folder = wheel_folder(requirement, cpu, arguments)
+    if _is_done("llama", folder.name):
+        return
+    if not any(folder.glob("*.whl")):
+        _build_wheel(requirement, arguments, folder)
+    wheel = next(folder.glob("*.whl"))
+    _pip("install llama-cpp-python", "install", "--force-reinstall", "--no-deps", wheel)
+    _mark_done("llama", folder.name)
+
+
+def _install_project(project: str, for_development: bool) -> None:
+    sources = [*ROOT.glob("csrc/**/*.[ch]"), ROOT / "setup.py", ROOT / "pykls/_native/build.py"]
+    state = _digest([project, *(path.read_text(encoding="utf-8") for path in sorted(sources))])
+    steps = ["project", "tools"] if for_development else ["project"]
+    is_built = any(path.suffix in (".so", ".pyd") for path in ROOT.glob("pykls/_native/_core*"))
+    if is_built and all(_is_done(step, state) for step in steps):
+        return
+    _say("Installing pykls")
+    _pip("install pykls", "install", "-e", f"{ROOT}[dev]" if for_development else ROOT)
+    for step in steps:
+        _mark_done(step, state)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dev", action="store_true", help="also install the development tools")
+    for_development = parser.parse_args().dev
+    if sys.version_info < OLDEST_PYTHON:
+        sys.exit("pykls needs Python 3.10 or later; name one, as in `make chat PYTHON=python3.12`.")
+    project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    _make_environment()
+    _install_llama(project)
+    _install_project(project, for_development)
+
+
+if __name__ == "__main__":
+    main()

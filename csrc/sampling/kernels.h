@@ -22,16 +22,15 @@ enum { PYKLS_LANES = 8, PYKLS_GROUP = 64, PYKLS_CANDIDATE_STRIDE = 3 };
 #define PYKLS_MASKED_AT (-1e4f)
 #define PYKLS_LARGEST_LOGIT 1e30f
 
-// exp(x) = 2^n exp(r), where n = round(x / ln 2), by a Taylor polynomial in r. Adding the rounder
-// leaves n in the low bits of the sum. Below the floor, a token's weight counts as zero.
-#define PYKLS_EXP_FLOOR (-30.0f)
-#define PYKLS_EXP_ROUNDER 12582912.0f
+// 2^x = 2^n 2^r, where n = round(x). A minimax cubic gives 2^r to 1 part in 10,000, which is ample
+// for an entropy. Adding the rounder leaves n in the low bits of the sum. No token weighs less than
+// the floor, at which even the largest vocabulary weighs nothing.
+#define PYKLS_EXP2_FLOOR (-60.0f)
+#define PYKLS_EXP2_ROUNDER 12582912.0f
+#define PYKLS_EXP2_C1 0.69328297f
+#define PYKLS_EXP2_C2 0.24221137f
+#define PYKLS_EXP2_C3 0.05500896f
 #define PYKLS_LOG2_E 1.44269504f
-#define PYKLS_LN_2 0.693147181f
-#define PYKLS_EXP_C2 (1.0f / 2)
-#define PYKLS_EXP_C3 (1.0f / 6)
-#define PYKLS_EXP_C4 (1.0f / 24)
-#define PYKLS_EXP_C5 (1.0f / 120)
 enum { PYKLS_MANTISSA_BITS = 23 };
 
 typedef struct {
@@ -41,8 +40,8 @@ typedef struct {
 } pykls_totals;
 
 typedef struct {
-    float weights[PYKLS_LANES]; // sums of exp(d), where d = logit - peak
-    float moments[PYKLS_LANES]; // sums of d exp(d)
+    float weights[PYKLS_LANES]; // sums of 2^d, where d = (logit - peak) log2(e)
+    float moments[PYKLS_LANES]; // sums of d 2^d
 } pykls_mass;
 
 typedef struct {

@@ -71,27 +71,24 @@ AVX2 static inline __m256 multiply_add(__m256 a, __m256 b, float c) {
     return _mm256_add_ps(_mm256_mul_ps(a, b), _mm256_set1_ps(c));
 }
 
-AVX2 static inline __m256 exponential(__m256 x) {
-    const __m256 rounded = multiply_add(x, _mm256_set1_ps(PYKLS_LOG2_E), PYKLS_EXP_ROUNDER);
-    const __m256 n = _mm256_sub_ps(rounded, _mm256_set1_ps(PYKLS_EXP_ROUNDER));
-    const __m256 r = _mm256_sub_ps(x, _mm256_mul_ps(n, _mm256_set1_ps(PYKLS_LN_2)));
-    __m256 series = multiply_add(_mm256_set1_ps(PYKLS_EXP_C5), r, PYKLS_EXP_C4);
-    series = multiply_add(series, r, PYKLS_EXP_C3);
-    series = multiply_add(series, r, PYKLS_EXP_C2);
-    series = multiply_add(series, r, 1.0f);
-    series = multiply_add(series, r, 1.0f);
+AVX2 static inline __m256 power_of_two(__m256 x) {
+    const __m256 rounder = _mm256_set1_ps(PYKLS_EXP2_ROUNDER);
+    const __m256 rounded = _mm256_add_ps(x, rounder);
+    const __m256 r = _mm256_sub_ps(x, _mm256_sub_ps(rounded, rounder));
+    __m256 series = multiply_add(_mm256_set1_ps(PYKLS_EXP2_C3), r, PYKLS_EXP2_C2);
+    series = multiply_add(multiply_add(series, r, PYKLS_EXP2_C1), r, 1.0f);
     const __m256i exponent = _mm256_slli_epi32(_mm256_castps_si256(rounded), PYKLS_MANTISSA_BITS);
     return _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(series), exponent));
 }
 
 AVX2 static pykls_mass mass(const float *logits, size_t groups, float top) {
-    const __m256 floor = _mm256_set1_ps(PYKLS_EXP_FLOOR);
+    const __m256 floor = _mm256_set1_ps(PYKLS_EXP2_FLOOR);
     __m256 weights = _mm256_setzero_ps(), moments = _mm256_setzero_ps();
     for (size_t i = 0; i < groups * PYKLS_GROUP; i += PYKLS_LANES) {
+        const __m256 below = _mm256_sub_ps(_mm256_loadu_ps(logits + i), _mm256_set1_ps(top));
         const __m256 distance =
-            _mm256_max_ps(_mm256_sub_ps(_mm256_loadu_ps(logits + i), _mm256_set1_ps(top)), floor);
-        const __m256 weight =
-            _mm256_and_ps(exponential(distance), _mm256_cmp_ps(distance, floor, _CMP_GT_OQ));
+            _mm256_max_ps(_mm256_mul_ps(below, _mm256_set1_ps(PYKLS_LOG2_E)), floor);
+        const __m256 weight = power_of_two(distance);
         weights = _mm256_add_ps(weights, weight);
         moments = _mm256_add_ps(moments, _mm256_mul_ps(weight, distance));
     }

@@ -55,28 +55,25 @@ static inline float32x4_t multiply_add(float32x4_t a, float32x4_t b, float c) {
     return vaddq_f32(vmulq_f32(a, b), vdupq_n_f32(c));
 }
 
-static inline float32x4_t exponential(float32x4_t x) {
-    const float32x4_t rounded = multiply_add(x, vdupq_n_f32(PYKLS_LOG2_E), PYKLS_EXP_ROUNDER);
-    const float32x4_t n = vsubq_f32(rounded, vdupq_n_f32(PYKLS_EXP_ROUNDER));
-    const float32x4_t r = vsubq_f32(x, vmulq_n_f32(n, PYKLS_LN_2));
-    float32x4_t series = multiply_add(vdupq_n_f32(PYKLS_EXP_C5), r, PYKLS_EXP_C4);
-    series = multiply_add(series, r, PYKLS_EXP_C3);
-    series = multiply_add(series, r, PYKLS_EXP_C2);
-    series = multiply_add(series, r, 1.0f);
-    series = multiply_add(series, r, 1.0f);
+static inline float32x4_t power_of_two(float32x4_t x) {
+    const float32x4_t rounder = vdupq_n_f32(PYKLS_EXP2_ROUNDER);
+    const float32x4_t rounded = vaddq_f32(x, rounder);
+    const float32x4_t r = vsubq_f32(x, vsubq_f32(rounded, rounder));
+    float32x4_t series = multiply_add(vdupq_n_f32(PYKLS_EXP2_C3), r, PYKLS_EXP2_C2);
+    series = multiply_add(multiply_add(series, r, PYKLS_EXP2_C1), r, 1.0f);
     const uint32x4_t exponent = vshlq_n_u32(vreinterpretq_u32_f32(rounded), PYKLS_MANTISSA_BITS);
     return vreinterpretq_f32_u32(vaddq_u32(vreinterpretq_u32_f32(series), exponent));
 }
 
 static pykls_mass mass(const float *logits, size_t groups, float top) {
-    const float32x4_t floor = vdupq_n_f32(PYKLS_EXP_FLOOR);
+    const float32x4_t floor = vdupq_n_f32(PYKLS_EXP2_FLOOR);
     pykls_mass sums;
     for (size_t lane = 0; lane < PYKLS_LANES; lane += WIDTH) {
         float32x4_t weights = vdupq_n_f32(0), moments = vdupq_n_f32(0);
         for (size_t i = lane; i < groups * PYKLS_GROUP; i += PYKLS_LANES) {
-            const float32x4_t distance =
-                vmaxq_f32(vsubq_f32(vld1q_f32(logits + i), vdupq_n_f32(top)), floor);
-            const float32x4_t weight = keep(exponential(distance), vcgtq_f32(distance, floor));
+            const float32x4_t below = vsubq_f32(vld1q_f32(logits + i), vdupq_n_f32(top));
+            const float32x4_t distance = vmaxq_f32(vmulq_n_f32(below, PYKLS_LOG2_E), floor);
+            const float32x4_t weight = power_of_two(distance);
             weights = vaddq_f32(weights, weight);
             moments = vaddq_f32(moments, vmulq_f32(weight, distance));
         }

@@ -30,14 +30,10 @@ static pykls_totals gather(const void *source, size_t stride, size_t groups, flo
     return totals;
 }
 
-static float exponential(float x) {
-    const float rounded = x * PYKLS_LOG2_E + PYKLS_EXP_ROUNDER;
-    const float r = x - (rounded - PYKLS_EXP_ROUNDER) * PYKLS_LN_2;
-    float series = PYKLS_EXP_C5 * r + PYKLS_EXP_C4;
-    series = series * r + PYKLS_EXP_C3;
-    series = series * r + PYKLS_EXP_C2;
-    series = series * r + 1.0f;
-    series = series * r + 1.0f;
+static float power_of_two(float x) {
+    const float rounded = x + PYKLS_EXP2_ROUNDER;
+    const float r = x - (rounded - PYKLS_EXP2_ROUNDER);
+    float series = ((PYKLS_EXP2_C3 * r + PYKLS_EXP2_C2) * r + PYKLS_EXP2_C1) * r + 1.0f;
 
     uint32_t bits, exponent;
     memcpy(&bits, &series, sizeof bits);
@@ -49,12 +45,13 @@ static float exponential(float x) {
 
 static pykls_mass mass(const float *logits, size_t groups, float top) {
     pykls_mass sums = {{0}, {0}};
-    for (size_t i = 0; i < groups * PYKLS_GROUP; i++) {
-        const float distance = logits[i] - top;
-        if (distance > PYKLS_EXP_FLOOR) {
-            const float weight = exponential(distance);
-            sums.weights[i % PYKLS_LANES] += weight;
-            sums.moments[i % PYKLS_LANES] += weight * distance;
+    for (size_t row = 0; row < groups * PYKLS_GROUP; row += PYKLS_LANES) {
+        for (size_t lane = 0; lane < PYKLS_LANES; lane++) {
+            const float unclamped = (logits[row + lane] - top) * PYKLS_LOG2_E;
+            const float distance = unclamped > PYKLS_EXP2_FLOOR ? unclamped : PYKLS_EXP2_FLOOR;
+            const float weight = power_of_two(distance);
+            sums.weights[lane] += weight;
+            sums.moments[lane] += weight * distance;
         }
     }
     return sums;

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#define PYKLS_LN_2 0.6931471805599453
+
 // The natural logarithm of a positive number. Unlike libm's, it gives the same bits everywhere.
 static inline double pykls_log(double x) {
     int exponent;
@@ -17,7 +19,7 @@ static inline double pykls_log(double x) {
     for (int odd = 21; odd >= 1; odd -= 2) {
         series = series * (s * s) + 1.0 / odd;
     }
-    return 2 * s * series + exponent * 0.6931471805599453;
+    return 2 * s * series + exponent * PYKLS_LN_2;
 }
 
 #endif

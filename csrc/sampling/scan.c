@@ -138,5 +138,5 @@ double pykls_scan_entropy(const pykls_scan *scan) {
         weight += add_lanes(mass.weights);
         moment += add_lanes(mass.moments);
     }
-    return pykls_log(weight) - moment / weight;
+    return pykls_log(weight) - PYKLS_LN_2 * moment / weight;
 }

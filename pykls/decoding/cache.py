@@ -1,6 +1,7 @@
 """Moves a llama.cpp context to any token sequence, whatever kind of memory the model has."""
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,7 @@ class CachedModel:
         self._wants_checkpoint = loses_past and (will_rewind or llm.draft_model is not None)
         self._checkpoint: _Checkpoint | None = None
         self._prompt_done = False
+        self._guesses: list[int] = []
         self._drafted = range(0)  # the lengths whose logits the last batch holds
 
     def logits_after(self, tokens: Tokens) -> Logits:
@@ -71,6 +73,9 @@ class CachedModel:
             self._save_checkpoint(logits)
         self._prompt_done = True
         return logits
+
+    def expect(self, guesses: Sequence[int]) -> None:
+        self._guesses = list(guesses)
 
     def rest_at(self, tokens: Tokens) -> None:
         if self._llm.ctx and self._shared_length(tokens) == len(tokens):
@@ -115,9 +120,12 @@ class CachedModel:
     def _draft(self, tokens: Tokens) -> list[int]:
         llm = self._llm
         room = min(_upstream.context_limit(llm) - len(tokens), llm.n_batch - 1)
-        if llm.draft_model is None or room <= 0:
+        drafts, self._guesses = self._guesses, []
+        if room <= 0 or not _upstream.keeps_all_logits(llm):
             return []
-        return [int(token) for token in llm.draft_model(tokens.copy())[:room]]
+        if llm.draft_model is not None:
+            drafts += list(llm.draft_model(np.append(tokens, np.array(drafts, dtype=np.intc))))
+        return [int(token) for token in drafts[:room]]
 
     @property
     def _memory(self) -> Any:

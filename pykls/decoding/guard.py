@@ -10,11 +10,11 @@ from pykls.decoding.sampling import Picking
 
 MAX_RETRIES = 100
 
-_LOOK_BACK = 0
-_DETOUR_TOKENS = 128
+_LOOK_BACK = 24
+_DETOUR_TOKENS = 512
 _DETOUR_TEMPERATURE = 0.8
 _DETOUR_TOP_K = 40
-_DETOUR_MIN_P = (0.05,)
+_DETOUR_MIN_P = (0.03, 0.02, 0.01)
 
 
 @dataclass(frozen=True, kw_only=True)

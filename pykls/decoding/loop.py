@@ -21,6 +21,9 @@ class Model(Protocol):
     def logits_after(self, tokens: Tokens) -> Logits:
         """The next token's logits, valid until the next call. `tokens` may be any sequence."""
 
+    def expect(self, guesses: Sequence[int]) -> None:
+        """A hint at the tokens to come, which may speed up the next calls."""
+
     def rest_at(self, tokens: Tokens) -> None:
         """Leave the model as if it had never read past `tokens`."""
 
@@ -46,8 +49,8 @@ class Decoder:
         self._seed = seed
         self._policy = policy
         self._should_stop = should_stop
-        self._sequence = np.resize(prompt, len(prompt) + answer.max_tokens + 1)
-        self._offset = len(prompt)  # where the answer's token 0 would lie in the sequence
+        self._sequence = prompt.copy()  # then the answer, then spare room
+        self._prompt_length = len(prompt)
         self._sent = 0
         self._onset = 0
         self._detour_end: int | None = None
@@ -61,7 +64,7 @@ class Decoder:
 
     def step(self) -> Alarm | None:
         """Decode one more token, and act on the alarm that it may raise."""
-        length = self._offset + len(self.answer)
+        length = self._prompt_length + len(self.answer)
         context = self._sequence[:length]
         logits = self._model.logits_after(context)
         self._model_is_ahead = False
@@ -71,7 +74,9 @@ class Decoder:
         if self._should_stop and self._should_stop(context, logits.copy()):
             self.ended_by = "stop"
             return None
-        self._write(length, [token])
+        if length == len(self._sequence):
+            self._sequence = np.resize(self._sequence, 2 * length)
+        self._sequence[length] = token
         self.answer.append(token)
         if self._policy is None:
             self._chain.settle(len(self.answer))
@@ -104,14 +109,8 @@ class Decoder:
         self._onset = self._chain.reading().onset
         self._model_is_ahead = True
 
-    def _write(self, position: int, tokens: Sequence[int]) -> None:
-        end = position + len(tokens)
-        if end > len(self._sequence):
-            self._sequence = np.resize(self._sequence, 2 * end)
-        self._sequence[position:end] = tokens
-
     def tokens(self, whole: bool) -> Generator[int, Sequence[int] | None, None]:
-        """Yield tokens that will never be taken back. Tokens sent in are read after the last one.
+        """Yield tokens that will never be taken back. A reader may send in guesses at the next.
 
         With `whole`, nothing is yielded before the answer is finished. A reader that goes on past
         the expected end gets more.
@@ -123,11 +122,10 @@ class Decoder:
                 return
             self._sent += 1
             self._chain.settle(self._sent)
-            inserted = yield self.answer.tokens[self._sent - 1]
-            if inserted is not None and len(inserted):
+            guesses = yield self.answer.tokens[self._sent - 1]
+            if guesses is not None:
                 self.drop_unsent()
-                self._write(self._offset + self._sent, inserted)
-                self._offset += len(inserted)
+                self._model.expect(guesses)
 
     def _holds(self, whole: bool) -> bool:
         if self._policy is None or self.finished:
@@ -143,7 +141,7 @@ class Decoder:
         if self._model_is_ahead:
             self._model_is_ahead = False
             # The last token sent is read only when the next one is wanted.
-            self._model.rest_at(self._sequence[: self._offset + max(self._sent - 1, 0)])
+            self._model.rest_at(self._sequence[: self._prompt_length + max(self._sent - 1, 0)])
 
     def report(self, stop_cause: str) -> Report:
         kept = len(self.answer) - self.answer.at_eos

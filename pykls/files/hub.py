@@ -44,7 +44,7 @@ class Repository:
             return self.offline_folder / name
         with _explained(f"{self.name}/{name}"):
             return Path(
-                huggingface_hub.hf_hub_download(
+                huggingface_hub.HfApi().hf_hub_download(
                     self.name, name, revision=self.revision, force_download=again
                 )
             )
@@ -66,7 +66,11 @@ def unreachable(what: str) -> ConnectionError:
 @contextmanager
 def _explained(what: str) -> Iterator[None]:
     try:
-        yield
+        try:
+            yield
+        except errors.LocalEntryNotFoundError as error:
+            # The client reports most failures of a download as a miss in its cache.
+            raise error.__cause__ or error from None
     except errors.GatedRepoError:
         raise ValueError(
             f"{what} is gated; accept its terms on the hub, then run `hf auth login`"
@@ -75,7 +79,7 @@ def _explained(what: str) -> Iterator[None]:
         status = error.response.status_code
         if status in (401, 403, 404):
             raise ValueError(
-                f"{what} is neither a local file nor a repository that the hub will serve "
+                f"{what} is neither a local file nor something that the hub will serve "
                 f"(HTTP {status}); check the name, or run `hf auth login` if it is private"
             ) from None
         raise ConnectionError(f"the hub answered HTTP {status} for {what}; try again") from None

@@ -25,7 +25,7 @@ def model_files(listing: list[str]) -> list[str]:
 def choose(repository: str, models: list[str], tag: str | None) -> str:
     """The model with this quantization tag or file name, or with None a sensible default."""
     for wanted in [tag] if tag else _PREFERRED:
-        matches = [name for name in models if wanted.upper() in _spellings(name)]
+        matches = _matches(models, wanted.upper()) or _matches(models, f"UD-{wanted.upper()}")
         if len(matches) == 1:
             return matches[0]
         if matches:
@@ -56,5 +56,10 @@ def _tag(name: str) -> str | None:
     return tags[-1].upper() if tags else None
 
 
-def _spellings(name: str) -> set[str | None]:
-    return {_tag(name), name.upper(), PurePosixPath(name).name.upper(), _stem(name).upper()}
+def _matches(models: list[str], wanted: str) -> list[str]:
+    return [
+        name
+        for name in models
+        if wanted
+        in (_tag(name), name.upper(), PurePosixPath(name).name.upper(), _stem(name).upper())
+    ]

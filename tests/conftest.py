@@ -1,0 +1,75 @@
+from functools import partial
+
+import llama_cpp
+import manifest
+import pytest
+from hypothesis import settings
+from scripts import ScriptedModel
+from tiny_models import write_model
+
+import pykls
+from pykls._native import ffi, lib, use_kernels
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+# One thread, since ggml's threads spin, and crawl on a machine that is busy.
+REAL = {"n_ctx": 1024, "verbose": False, "n_threads": 1, "n_threads_batch": 1}
+TINY = REAL | {"n_ctx": 2048}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Models are converted afresh by the code under test. Downloads stay in the hub's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYKLS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def smollm_path(_own_cache):
+    return pykls.resolve(manifest.model("smollm2"))
+
+
+@pytest.fixture(scope="session")
+def gpt2_path(_own_cache):
+    return pykls.resolve(manifest.model("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture
+def smollm(smollm_path):
+    return pykls.Llama(smollm_path, **REAL)
+
+
+@pytest.fixture
+def stock(smollm_path):
+    return llama_cpp.Llama(str(smollm_path), **REAL)
+
+
+@pytest.fixture
+def tiny(tiny_path):
+    return pykls.Llama(tiny_path, **TINY)
+
+
+@pytest.fixture
+def scripted(tiny_path, monkeypatch):
+    """Makes a real Llama, with real samplers, whose logits come from a script."""
+
+    def make(script, **options):
+        monkeypatch.setattr("pykls.decoding.call.CachedModel", partial(ScriptedModel, script))
+        return pykls.Llama(tiny_path, **TINY | options)
+
+    return make
+
+
+@pytest.fixture(scope="module", params=["portable", None], ids=["portable", "fastest"])
+def _each_kernel(request):
+    before = ffi.string(lib.pykls_kernels_name()).decode()
+    use_kernels(request.param)
+    yield
+    use_kernels(before)

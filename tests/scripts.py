@@ -1,0 +1,57 @@
+"""Scripted logits over the tiny models' vocabulary.
+
+A script maps the answer so far, as bytes, to the logits of the tokens that may come next.
+"""
+
+import numpy as np
+from tiny_models import END, N_VOCAB
+
+from pykls.decoding.cache import CachedModel
+
+INTRO = b"The valve needs a new seal, which any hardware shop will have. "
+LOOP = b"Check it again. "
+ESCAPE = b"Good luck!"
+
+
+class ScriptedModel(CachedModel):
+    """Runs the model, so that its cache is real, but answers with the script's logits."""
+
+    def __init__(self, script, llm, will_rewind):
+        super().__init__(llm, will_rewind)
+        self.script = script
+        self.prompt_length = None
+
+    def logits_after(self, tokens):
+        super().logits_after(tokens)
+        self.prompt_length = self.prompt_length or len(tokens)
+        answer = bytes(token for token in tokens[self.prompt_length :].tolist() if token < END)
+        logits = np.full(N_VOCAB, -30, dtype=np.float32)
+        for token, logit in self.script(answer).items():
+            logits[token] = logit
+        return logits
+
+
+def says(text):
+    return lambda answer: {text[len(answer)] if len(answer) < len(text) else END: 0}
+
+
+def loops(escape=ESCAPE, intro=INTRO, loop=LOOP):
+    """Greedy decoding repeats `loop` for ever. A sampler soon takes `escape`, if there is one."""
+
+    def script(answer):
+        if len(answer) < len(intro):
+            return {intro[len(answer)]: 0}
+        rest = answer[len(intro) :]
+        while rest.startswith(loop):
+            rest = rest[len(loop) :]
+        if not rest:
+            return {loop[0]: 0} | ({escape[0]: -0.1} if escape else {})
+        return says(loop if rest[0] == loop[0] else escape)(rest)
+
+    return script
+
+
+def prose(length, seed=0):
+    """Text that never repeats itself."""
+    letters = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz ", dtype=np.uint8)
+    return np.random.default_rng(seed).choice(letters, length).tobytes()

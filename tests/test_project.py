@@ -1,0 +1,86 @@
+"""The package's layering and public names, and the set-up script."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import bootstrap
+import pytest
+from judge import is_degenerate
+from scripts import prose
+
+import pykls
+from pykls._upstream import SUPPORTED_VERSION
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["_native", "_upstream", "files", "decoding", "llama", "cli"]  # each may use the earlier
+MODULES = sorted(path for path in ROOT.glob("pykls/**/*.py") if not path.match("pykls/__*"))
+XEON = "model name: Xeon\nflags\t: sse4_2 avx avx2 bmi2 fma f16c avx512f amx_tile amx_int8"
+
+
+def layer_of(module):
+    return module.relative_to(ROOT).parts[1].removesuffix(".py")
+
+
+def imported_names(module):
+    for node in ast.walk(ast.parse(module.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for module in MODULES:
+        used = {name.split(".")[1] for name in imported_names(module) if name.startswith("pykls.")}
+        assert used <= set(LAYERS[: LAYERS.index(layer_of(module)) + 1]), module
+
+
+def test_one_module_touches_private_names_of_llama_cpp():
+    private = re.compile(r"llama_cpp\._[a-z]|from llama_cpp import _|grammar\._|llm\._(?!prepare)")
+    assert [m.name for m in MODULES if private.search(m.read_text("utf-8"))] == ["_upstream.py"]
+
+
+def test_released_names_stay_public():
+    released = {"Alarm", "Done", "Filter", "Guard", "Llama", "Report", "Retract", "Text", "resolve"}
+    assert released <= set(pykls.__all__) <= set(dir(pykls))
+
+
+def test_the_pinned_version_is_the_one_that_errors_name():
+    assert f'"llama-cpp-python>={SUPPORTED_VERSION},' in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize(("name", "printed"), [("portable", "portable"), ("mmx", "this CPU runs")])
+def test_the_environment_can_choose_the_kernels(name, printed):
+    program = "from pykls._native import ffi, lib; print(ffi.string(lib.pykls_kernels_name()))"
+    variables = os.environ | {"PYKLS_KERNELS": name}
+    result = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True)
+    assert printed in (result.stdout or result.stderr).decode().splitlines()[-1]
+
+
+def test_set_up_never_builds_for_amx():
+    arguments = bootstrap.cmake_arguments("x86_64", XEON, "-DGGML_NATIVE=ON -DGGML_CUDA=on")
+    options = dict(argument.split("=") for argument in arguments.split())  # the last one counts
+    assert (options["-DGGML_NATIVE"], options["-DGGML_AVX2"]) == ("OFF", "ON")
+    assert options["-DGGML_CUDA"] == "on"
+
+
+def test_set_up_builds_for_what_an_old_cpu_has():
+    arguments = bootstrap.cmake_arguments("x86_64", "flags\t: sse4_2 avx", "").split()
+    assert {"-DGGML_AVX=ON", "-DGGML_AVX2=OFF", "-DGGML_FMA=OFF"} <= set(arguments)
+
+
+def test_a_wheel_is_kept_outside_the_checkout_for_one_cpu_and_one_build():
+    builds = [(XEON, ""), (XEON, ""), (XEON.replace(" avx512f", ""), ""), (XEON, "-DGGML_CUDA=on")]
+    first, again, *others = (bootstrap.wheel_folder("llama-cpp-python", *each) for each in builds)
+    assert first == again
+    assert first not in others
+    assert ROOT not in first.parents
+
+
+def test_the_judge_tells_loops_from_long_answers():
+    assert is_degenerate("".join(f"Step {number}: check the valve. " for number in range(60)))
+    assert not is_degenerate(prose(5000).decode())

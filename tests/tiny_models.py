@@ -1,0 +1,109 @@
+"""GGUF models with random weights and a vocabulary of single bytes."""
+
+import gguf
+import numpy as np
+from gguf.vocab import bytes_to_unicode
+
+END = 256  # tokens below it are bytes
+START = 257
+N_VOCAB = 259
+WINDOW = 16
+WIDTH, HIDDEN, STATE = 32, 64, 8
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+
+ATTENTION = {f"attn_{name}.weight": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
+FEED_FORWARD = {
+    "ffn_norm.weight": (WIDTH,),
+    "ffn_gate.weight": (HIDDEN, WIDTH),
+    "ffn_up.weight": (HIDDEN, WIDTH),
+    "ffn_down.weight": (WIDTH, HIDDEN),
+}
+MAMBA = {
+    "ssm_in.weight": (2 * HIDDEN, WIDTH),
+    "ssm_conv1d.weight": (HIDDEN, 4),
+    "ssm_conv1d.bias": (HIDDEN,),
+    "ssm_x.weight": (4 + 2 * STATE, HIDDEN),
+    "ssm_dt.weight": (HIDDEN, 4),
+    "ssm_dt.bias": (HIDDEN,),
+    "ssm_a": (HIDDEN, STATE),
+    "ssm_d": (HIDDEN,),
+    "ssm_out.weight": (WIDTH, HIDDEN),
+}
+POST_NORMS = {"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
+
+# For each kind of memory: an architecture that has it, and the tensors of its layers.
+KINDS = {
+    "attention": ("llama", [ATTENTION | FEED_FORWARD] * 2),
+    "recurrent": ("mamba", [MAMBA] * 2),
+    "hybrid": ("jamba", [MAMBA | FEED_FORWARD, ATTENTION | FEED_FORWARD]),
+    "window": ("gemma2", [ATTENTION | FEED_FORWARD | POST_NORMS] * 2),
+}
+
+
+def write_model(path, kind="attention", n_vocab=N_VOCAB, template=TEMPLATE, **writer_options):
+    architecture, layers = KINDS[kind]
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
+    _add_settings(writer, layers)
+    _add_vocabulary(writer, n_vocab, template)
+
+    shapes = {"token_embd.weight": (n_vocab, WIDTH), "output_norm.weight": (WIDTH,)}
+    for index, layer in enumerate(layers):
+        tensors = {"attn_norm.weight": (WIDTH,)} | layer
+        if kind == "hybrid" and "ssm_a" in layer:
+            tensors |= {"ssm_dt_norm.weight": (4,), "ssm_b_norm.weight": (STATE,)}
+            tensors |= {"ssm_c_norm.weight": (STATE,)}
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in tensors.items()}
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        weights = random.normal(0, 0.25, shape)
+        if "norm" in name:
+            weights += 1
+        if name.endswith("ssm_a"):
+            weights = -0.05 * np.abs(weights)  # so that the state remembers far back
+        if name == "token_embd.weight":
+            weights[END] = 0  # so that answers do not end by chance
+        writer.add_tensor(name, weights.astype(np.float32))
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _add_settings(writer, layers):
+    writer.add_context_length(32768)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_block_count(len(layers))
+    writer.add_head_count(2)
+    writer.add_head_count_kv([0 if "ssm_a" in layer else 2 for layer in layers])
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_ssm_conv_kernel(4)
+    writer.add_ssm_inner_size(HIDDEN)
+    writer.add_ssm_state_size(STATE)
+    writer.add_ssm_time_step_rank(4)
+    if writer.arch == "gemma2":
+        writer.add_sliding_window(WINDOW)
+
+
+def _add_vocabulary(writer, n_vocab, template):
+    byte_names = [bytes_to_unicode()[byte] for byte in range(256)]
+    # llama.cpp wants one merge at least.
+    merged = byte_names[1] + byte_names[2]
+    padding = [f"w{index}" for index in range(N_VOCAB, n_vocab)]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*byte_names, "<|im_end|>", "<|im_start|>", merged, *padding])
+    kinds = [gguf.TokenType.NORMAL] * n_vocab
+    kinds[END] = kinds[START] = gguf.TokenType.CONTROL
+    writer.add_token_types(kinds)
+    writer.add_token_merges([" ".join(merged)])
+    writer.add_bos_token_id(START)
+    writer.add_eos_token_id(END)
+    if template:
+        writer.add_chat_template(template)

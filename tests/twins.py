@@ -1,0 +1,67 @@
+"""The filter and the monitor again, as plainly as NumPy allows."""
+
+import numpy as np
+
+MASKED_AT = -1e4
+
+
+def best(values_by_token, count):
+    return sorted(values_by_token, key=lambda token: (-values_by_token[token], token))[:count]
+
+
+class FilterTwin:
+    def __init__(self, gains, active, warmup, centre):
+        self.gains, self.active, self.warmup, self.centre = gains, active, warmup, centre
+        self.estimates = {}
+        self.steps = 0
+
+    def step(self, logits):
+        usable = {token: logit for token, logit in enumerate(logits) if logit > MASKED_AT}
+        members = set(usable)
+        if self.active is not None and self.active < len(logits):
+            half = self.active // 2
+            members &= {*best(usable, self.active - half), *best(self.estimates, half)}
+        level = np.mean(list(usable.values()), dtype=float) if self.centre and usable else 0.0
+
+        filtered, estimates = logits.astype(float), {}
+        for token in members:
+            observed = float(logits[token]) - level
+            previous = self.estimates.get(token, observed)
+            gain = self.gains[token] if self.steps >= self.warmup else 1
+            estimates[token] = previous + gain * (observed - previous)
+            filtered[token] = estimates[token] + level
+        self.estimates = estimates
+        self.steps += 1
+        return filtered
+
+
+def entropy(logits):
+    shifted = logits[np.isfinite(logits)].astype(float) - logits.max()
+    log_p = shifted - np.log(np.exp(shifted).sum())
+    return -(np.exp(log_p) * log_p).sum()
+
+
+def monitor_twin(settings, prompt, tokens, entropies):
+    """The score, the statistic and the alarm after each token."""
+    n = settings.ngram
+    prompt_ngrams = [prompt[end - n : end] for end in range(n, len(prompt) + 1)]
+    ngrams = [tokens[end - n : end] if end >= n else None for end in range(1, len(tokens) + 1)]
+    covered = np.zeros(len(tokens), dtype=bool)
+    found = np.zeros(len(tokens))  # how many tokens each step showed to be repeats
+    mean = variance = statistic = 0.0
+    for t, (ngram, value) in enumerate(zip(ngrams, entropies, strict=True)):
+        allowed = max(1, settings.prompt_copies * prompt_ngrams.count(ngram))
+        if ngram and ngrams[: t + 1].count(ngram) > allowed:
+            found[t] = (~covered[t + 1 - n : t + 1]).sum()
+            covered[t + 1 - n : t + 1] = True
+        repetition = min(1, found[max(0, t + 1 - settings.window) :].sum() / settings.window)
+
+        spike = t >= 8 and value - mean > settings.spike_deviations * (np.sqrt(variance) + 0.1)
+        rate, excess = 1 / min(t + 1, 32), value - mean
+        mean, variance = mean + rate * excess, (1 - rate) * (variance + rate * excess**2)
+
+        score = min(1, settings.repetition_weight * repetition + settings.entropy_weight * spike)
+        statistic = max(0, statistic + np.log1p(settings.bet * (score - settings.baseline)))
+        alarm = statistic >= settings.threshold
+        yield score, statistic, alarm
+        statistic *= not alarm

@@ -1,0 +1,58 @@
+"""Tokens a second of pykls with the guard on, beside stock, on answers that raise no alarm.
+
+python tools/bench_decode.py PROMPTS.jsonl
+"""
+
+import time
+
+import llama_cpp
+import numpy as np
+from paired import load_pair, paired_parser, read_questions, text_of
+
+import pykls
+
+_RESAMPLES = 2000
+
+
+def measure(
+    stock: llama_cpp.Llama, ours: pykls.Llama, questions: list[str], way: str, tokens: int
+) -> None:
+    rows = []
+    for seed, question in enumerate(questions):
+        settings = {"temperature": 0.8, "seed": seed, "max_tokens": tokens}
+        seconds, texts = {}, set()
+        for llm in (stock, ours) if seed % 2 else (ours, stock):
+            llm.reset()
+            start = time.perf_counter()
+            texts.add(text_of(llm, question, way, settings))
+            seconds[llm] = time.perf_counter() - start
+        assert ours.last_report is not None
+        if not ours.last_report.alarms:
+            assert len(texts) == 1
+            rows.append((ours.last_report.decoded_tokens, seconds[stock], seconds[ours]))
+
+    table = np.array(rows)
+    count, stock_seconds, our_seconds = table.sum(axis=0)
+    resampled = np.random.default_rng(0).choice(table, (_RESAMPLES, len(table))).sum(axis=1)
+    low, high = np.percentile(resampled[:, 1] / resampled[:, 2], [2.5, 97.5])
+    print(
+        f"{way}: stock {count / stock_seconds:.1f}, pykls {count / our_seconds:.1f} tokens/s;"
+        f" {stock_seconds / our_seconds:.3f}x ({low:.3f} to {high:.3f}); {len(rows)} answers"
+    )
+
+
+def main() -> None:
+    parser = paired_parser(__doc__)
+    parser.add_argument("--answers", type=int, default=40)
+    parser.add_argument("--tokens", type=int, default=128)
+    options = parser.parse_args()
+
+    stock, ours = load_pair(options)
+    for way in ("whole", "streamed"):
+        measure(
+            stock, ours, read_questions(options.prompts)[: options.answers], way, options.tokens
+        )
+
+
+if __name__ == "__main__":
+    main()

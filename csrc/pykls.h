@@ -57,6 +57,7 @@ typedef struct {
     int32_t ngram;         // how many tokens must recur together
     int32_t window;        // how many recent tokens the repeated share is taken over
     int32_t prompt_copies; // times that an answer may use each n-gram of the prompt
+    double novelty_credit; // how many repeated tokens one new token makes up for
     double repetition_weight;
     double entropy_weight;
     double spike_deviations; // a spike lies this many deviations above the recent mean entropy

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -68,6 +69,20 @@ def test_healthy_text_longer_than_the_context_raises_no_alarm(tiny):
 def test_the_prompt_may_be_copied_three_times_but_not_for_ever(tiny):
     passage = list(prose(300))
     assert 900 < first_alarm(tiny.monitor(passage), passage * 10) < 1100
+
+
+def test_records_of_one_shape_raise_no_alarm(smollm):
+    names = [prose(7, seed).decode() for seed in range(40)]
+    records = [
+        {"id": i, "name": name, "email": f"{name}@example.com"} for i, name in enumerate(names)
+    ]
+    tokens = smollm.tokenize(json.dumps(records, indent=2).encode())
+    assert first_alarm(smollm.monitor([]), tokens) is None
+
+
+def test_a_counting_loop_is_caught(smollm):
+    steps = "".join(f"Step {number}: check the valve.\n" for number in range(100))
+    assert first_alarm(smollm.monitor([]), smollm.tokenize(steps.encode())) < 400
 
 
 def test_rewinding_forgets_a_loop(tiny):

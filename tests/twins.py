@@ -54,7 +54,10 @@ def monitor_twin(settings, prompt, tokens, entropies):
         if ngram and ngrams[: t + 1].count(ngram) > allowed:
             found[t] = (~covered[t + 1 - n : t + 1]).sum()
             covered[t + 1 - n : t + 1] = True
-        repetition = min(1, found[max(0, t + 1 - settings.window) :].sum() / settings.window)
+        start = max(0, t + 1 - settings.window)
+        new_tokens = len(set(tokens[start : t + 1]) - set(tokens[:start]))
+        repeats = found[start:].sum() - settings.novelty_credit * new_tokens
+        repetition = np.clip(repeats / settings.window, 0, 1)
 
         spike = t >= 8 and value - mean > settings.spike_deviations * (np.sqrt(variance) + 0.1)
         rate, excess = 1 / min(t + 1, 32), value - mean

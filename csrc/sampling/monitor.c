@@ -1,6 +1,7 @@
 // The e-CUSUM monitor.
 //
-//   repetition  r = the share of the window that lies in n-grams which came before
+//   repetition  r = the share of the window that lies in n-grams which came before, less a credit
+//                   for each token that is new to the answer: records have those, and loops do not
 //   spike       u = 1 if the entropy is far above its recent level
 //   score       a = min(1, w_rep r + w_ent u)
 //   statistic   S = max(0, S + log(1 + lambda (a - mu_0))), with an alarm at S >= tau
@@ -18,15 +19,24 @@ enum { NONE = -1, MAX_TOKENS = 1 << 28, ENTROPY_MEMORY = 32, ENTROPY_WARMUP = 8 
 // Without a floor, any flicker in a confident passage would be a spike.
 static const double LEAST_ENTROPY_DEVIATION = 0.1;
 
+// A record is indexed twice: by the n-gram that it ends, and by its token.
+enum { BY_NGRAM, BY_TOKEN, KEYS };
+enum { SLOTS_PER_RECORD = 2 * KEYS };
+
 typedef struct {
-    uint64_t hash; // of the n-gram that ends here; 0 if there are too few tokens for one
+    uint64_t hash;   // 0 if the record is not indexed this way
+    int32_t earlier; // the key that held this hash before, numbered KEYS * record + kind
+} key;
+
+typedef struct {
+    key keys[KEYS];
     int32_t token;
-    int32_t earlier;   // the record where that n-gram last ended
-    int32_t in_prompt; // occurrences of that n-gram so far
+    int32_t in_prompt; // occurrences of the n-gram so far
     int32_t in_answer;
     int32_t last_repeat; // the latest record whose n-gram counted as repeated
     int32_t repeated;    // tokens so far that lie in such n-grams
-    int32_t lead;        // repeated less fresh tokens, since the stretch began
+    int32_t distinct;    // different tokens in the answer so far
+    int32_t lead;        // repeated less other tokens, since the stretch began
     int32_t stretch_start;
     double entropy_mean;
     double entropy_variance;
@@ -39,13 +49,21 @@ struct pykls_monitor {
     int32_t answer_start;
     int32_t count;
     int32_t capacity; // a power of two
-    int32_t *latest;  // 2 * capacity slots, probed linearly: where each n-gram last ended
+    int32_t *latest;  // the latest key with each hash, probed linearly
 };
 
+static key *key_at(const pykls_monitor *monitor, int32_t number) {
+    return &monitor->records[number / KEYS].keys[number % KEYS];
+}
+
+static size_t slot_count(const pykls_monitor *monitor) {
+    return SLOTS_PER_RECORD * (size_t)monitor->capacity;
+}
+
 static int32_t *slot_of(const pykls_monitor *monitor, uint64_t hash) {
-    const size_t mask = 2 * (size_t)monitor->capacity - 1;
+    const size_t mask = slot_count(monitor) - 1;
     size_t slot = (size_t)(hash >> 32) & mask;
-    while (monitor->latest[slot] != NONE && monitor->records[monitor->latest[slot]].hash != hash) {
+    while (monitor->latest[slot] != NONE && key_at(monitor, monitor->latest[slot])->hash != hash) {
         slot = (slot + 1) & mask;
     }
     return &monitor->latest[slot];
@@ -67,57 +85,60 @@ static pykls_status reserve(pykls_monitor *monitor, int64_t needed) {
         return PYKLS_NO_MEMORY;
     }
     monitor->records = records;
-    int32_t *latest = malloc(2 * capacity * sizeof *latest);
+    int32_t *latest = malloc(SLOTS_PER_RECORD * capacity * sizeof *latest);
     if (!latest) {
         return PYKLS_NO_MEMORY;
     }
     free(monitor->latest);
     monitor->latest = latest;
     monitor->capacity = (int32_t)capacity;
-    for (size_t slot = 0; slot < 2 * capacity; slot++) {
+    for (size_t slot = 0; slot < slot_count(monitor); slot++) {
         latest[slot] = NONE;
     }
     // In order of arrival, which is what lets a rewind simply empty a slot.
-    for (int32_t at = 0; at < monitor->count; at++) {
-        if (records[at].hash) {
-            *slot_of(monitor, records[at].hash) = at;
+    for (int32_t number = 0; number < KEYS * monitor->count; number++) {
+        if (key_at(monitor, number)->hash) {
+            *slot_of(monitor, key_at(monitor, number)->hash) = number;
         }
     }
     return PYKLS_OK;
 }
 
-static uint64_t hash_ngram(const record *first, int32_t length) {
-    uint64_t hash = 0x243F6A8885A308D3u;
-    for (int32_t i = 0; i < length; i++) {
-        hash = (hash ^ (uint32_t)first[i].token) * 0x9E3779B97F4A7C15u;
+// Indexes the last record by its last `length` tokens. Returns the record where they last ended.
+static const record *index_last(pykls_monitor *monitor, int kind, int32_t length) {
+    uint64_t hash = kind == BY_NGRAM ? 0x243F6A8885A308D3u : 0x13198A2E03707344u;
+    for (int32_t at = monitor->count - length; at < monitor->count; at++) {
+        hash = (hash ^ (uint32_t)monitor->records[at].token) * 0x9E3779B97F4A7C15u;
         hash ^= hash >> 29;
     }
-    return hash | 1;
+    hash |= 1;
+    const int32_t number = KEYS * (monitor->count - 1) + kind;
+    int32_t *slot = slot_of(monitor, hash);
+    const int32_t earlier = *slot;
+    *key_at(monitor, number) = (key){hash, earlier};
+    *slot = number;
+    return earlier == NONE ? NULL : &monitor->records[earlier / KEYS];
 }
 
 // Adds a record, and counts the n-gram that it ends. No n-gram reaches back before `start`.
 static record *append(pykls_monitor *monitor, int32_t token, int32_t start) {
-    const int32_t at = monitor->count++, ngram = monitor->settings.ngram;
-    record *added = &monitor->records[at];
-    *added = (record){.token = token, .earlier = NONE};
-    if (at - start + 1 >= ngram) {
-        added->hash = hash_ngram(added - ngram + 1, ngram);
-        int32_t *slot = slot_of(monitor, added->hash);
-        added->earlier = *slot;
-        *slot = at;
-    }
-    if (added->earlier != NONE) {
-        added->in_prompt = monitor->records[added->earlier].in_prompt;
-        added->in_answer = monitor->records[added->earlier].in_answer;
+    const int32_t ngram = monitor->settings.ngram;
+    record *added = &monitor->records[monitor->count++];
+    *added = (record){.token = token};
+    const record *earlier =
+        monitor->count - start >= ngram ? index_last(monitor, BY_NGRAM, ngram) : NULL;
+    if (earlier) {
+        added->in_prompt = earlier->in_prompt;
+        added->in_answer = earlier->in_answer;
     }
     return added;
 }
 
 static bool settings_are_valid(const pykls_monitor_settings *s) {
     return s && s->ngram >= 1 && s->ngram <= PYKLS_MAX_NGRAM && s->window >= 1 &&
-           s->prompt_copies >= 0 && s->repetition_weight >= 0 && s->entropy_weight >= 0 &&
-           s->spike_deviations >= 0 && s->baseline >= 0 && s->baseline < 1 && s->bet > 0 &&
-           s->bet <= 1 && s->threshold > 0;
+           s->prompt_copies >= 0 && s->novelty_credit >= 0 && s->repetition_weight >= 0 &&
+           s->entropy_weight >= 0 && s->spike_deviations >= 0 && s->baseline >= 0 &&
+           s->baseline < 1 && s->bet > 0 && s->bet <= 1 && s->threshold > 0;
 }
 
 pykls_monitor *pykls_monitor_new(const pykls_monitor_settings *settings, const int32_t *prompt,
@@ -132,7 +153,7 @@ pykls_monitor *pykls_monitor_new(const pykls_monitor_settings *settings, const i
         return NULL;
     }
     monitor->settings = *settings;
-    monitor->records[monitor->count++] = (record){.earlier = NONE};
+    monitor->records[monitor->count++] = (record){0};
     for (int32_t i = 0; i < prompt_length; i++) {
         append(monitor, prompt[i], 1)->in_prompt++;
     }
@@ -146,7 +167,7 @@ pykls_monitor *pykls_monitor_clone(const pykls_monitor *monitor) {
         copy->answer_start = monitor->answer_start;
         copy->count = monitor->count;
         memcpy(copy->records, monitor->records, (size_t)monitor->count * sizeof *copy->records);
-        memcpy(copy->latest, monitor->latest, 2 * (size_t)monitor->capacity * sizeof *copy->latest);
+        memcpy(copy->latest, monitor->latest, slot_count(monitor) * sizeof *copy->latest);
     }
     return copy;
 }
@@ -159,7 +180,7 @@ void pykls_monitor_free(pykls_monitor *monitor) {
     }
 }
 
-static double measure_repetition(const pykls_monitor *monitor, record *now) {
+static double measure_repetition(pykls_monitor *monitor, record *now) {
     const pykls_monitor_settings *settings = &monitor->settings;
     const int32_t at = monitor->count - 1;
     const int64_t allowed = (int64_t)now->in_prompt * settings->prompt_copies;
@@ -171,9 +192,12 @@ static double measure_repetition(const pykls_monitor *monitor, record *now) {
         now->repeated += gap < settings->ngram ? gap : settings->ngram;
         now->last_repeat = at;
     }
-    const int32_t before = at > settings->window ? now[-settings->window].repeated : 0;
-    const double share = (double)(now->repeated - before) / settings->window;
-    return share < 1 ? share : 1;
+    now->distinct = now[-1].distinct + !index_last(monitor, BY_TOKEN, 1);
+
+    const record *before = at > settings->window ? now - settings->window : monitor->records;
+    const double credit = settings->novelty_credit * (now->distinct - before->distinct);
+    const double share = (now->repeated - before->repeated - credit) / settings->window;
+    return share < 0 ? 0 : share < 1 ? share : 1;
 }
 
 // The statistic leaves zero only once the window is mostly repeats, long after they began. So the
@@ -235,12 +259,14 @@ pykls_status pykls_monitor_rewind(pykls_monitor *monitor, int32_t length) {
     if (length < 0 || length > pykls_monitor_length(monitor)) {
         return PYKLS_BAD_ARGUMENT;
     }
-    while (pykls_monitor_length(monitor) > length) {
-        const record *dropped = &monitor->records[--monitor->count];
+    const int32_t count = monitor->answer_start + length;
+    for (int32_t number = KEYS * monitor->count - 1; number >= KEYS * count; number--) {
+        const key *dropped = key_at(monitor, number);
         if (dropped->hash) {
             *slot_of(monitor, dropped->hash) = dropped->earlier;
         }
     }
+    monitor->count = count;
     return PYKLS_OK;
 }
 

@@ -12,15 +12,16 @@ _MAX_ENTROPY = 1000
 class MonitorSettings:
     """The fields of pykls_monitor_settings. docs/results.md says how they were chosen."""
 
-    ngram: int = 6
+    ngram: int = 8
     window: int = 128
     prompt_copies: int = 3
+    novelty_credit: float = 3.0
     repetition_weight: float = 0.7
     entropy_weight: float = 0.3
     spike_deviations: float = 2.0
-    baseline: float = 0.49
+    baseline: float = 0.41
     bet: float = 0.5
-    threshold: float = 3.2
+    threshold: float = 4.6
 
     def build(self, prompt: Tokens, expected_tokens: int) -> Handle:
         monitor = lib.pykls_monitor_new(

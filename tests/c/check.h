@@ -19,7 +19,7 @@ static inline uint32_t next_random(uint64_t *state) {
     return (uint32_t)(*state >> 33);
 }
 
-static const pykls_monitor_settings SMALL_MONITOR = {3, 16, 2, 0.7, 0.3, 2.0, 0.4, 0.5, 2.0};
+static const pykls_monitor_settings SMALL_MONITOR = {3, 16, 2, 1.0, 0.7, 0.3, 2.0, 0.4, 0.5, 2.0};
 
 void test_filter(void);
 void test_monitor(void);

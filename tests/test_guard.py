@@ -112,8 +112,8 @@ def test_a_healthy_stream_holds_nothing_back(scripted):
 
 
 def test_a_stream_holds_a_bounded_number_of_tokens(scripted):
-    # Just over half of it repeats: suspect for ever, but never enough for an alarm.
-    text = b"".join(b"the same old story" + prose(15, i) for i in range(30))
+    # Over half of it repeats, which is suspect for ever, but not enough for an alarm.
+    text = b"".join(b"the same old story again" + prose(14, i) for i in range(30))
     lengths = []
     llm = scripted(noting(says(text), lengths))
     tokens = itertools.islice(llm.generate([1], temp=0), len(text))

@@ -74,6 +74,33 @@ def _host_functions() -> Any:
 HOST = _host_functions()
 
 
+class ConstructorHooks(llama_cpp.Llama):
+    """Steps into the stock constructor, which has no hooks, as it sets two attributes."""
+
+    _avoid_amx = False
+
+    @property
+    def model_params(self) -> llama_cpp.llama_model_params:
+        return self._model_params
+
+    @model_params.setter
+    def model_params(self, params: llama_cpp.llama_model_params) -> None:
+        if self._avoid_amx:
+            params.use_extra_bufts = False
+        self._model_params = params
+
+    @property
+    def _lora_adapter(self) -> Any:
+        return self._adapter
+
+    @_lora_adapter.setter
+    def _lora_adapter(self, adapter: Any) -> None:
+        # The stock check misses a null pointer, and goes on to use it.
+        if adapter is not None and not adapter:
+            raise ValueError(f"{self.lora_path} is not a LoRA adapter for this model")
+        self._adapter = adapter
+
+
 def seed(llm: llama_cpp.Llama) -> int:
     return llm._seed
 

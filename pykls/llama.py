@@ -42,6 +42,17 @@ def _overrides(stock: _Method) -> Callable[[Callable[..., Any]], _Method]:
     return cast(Any, functools.wraps(stock, assigned=("__doc__",)))  # type: ignore[no-any-return]
 
 
+def _while_open(stock: _Method) -> _Method:
+    """After `close`, the stock method would hand llama.cpp a freed pointer."""
+
+    @functools.wraps(stock)
+    def checked(llm: "Llama", *args: Any, **kwargs: Any) -> Any:
+        check_open(llm)
+        return stock(llm, *args, **kwargs)
+
+    return cast(_Method, checked)
+
+
 def _bind(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Arguments:
     """The stock method's arguments by name, with its own defaults."""
     bound = _signature(stock).bind(None, *args, **kwargs)
@@ -49,7 +60,7 @@ def _bind(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Arguments:
     return {name: value for name, value in bound.arguments.items() if name != "self"}
 
 
-class Llama(_Stock):
+class Llama(_upstream.ConstructorHooks):
     """A `llama_cpp.Llama` that notices when an answer runs away, rewinds it and tries again.
 
     With no alarm and no filter, it gives the same tokens as `llama_cpp.Llama`.
@@ -81,8 +92,10 @@ class Llama(_Stock):
         if exact:
             raise NotImplementedError("this release has no exact mode")
         arguments = _bind(_Stock.__init__, model_path, **kwargs)
-        loading.check_settings(arguments)
         model = open_model(Path(model_path))
+        loading.check_settings(arguments, model)
+        if loading.reads_both_ways(arguments, model):
+            kwargs["n_ubatch"] = arguments["n_batch"]  # llama.cpp aborts rather than split a batch
         self._guard = guard
         self._kls = kls
         self._avoid_amx = loading.must_avoid_amx()
@@ -108,17 +121,6 @@ class Llama(_Stock):
                 if log is None or not log.errors:
                     raise
                 raise ValueError(f"{error}: {log.cause()}") from None
-
-    @property
-    def model_params(self) -> llama_cpp.llama_model_params:
-        return self._model_params
-
-    @model_params.setter
-    def model_params(self, params: llama_cpp.llama_model_params) -> None:
-        # The stock constructor offers no other moment between making these and loading.
-        if self._avoid_amx:
-            params.use_extra_bufts = False
-        self._model_params = params
 
     @property
     def last_report(self) -> Report | None:
@@ -271,6 +273,7 @@ class Llama(_Stock):
 
     def _generate(self, arguments: Arguments) -> Generator[int, Sequence[int] | None, None]:
         call = self._new_call(Request(), arguments)
+        call.is_bare = True
         try:
             yield from self._decode(call, arguments)
             call.end("stop")
@@ -313,11 +316,6 @@ class Llama(_Stock):
             self.scores = scores
         super().eval(tokens)
 
-    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
-        """Turn UTF-8 text into tokens."""
-        check_open(self)
-        return super().tokenize(text, add_bos, special)
-
     def detokenize(
         self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
     ) -> bytes:
@@ -326,6 +324,12 @@ class Llama(_Stock):
             return super().detokenize(tokens, prev_tokens, special)
         check_open(self)
         return self._detokenizer.detokenize(self, tokens, special)
+
+    n_ctx = _while_open(_Stock.n_ctx)
+    embed = _while_open(_Stock.embed)
+    save_state = _while_open(_Stock.save_state)
+    load_state = _while_open(_Stock.load_state)
+    tokenize = _while_open(_Stock.tokenize)
 
     def close(self) -> None:
         """Free the model."""

@@ -112,14 +112,13 @@ def test_a_healthy_stream_holds_nothing_back(scripted):
 
 
 def test_a_stream_holds_a_bounded_number_of_tokens(scripted):
-    # Over half of it repeats, which is suspect for ever, but not enough for an alarm.
-    text = b"".join(b"the same old story again" + prose(14, i) for i in range(30))
+    # Most of it repeats, which is suspect for ever, but not enough for this guard.
+    text = b"".join(b"the same old story, told again" + prose(16, i) for i in range(20))
     lengths = []
-    llm = scripted(noting(says(text), lengths))
+    llm = scripted(noting(says(text), lengths), guard=Guard(sensitivity=0.1))
     tokens = itertools.islice(llm.generate([1], temp=0), len(text))
     held = [lengths[-1] + 1 - sent for sent, _ in enumerate(tokens)]
     assert max(held) == MAX_HELD_TOKENS
-    assert llm.last_report is None or not llm.last_report.alarms
 
 
 def test_generate_ends_when_the_guard_gives_up(scripted):

@@ -100,8 +100,19 @@ def test_a_stream_that_outlives_its_model_raises(tiny):
     tiny.close()
     with pytest.raises(ValueError, match="closed"):
         next(tokens)
-    with pytest.raises(ValueError, match="closed"):
-        whole(tiny)
+    for use in (lambda: whole(tiny), tiny.save_state, tiny.n_ctx):
+        with pytest.raises(ValueError, match="closed"):
+            use()
+
+
+def test_attention_both_ways_takes_a_whole_batch(tiny_path):
+    llm = Llama(tiny_path, embedding=True, attention_type=1, n_ubatch=4, **TINY)
+    assert len(llm.embed("more than four tokens")) == 21
+
+
+def test_half_a_character_at_the_end_of_the_context_loses_no_text(tiny):
+    choice = tiny([97] * 2040, max_tokens=None, logit_bias={0xF0: 99})["choices"][0]
+    assert choice["finish_reason"] == tiny.last_report.stop_cause == "length"
 
 
 @needs_proc
@@ -198,6 +209,9 @@ def test_a_bad_call_is_named_and_spoils_nothing(tiny, options, cause):
         ({"n_batch": 0}, "n_batch"),
         ({"n_threads": 10**6}, "n_threads"),
         ({"type_k": 99}, "type_k"),
+        ({"pooling_type": 9, "embedding": True}, "pooling_type"),
+        ({"kv_overrides": {"llama.block_count": 0}}, "block_count"),
+        ({"lora_path": __file__}, "not a LoRA adapter"),
         ({"kls": Filter.from_gains([0.5, 0.5])}, "gains for 2 tokens"),
     ],
 )

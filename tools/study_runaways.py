@@ -18,8 +18,6 @@ from judge import is_degenerate
 from paired import load_pair, paired_parser, read_questions, text_of
 from tqdm import tqdm
 
-import pykls
-
 _SETTINGS: dict[str, Any] = {"temperature": 0, "max_tokens": 640}
 _GUARDED_WAYS = ("whole", "streamed", "events")
 _Z_95 = 1.96
@@ -27,7 +25,7 @@ _Z_95 = 1.96
 Row = dict[str, Any]
 
 
-def answer_all_ways(stock: Any, ours: pykls.Llama, question: str) -> Row:
+def answer_all_ways(stock: Any, ours: Any, question: str) -> Row:
     # A warm cache changes the last bits of logits, so every answer starts from an empty one.
     stock.reset()
     response: Any = stock.create_chat_completion(
@@ -41,7 +39,6 @@ def answer_all_ways(stock: Any, ours: pykls.Llama, question: str) -> Row:
     for way in _GUARDED_WAYS:
         ours.reset()
         text = text_of(ours, question, way, _SETTINGS)
-        assert ours.last_report is not None
         row[way] = {"text": text, **asdict(ours.last_report)}
     return row
 

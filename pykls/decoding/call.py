@@ -1,5 +1,6 @@
 """From llama-cpp-python's arguments to a decoder."""
 
+import math
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ class Call:
     max_tokens: int | None = None
     stop: str | list[str] | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    is_bare: bool = False  # a direct call of `generate`
     whole: bool = False  # nobody sees a token before the answer is finished
     pause_when_ready: bool = False
     decoder: Decoder | None = None
@@ -59,7 +61,7 @@ class Call:
             cause = self.decoder.ended_by or ("eos" if self.decoder.answer.at_eos else "stop")
         self.publish(self.decoder.report(cause))
         self.decoder = None
-        return "length" if cause == "gave_up" else finish_reason
+        return "length" if cause in ("gave_up", "length") else finish_reason
 
 
 def start_decoder(
@@ -79,8 +81,17 @@ def start_decoder(
     # A greedy answer depends on the prompt alone, and so must its retries.
     material = prompt.astype("<i4") if chain.picking.is_greedy else np.array(seed, dtype="<u4")
     policy = Policy(settings, chain.picking, material.tobytes()) if rewinds else None
+    # A completion runs past its cap to finish a character, but must not run out of the context.
+    limit = math.inf if call.is_bare else _upstream.context_limit(llm)
     return Decoder(
-        model, chain, answer, prompt, seed=seed, policy=policy, should_stop=call.criteria
+        model,
+        chain,
+        answer,
+        prompt,
+        seed=seed,
+        policy=policy,
+        should_stop=call.criteria,
+        context_limit=limit,
     )
 
 

@@ -1,5 +1,6 @@
 """The decoding loop: sample, watch, rewind."""
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from typing import Protocol
 
@@ -41,6 +42,7 @@ class Decoder:
         seed: int,
         policy: Policy | None = None,
         should_stop: StopTest | None = None,
+        context_limit: float = math.inf,
     ) -> None:
         self.answer = answer
         self.ended_by: str | None = None  # set once no more tokens will be decoded
@@ -49,6 +51,7 @@ class Decoder:
         self._seed = seed
         self._policy = policy
         self._should_stop = should_stop
+        self._context_limit = context_limit
         self._sequence = prompt.copy()  # then the answer, then spare room
         self._prompt_length = len(prompt)
         self._sent = 0
@@ -65,6 +68,9 @@ class Decoder:
     def step(self) -> Alarm | None:
         """Decode one more token, and act on the alarm that it may raise."""
         length = self._prompt_length + len(self.answer)
+        if length > self._context_limit:
+            self.ended_by = "length"
+            return None
         context = self._sequence[:length]
         logits = self._model.logits_after(context)
         self._model_is_ahead = False

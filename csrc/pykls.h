@@ -30,6 +30,12 @@ enum { PYKLS_MAX_VOCABULARY = 16777216, PYKLS_MAX_NGRAM = 64 };
 pykls_status pykls_kernels_use(const char *name);
 const char *pykls_kernels_name(void);
 
+// ---- A log callback for llama.cpp that keeps each thread's first error, and prints nothing. ----
+
+void pykls_log_record(int level, const char *text, void *unused);
+void pykls_log_clear(void);
+const char *pykls_log_first_error(void);
+
 // ---- Filter: a steady-state Kalman filter for each logit. ----
 
 typedef struct pykls_filter pykls_filter;

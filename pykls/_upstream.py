@@ -6,6 +6,7 @@ Importing it refuses a version whose structs or hooks we do not know.
 import ctypes
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 import llama_cpp
 from llama_cpp.llama_grammar import LlamaGrammar
 
-from pykls._native import abi, ffi
+from pykls._native import abi, ffi, lib
 
 SUPPORTED_VERSION = "0.3.38"
 
@@ -22,14 +23,14 @@ _FUNCTIONS = (
     "llama_cpp._lib",
     "_internals.LlamaModel.tokenize",
     "_logger.llama_log_callback",
+    "llama_log_get",
     "llama_memory_seq_pos_min",
     "llama_model_n_swa",
     "llama_sampler_init",
     "llama_state_seq_get_data_ext",
 )
-_INSTANCE_ATTRIBUTES = ("_logits_all", "_model", "_n_ctx", "_requires_eval", "_seed")
+_INSTANCE_ATTRIBUTES = ("_logits_all", "_n_ctx", "_requires_eval", "_seed")
 _PENALTIES_ARGUMENTS = 5
-_LOG_LEVEL_ERROR = 4
 
 
 def _exists(dotted_name: str) -> bool:
@@ -63,11 +64,15 @@ def check_instance(llm: llama_cpp.Llama) -> None:
     _refuse([f"Llama.{name}" for name in _INSTANCE_ATTRIBUTES if not hasattr(llm, name)])
 
 
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
 def _host_functions() -> Any:
     host = ffi.new("pykls_host *")
     for name, field in ffi.typeof("pykls_host").fields:
         function = getattr(llama_cpp.llama_cpp._lib, f"llama_{name}")
-        setattr(host, name, ffi.cast(field.type, ctypes.cast(function, ctypes.c_void_p).value))
+        setattr(host, name, ffi.cast(field.type, _address(function)))
     return host
 
 
@@ -126,49 +131,48 @@ def lower_context_limit(llm: llama_cpp.Llama, tokens: int) -> None:
     llm._n_ctx = min(llm._n_ctx, tokens)
 
 
-def piece(llm: llama_cpp.Llama, token: int) -> bytes:
-    """One token's bytes in the model's own vocabulary, whatever tokenizer the caller passed."""
-    return bytes(llm._model.detokenize([token]))
-
-
 def grammar_source(grammar: LlamaGrammar) -> tuple[bytes, bytes]:
     """The grammar's text and the name of its root rule."""
     return grammar._grammar.encode(), grammar._root.encode()
 
 
-class Log:
-    """What llama.cpp reported as errors."""
-
-    def __init__(self) -> None:
-        self.errors: list[str] = []
-
-    def cause(self) -> str:
-        first = " ".join(self.errors[0].split()) if self.errors else "it gave no reason"
-        return re.sub(r"^\w+: ", "", first)  # the name of the C function
+_log_lock = threading.Lock()
+_log_users = 0
 
 
-_open_logs: list[Log] = []
-
-
-@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _record(level: int, text: bytes, _: object) -> None:
-    if level == _LOG_LEVEL_ERROR:
-        for log in _open_logs:
-            log.errors.append(text.decode(errors="replace"))
+def _swap_log_callback(expected: Any, replacement: Any) -> None:
+    """A callback that the application set is left alone."""
+    current, user_data = llama_cpp.llama_log_callback(), ctypes.c_void_p()
+    llama_cpp.llama_log_get(ctypes.pointer(current), ctypes.pointer(user_data))
+    if _address(current) == _address(expected):
+        llama_cpp.llama_log_set(replacement, ctypes.c_void_p())
 
 
 @contextmanager
-def captured_log() -> Iterator[Log]:
-    """Keep llama.cpp quiet, and collect its errors."""
-    log = Log()
-    _open_logs.append(log)
-    llama_cpp.llama_log_set(_record, ctypes.c_void_p())
+def quiet_log() -> Iterator[None]:
+    """Keep llama.cpp quiet, and its first error for `logged_cause`."""
+    global _log_users
+    stock = llama_cpp._logger.llama_log_callback
+    ours = llama_cpp.llama_log_callback(
+        int(ffi.cast("uintptr_t", ffi.addressof(lib, "pykls_log_record")))
+    )
+    lib.pykls_log_clear()
+    with _log_lock:
+        _log_users += 1
+        _swap_log_callback(stock, ours)
     try:
-        yield log
+        yield
     finally:
-        _open_logs.remove(log)
-        if not _open_logs:
-            llama_cpp.llama_log_set(llama_cpp._logger.llama_log_callback, ctypes.c_void_p())
+        with _log_lock:
+            _log_users -= 1
+            if not _log_users:
+                _swap_log_callback(ours, stock)
+
+
+def logged_cause() -> str:
+    """To follow an error message: a colon and what llama.cpp said, if it said anything."""
+    text = " ".join(ffi.string(lib.pykls_log_first_error()).decode(errors="replace").split())
+    return ": " + re.sub(r"^\w+: ", "", text) if text else ""  # less the C function's name
 
 
 def _load(path: Path, vocab_only: bool) -> Any:
@@ -176,12 +180,12 @@ def _load(path: Path, vocab_only: bool) -> Any:
     settings.vocab_only = vocab_only
     settings.n_gpu_layers = 0
     settings.use_extra_bufts = False
-    with captured_log() as log:
+    with quiet_log():
         llama_cpp.llama_backend_init()
         try:
             return llama_cpp._internals.LlamaModel(path_model=os.fspath(path), params=settings)
         except ValueError:
-            raise ValueError(f"llama.cpp cannot load the converted model: {log.cause()}") from None
+            raise ValueError(f"llama.cpp cannot load the converted model{logged_cause()}") from None
 
 
 def check_loads(path: Path) -> None:

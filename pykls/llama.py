@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 import llama_cpp
 import numpy as np
+from jinja2 import TemplateError
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from pykls import _upstream
@@ -114,13 +115,13 @@ class Llama(_upstream.ConstructorHooks):
 
     def _load(self, path: str, kwargs: dict[str, Any], verbose: bool) -> None:
         self._loading_began = True
-        with nullcontext() if verbose else _upstream.captured_log() as log:
+        with nullcontext() if verbose else _upstream.quiet_log():
             try:
                 super().__init__(path, **kwargs)
             except ValueError as error:
-                if log is None or not log.errors:
-                    raise
-                raise ValueError(f"{error}: {log.cause()}") from None
+                raise ValueError(f"{error}{'' if verbose else _upstream.logged_cause()}") from None
+            except TemplateError as error:
+                raise ValueError(f"the chat template of {path} is not valid: {error}") from error
 
     @property
     def last_report(self) -> Report | None:
@@ -291,7 +292,7 @@ class Llama(_upstream.ConstructorHooks):
         with suppress(GeneratorExit):
             yield from decoder.tokens(call.whole)
         # Logprobs and the prompt cache read the model's state next.
-        if call.is_latest():
+        if call.is_latest() and self.ctx:
             decoder.drop_unsent()
 
     @_overrides(_Stock.sample)
@@ -309,12 +310,21 @@ class Llama(_upstream.ConstructorHooks):
         check_can_generate(self)
         end = self.n_tokens + len(tokens)
         check_integer("the number of tokens in this model's context", end, 0, self._positions)
+        self._reserve_scores(end)
+        super().eval(tokens)
+
+    def load_state(self, state: llama_cpp.LlamaState) -> None:
+        """Restore what `save_state` saved."""
+        check_open(self)
+        self._reserve_scores(state.n_tokens)
+        super().load_state(state)
+
+    def _reserve_scores(self, rows: int) -> None:
         # With a draft model the stock class keeps every row of logits, but has room for one batch.
-        if _upstream.keeps_all_logits(self) and end > len(self.scores):
-            scores = np.empty((min(2 * end, self.n_ctx()), self.n_vocab()), dtype=np.single)
+        if _upstream.keeps_all_logits(self) and rows > len(self.scores):
+            scores = np.empty((min(2 * rows, self.n_ctx()), self.n_vocab()), dtype=np.single)
             scores[: self.n_tokens] = self.scores[: self.n_tokens]
             self.scores = scores
-        super().eval(tokens)
 
     def detokenize(
         self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
@@ -328,7 +338,6 @@ class Llama(_upstream.ConstructorHooks):
     n_ctx = _while_open(_Stock.n_ctx)
     embed = _while_open(_Stock.embed)
     save_state = _while_open(_Stock.save_state)
-    load_state = _while_open(_Stock.load_state)
     tokenize = _while_open(_Stock.tokenize)
 
     def close(self) -> None:

@@ -1,9 +1,12 @@
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from contextlib import closing
 
+import manifest
 import pytest
 from checkpoints import write_checkpoint
 from click.testing import CliRunner
@@ -100,11 +103,12 @@ def test_bad_input_gets_one_line(tiny_path, arguments, piped, cause):
     assert cause in error
 
 
-def test_a_failing_template_gets_one_line(tmp_path):
-    path = write_model(tmp_path / "m.gguf", template="{{ messages.nothing.here }}")
+@pytest.mark.parametrize("template", ["{{ messages.nothing.here }}", "{% if", "{{ messages + 1 }}"])
+def test_a_failing_template_gets_one_line(tmp_path, template):
+    path = write_model(tmp_path / "m.gguf", template=template)
     status, _, error = pykls("chat", path, "-p", "Hi")
     assert (status, len(error.splitlines())) == (1, 1)
-    assert "chat template failed" in error
+    assert "chat template" in error
 
 
 def test_what_convert_writes_can_be_chatted_with(tmp_path):
@@ -117,6 +121,19 @@ def test_what_convert_writes_can_be_chatted_with(tmp_path):
         "bytes": output.stat().st_size,
     }
     assert pykls("chat", output, "-p", "the cat", "-n", "5")[0] == 0
+
+
+@needs_pty
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_conversion_that_is_stopped_while_quantizing_leaves_nothing(tmp_path, number):
+    arguments = ["convert", manifest.repository("smollm2"), "-o", tmp_path / "m.gguf"]
+    command = [sys.executable, "-m", "pykls", *arguments, "--type", "Q4_K_M"]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE)
+    while process.poll() is None and not any(tmp_path.glob(".pykls-*/pending")):
+        time.sleep(0.02)
+    process.send_signal(number)
+    assert b"Traceback" not in process.communicate()[1]
+    assert (process.returncode, list(tmp_path.iterdir())) == (128 + number, [])
 
 
 def converse(tiny_path, questions, **options):

@@ -166,6 +166,13 @@ def test_a_bad_checkpoint_is_named_and_the_output_is_untouched(folder, output, d
     assert [path.read_bytes() for path in output.parent.iterdir()] == [b"an earlier file"]
 
 
+def test_weights_under_another_name_are_not_mistaken_for_the_models(folder):
+    write_safetensors(folder / "tuned.safetensors", random_weights())
+    assert checkpoint_folder(str(folder / "model.safetensors")) == folder
+    with pytest.raises(ValueError, match=r"name it model\.safetensors"):
+        checkpoint_folder(str(folder / "tuned.safetensors"))
+
+
 def test_a_bad_output_is_refused_before_any_work(folder, output, monkeypatch):
     output.symlink_to(folder / "model.safetensors")
     for path, cause in [(output, "own files"), (folder, "a folder"), (output / "m", "not exist")]:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import subprocess
 import sys
 import tracemalloc
@@ -105,6 +106,38 @@ def test_a_stream_that_outlives_its_model_raises(tiny):
             use()
 
 
+def test_a_stream_dropped_after_close_touches_nothing_freed(tiny_path):
+    program = f"""
+import llama_cpp, pykls
+llm = pykls.Llama({str(tiny_path)!r}, verbose=False, n_threads=1)
+grammar = llama_cpp.LlamaGrammar.from_string('root ::= "ab"{{200}}')
+stream = llm("hi", stream=True, grammar=grammar, max_tokens=100)
+[next(stream) for _ in range(30)]
+llm.close()
+stream.close()
+"""
+    poison = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    assert subprocess.run([sys.executable, "-c", program], env=os.environ | poison).returncode == 0
+
+
+def test_an_applications_log_callback_stays(tiny_path):
+    messages = []
+    callback = llama_cpp.llama_log_callback(lambda level, text, _: messages.append(text))
+    llama_cpp.llama_log_set(callback, None)
+    try:
+        Llama(tiny_path, **TINY).close()
+        messages.clear()
+        Llama(tiny_path, **TINY).close()
+    finally:
+        llama_cpp.llama_log_set(llama_cpp._logger.llama_log_callback, None)
+    assert messages
+
+
+def test_long_tokens_keep_their_text(smollm):
+    text = b"|" + b"-" * 64 + b"|\n" + b" " * 36 + b"x"
+    assert smollm.detokenize(smollm.tokenize(text)) == text
+
+
 def test_attention_both_ways_takes_a_whole_batch(tiny_path):
     llm = Llama(tiny_path, embedding=True, attention_type=1, n_ubatch=4, **TINY)
     assert len(llm.embed("more than four tokens")) == 21
@@ -161,6 +194,9 @@ def test_no_array_is_context_by_vocabulary(tmp_path):
 def test_a_draft_model_can_run_past_one_batch(tiny_path):
     llm = Llama(tiny_path, draft_model=LlamaPromptLookupDecoding(), n_batch=32, guard=False, **TINY)
     assert llm("Q", temperature=0, max_tokens=100)["usage"]["completion_tokens"] >= 100
+    other = pickle.loads(pickle.dumps(llm))
+    other.load_state(llm.save_state())
+    assert other.eval_tokens == llm.eval_tokens
 
 
 def test_gpt2_stops_at_its_last_learned_position(gpt2_path):

@@ -81,6 +81,14 @@ def test_a_wheel_is_kept_outside_the_checkout_for_one_cpu_and_one_build():
     assert ROOT not in first.parents
 
 
+def test_set_up_leaves_a_users_own_environment_alone(tmp_path, monkeypatch):
+    (tmp_path / "pyvenv.cfg").touch()
+    monkeypatch.setattr(bootstrap, "ENVIRONMENT", tmp_path)
+    with pytest.raises(SystemExit, match="your own"):
+        bootstrap._make_environment()
+    assert (tmp_path / "pyvenv.cfg").exists()
+
+
 def test_the_judge_tells_loops_from_long_answers():
     assert is_degenerate("".join(f"Step {number}: check the valve. " for number in range(60)))
     assert not is_degenerate(prose(5000).decode())

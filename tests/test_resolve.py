@@ -26,6 +26,9 @@ LISTING = [
     "BF16/Qwen2-Model-BF16-00002-of-00002.gguf",
     "BF16/Qwen2-Model-BF16-00001-of-00002.gguf",
     "Q2_K/model.gguf",
+    "Qwen2-Model-Q4_K_S-00001-of-00002.gguf",
+    "mmproj/f16.gguf",
+    "MTP/Qwen2-Model-Q8_0-MTP.gguf",
 ]
 
 
@@ -43,6 +46,7 @@ def choose(tag, listing=LISTING):
         ("Q6_K", "qwen2-model.q6_k.gguf"),
         ("Q5_0", "Qwen2-Model-Q5_0-imatrix.gguf"),
         ("bf16", "BF16/Qwen2-Model-BF16-00001-of-00002.gguf"),
+        ("Q4_K_S", "Qwen2-Model-Q4_K_S.gguf"),
         ("Q2_K", "Q2_K/model.gguf"),
         ("Qwen2-Model-IQ4_XS.gguf", "Qwen2-Model-IQ4_XS.gguf"),
     ],
@@ -60,6 +64,13 @@ def test_no_match_lists_the_choices(tag):
 
 def test_the_only_model_is_the_default():
     assert choose(None, ["imatrix.gguf", "mmproj-F16.gguf", "weights.gguf"]) == "weights.gguf"
+
+
+@pytest.mark.parametrize(
+    ("tag", "name"), [("F16", "m-fp16.gguf"), ("Q4_K_M", "m_Q4_K_M_imat.gguf")]
+)
+def test_other_spellings_of_a_tag_are_found(tag, name):
+    assert choose(tag, [name, "m-Q8_0.gguf"]) == name
 
 
 def test_two_models_with_one_tag_are_not_guessed_between():
@@ -107,6 +118,15 @@ def test_offline_another_spelling_is_found_in_the_hubs_cache(hub):
         resolve("org/repo:Q8_0")
 
 
+def test_what_was_found_offline_does_not_become_the_default(hub, tiny_path):
+    hub.repositories["org/repo"]["m-Q2_K.gguf"] = tiny_path.read_bytes()
+    cached = resolve("org/repo:Q2_K")
+    hub.is_down = True
+    assert resolve("org/repo") == cached
+    hub.is_down = False
+    assert resolve("org/repo").name == "m-Q4_K_M.gguf"
+
+
 def test_shards_in_a_subfolder_are_all_fetched(hub, shards):
     files = {f"Q8_0/{shard.name}": shard.read_bytes() for shard in shards}
     hub.repositories["org/repo"] |= files
@@ -128,7 +148,7 @@ def test_a_download_that_is_cut_off_is_never_used(hub, tiny_path):
         resolve("org/repo")
     hub.is_down = True
     with pytest.raises(ConnectionError, match="unreachable"):
-        resolve("org/repo")
+        resolve("org/repo:UD-Q4_K_XL")
     hub.is_down = hub.cuts_transfers = False
     assert resolve("org/repo").read_bytes() == tiny_path.read_bytes()
 

@@ -123,10 +123,16 @@ def _mark_done(step: str, state: str) -> None:
 
 
 def _make_environment() -> None:
+    marker = ENVIRONMENT / "made-by-pykls"
+    if ENVIRONMENT.exists() and not marker.exists():
+        sys.exit(f"{ENVIRONMENT} is your own, and set-up would replace it; move it away first.")
     state = _digest([str(ROOT)])
     if not (PYTHON.exists() and _is_done("environment", state)):
         _say("Creating .venv")
-        _run("create .venv", sys.executable, "-m", "venv", "--clear", ENVIRONMENT)
+        shutil.rmtree(ENVIRONMENT, ignore_errors=True)
+        ENVIRONMENT.mkdir(exist_ok=True)
+        marker.touch()
+        _run("create .venv", sys.executable, "-m", "venv", ENVIRONMENT)
         _mark_done("environment", state)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import click
 import llama_cpp
 
-from pykls._upstream import captured_log
+from pykls._upstream import quiet_log
 from pykls.cli import answers
 from pykls.cli.conversation import ChatModel, Conversation
 from pykls.cli.printing import INTERRUPTED, can_erase, note
@@ -105,7 +105,7 @@ def chat(
     seed = secrets.randbits(31) if seed == -1 else seed
     file = open_model(resolve(model))
     with (
-        nullcontext() if verbose else captured_log(),
+        nullcontext() if verbose else quiet_log(),
         closing(
             ChatModel(
                 file.path,

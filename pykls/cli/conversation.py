@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 import llama_cpp
-from jinja2 import TemplateError
 
 from pykls._upstream import context_limit
 from pykls.decoding.events import Event, Retract, Text
@@ -68,10 +67,7 @@ class Conversation:
         """Yield the events of the answer. One that is cut short stays in the chat as it is."""
         self.answer = ""
         message = self._message("user", question)
-        try:
-            self._make_room(message)
-        except TemplateError as error:
-            raise ValueError(f"the model's chat template failed: {error}") from None
+        self._make_room(message)
         seed, self._seed = self._seed, (self._seed + 1) % _SEEDS
         messages = [*self._system, *self._turns, message]
         try:
@@ -91,18 +87,24 @@ class Conversation:
     def _message(self, role: str, content: str) -> Any:
         return {"role": role, "content": self._model.as_text(content)}
 
+    def _count_tokens(self, messages: list[Any]) -> int:
+        try:
+            return count_prompt_tokens(self._model, messages)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise ValueError(f"the model's chat template failed: {error}") from None
+
     def _make_room(self, message: Any) -> None:
         context = context_limit(self._model)
         chars = sum(len(each["content"]) for each in [*self._system, message])
         if chars > context * _MOST_CHARS_PER_TOKEN:
             raise _too_long(f"{chars:,} characters", context)
-        alone = count_prompt_tokens(self._model, [*self._system, message])
+        alone = self._count_tokens([*self._system, message])
         if alone >= context:
             raise _too_long(f"{alone:,} tokens", context)
 
         def free_tokens(dropped: int) -> int:
             messages = [*self._system, *self._turns[2 * dropped :], message]
-            return context - count_prompt_tokens(self._model, messages)
+            return context - self._count_tokens(messages)
 
         wanted = min(self._sampling.get("max_tokens") or context, context // 4)
         if not self._turns or free_tokens(0) >= wanted:

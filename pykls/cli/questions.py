@@ -2,6 +2,7 @@
 
 import os
 import sys
+import unicodedata
 from collections.abc import Iterator
 
 from prompt_toolkit import PromptSession
@@ -34,7 +35,8 @@ def single_question(prompt: str | None) -> str | None:
         data = sys.stdin.buffer.read(MAX_PIPED_BYTES + 1)
         if len(data) > MAX_PIPED_BYTES:
             raise ValueError(f"the piped input is over the limit of {MAX_PIPED_BYTES >> 20} MiB")
-        parts.append(decode_text(data, "the piped input").strip("\n").rstrip())
+        text = unicodedata.normalize("NFC", decode_text(data, "the piped input"))
+        parts.append(text.strip("\n").rstrip())
     question = "\n\n".join(part for part in parts if part.strip())
     if not question:
         raise ValueError("the prompt is empty; give one with -p, or pipe one in")

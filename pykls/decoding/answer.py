@@ -18,6 +18,7 @@ class Answer:
         self._is_end = is_end
         self._stops = stops
         self._starts: list[int] = []  # of each token in `data`
+        self._ends: list[bool] = []  # kept, since a report may outlive the vocabulary
         self._stop: tuple[int, int] | None = None  # tokens up to the first stop string; its start
 
     def __len__(self) -> int:
@@ -27,7 +28,8 @@ class Answer:
         start = len(self.data)
         self.tokens.append(token)
         self._starts.append(start)
-        if not self._is_end(token):
+        self._ends.append(self._is_end(token))
+        if not self.at_eos:
             self.data += self._piece(token)
         if self._stop is None:
             found = [self.data.find(stop, max(0, start - len(stop) + 1)) for stop in self._stops]
@@ -36,13 +38,14 @@ class Answer:
 
     def truncate(self, length: int) -> None:
         if length < len(self):
-            del self.data[self._starts[length] :], self._starts[length:], self.tokens[length:]
+            del self.data[self._starts[length] :]
+            del self._starts[length:], self._ends[length:], self.tokens[length:]
         if self._stop and self._stop[0] > length:
             self._stop = None
 
     @property
     def at_eos(self) -> bool:
-        return bool(self.tokens) and self._is_end(self.tokens[-1])
+        return self._ends[-1:] == [True]
 
     @property
     def ending(self) -> str | None:

@@ -78,7 +78,7 @@ class CachedModel:
         self._guesses = list(guesses)
 
     def rest_at(self, tokens: Tokens) -> None:
-        if self._llm.ctx and self._shared_length(tokens) == len(tokens):
+        if self._shared_length(tokens) == len(tokens):
             self._reach(tokens, draft=False)
 
     def _shared_length(self, tokens: Tokens) -> int:

@@ -16,6 +16,7 @@ from pykls.decoding.answer import Answer
 from pykls.decoding.cache import CachedModel
 from pykls.decoding.chain import Chain, own_sampler
 from pykls.decoding.checks import Logits, Tokens, check_tokens
+from pykls.decoding.detokenizer import piece
 from pykls.decoding.events import Report
 from pykls.decoding.guard import Guard, Policy, monitor_settings
 from pykls.decoding.loop import Decoder, StopTest
@@ -150,7 +151,7 @@ def _answer(llm: llama_cpp.Llama, call: Call, room: int) -> Answer:
     stops = [call.stop] if isinstance(call.stop, str) else call.stop
     wanted = call.max_tokens if call.max_tokens and call.max_tokens > 0 else room
     return Answer(
-        piece=partial(_upstream.piece, llm),
+        piece=partial(piece, vocab),
         is_end=partial(llama_cpp.llama_vocab_is_eog, vocab),
         max_tokens=max(1, int(min(wanted, room))),
         stops=[stop.encode() for stop in stops] if isinstance(stops, list) else [],

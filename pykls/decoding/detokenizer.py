@@ -4,11 +4,15 @@ After each token, llama-cpp-python's completion code detokenizes the whole answe
 foreign call for every token of it.
 """
 
+import ctypes
+from typing import Any
+
 import llama_cpp
 
 from pykls.decoding.checks import check_tokens
 
 _WORTH_REMEMBERING = 8
+_USUAL_PIECE_BYTES = 32
 
 
 class Detokenizer:
@@ -28,7 +32,21 @@ class Detokenizer:
         return text
 
 
+def piece(vocab: Any, token: int, special: bool = False) -> bytes:
+    """One token's bytes. llama-cpp-python loses those of a token longer than its buffer."""
+    size = _USUAL_PIECE_BYTES
+    while True:
+        buffer = ctypes.create_string_buffer(size)
+        written = llama_cpp.llama_token_to_piece(vocab, token, buffer, size, 0, special)
+        if written >= 0:
+            return buffer.raw[:written]
+        size = -written
+
+
 def _checked_text(llm: llama_cpp.Llama, tokens: list[int], special: bool) -> bytes:
     if tokens and not 0 <= min(tokens) <= max(tokens) < llm.n_vocab():
         check_tokens("tokens", tokens, llm.n_vocab())  # llama.cpp would abort
-    return llm.tokenizer_.detokenize(tokens, special=special)
+    vocab = llama_cpp.llama_model_get_vocab(llm.model)
+    text = b"".join(piece(vocab, token, special) for token in tokens)
+    # SentencePiece puts a space after the start token, which is no part of the text.
+    return text.removeprefix(b" ") if tokens[:1] == [llm.token_bos()] else text

@@ -84,8 +84,6 @@ class Decoder:
             self._sequence = np.resize(self._sequence, 2 * length)
         self._sequence[length] = token
         self.answer.append(token)
-        if self._policy is None:
-            self._chain.settle(len(self.answer))
 
         reading = self._chain.reading()
         self._onset = reading.onset

@@ -147,10 +147,10 @@ class Constraints:
 
 
 def _grammar_sampler(grammar: LlamaGrammar, vocab: Any) -> Sampler:
-    with _upstream.captured_log() as log:
+    with _upstream.quiet_log():
         pointer = llama_cpp.llama_sampler_init_grammar(vocab, *_upstream.grammar_source(grammar))
     if not pointer:
-        raise ValueError(f"the grammar is not valid: {log.cause()}")
+        raise ValueError(f"the grammar is not valid{_upstream.logged_cause()}")
     return Sampler(pointer)
 
 

@@ -12,6 +12,8 @@ def check_output(path: Path) -> None:
     """Refuse a place that cannot take a file, before any long work."""
     if path.is_dir():
         raise ValueError(f"{path} is a folder; name the file to write")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file; name the file to write")
     if not path.parent.is_dir():
         raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
 

@@ -7,25 +7,29 @@ from pykls.files.shards import model_stem, shard_names
 
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
 _TAG = re.compile(
-    r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|MXFP4(?:_MOE)?|BF16|FP?16|FP?32))(?=$|[-.])",
+    r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|MXFP4(?:_MOE)?|BF16|FP?16|FP?32))(?=$|[-._])",
     re.IGNORECASE,
 )
 # Projectors, importance matrices and draft heads lie beside models. A model that was made with an
 # importance matrix may say so in its name, but then has a quantization tag too.
-_COMPANION = re.compile(r"mmproj|^(?:mtp|eagle3|dflash)-", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|(?:^|/)(?:mtp|eagle3|dflash)[-/]", re.IGNORECASE)
 _IMPORTANCE_MATRIX = re.compile(r"^imatrix|imatrix$", re.IGNORECASE)
 
 
 def model_files(listing: list[str]) -> list[str]:
     """The first shard of each model in a repository's listing."""
     names = {shard_names(name)[0] for name in listing if name.lower().endswith(".gguf")}
-    return sorted((name for name in names if _is_model(name)), key=lambda name: (len(name), name))
+    models: dict[str, str] = {}
+    # A model that is published both whole and split counts once.
+    for name in sorted(filter(_is_model, names), key=lambda name: (len(name), name)):
+        models.setdefault(model_stem(name), name)
+    return list(models.values())
 
 
 def choose(repository: str, models: list[str], tag: str | None) -> str:
     """The model with this quantization tag or file name, or with None a sensible default."""
     for wanted in [tag] if tag else _PREFERRED:
-        matches = _matches(models, wanted.upper()) or _matches(models, f"UD-{wanted.upper()}")
+        matches = _matches(models, _canonical(wanted)) or _matches(models, f"UD-{wanted.upper()}")
         if len(matches) == 1:
             return matches[0]
         if matches:
@@ -47,13 +51,17 @@ def _stem(name: str) -> str:
 def _is_model(name: str) -> bool:
     stem = _stem(name)
     is_matrix = _IMPORTANCE_MATRIX.search(stem) and not re.search(r"Q\d", _tag(name) or "")
-    return not _COMPANION.search(stem) and not is_matrix
+    return not _COMPANION.search(name) and not is_matrix
 
 
 def _tag(name: str) -> str | None:
     """The last quantization tag in the file's name, or failing that in its folder's."""
     tags = _TAG.findall(_stem(name)) or _TAG.findall(PurePosixPath(name).parent.name)
-    return tags[-1].upper() if tags else None
+    return _canonical(tags[-1]) if tags else None
+
+
+def _canonical(tag: str) -> str:
+    return re.sub(r"^FP(16|32)$", r"F\1", tag.upper())
 
 
 def _matches(models: list[str], wanted: str) -> list[str]:

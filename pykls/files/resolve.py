@@ -42,9 +42,11 @@ def resolve(model: str | os.PathLike[str]) -> Path:
         path = _fetch_gguf(repository, tag)
     else:
         path = _fetch_and_convert(repository, tag or _CONVERTED_TYPE, folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with atomic_output(record) as pending:
-        pending.write_bytes(os.fsencode(path.absolute()))
+    # What happened to be cached is no answer to what the repository's default is.
+    if tag or repository.offline_folder is None:
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_output(record) as pending:
+            pending.write_bytes(os.fsencode(path.absolute()))
     return path
 
 
@@ -57,6 +59,8 @@ def checkpoint_folder(source: str) -> Path:
         return _fetch_checkpoint(Repository.open(remote["name"]))
     path = Path(source).expanduser()
     if path.is_file() and path.suffix == ".safetensors":
+        if path.name not in checkpoint.weight_files(path.parent):
+            raise ValueError(f"to convert {source}, name it model.safetensors")
         return path.parent
     if not path.is_dir():
         raise ValueError(f"{source} is neither a folder of safetensors nor a repository (org/repo)")
@@ -101,11 +105,15 @@ def _fetch_gguf(repository: Repository, tag: str | None) -> Path:
         return open_model(paths[0]).path
 
 
-def _fetch_checkpoint(repository: Repository) -> Path:
+def _check_has_checkpoint(repository: Repository) -> None:
     if not checkpoint.has_weights(repository.files) or "config.json" not in repository.files:
         if repository.offline_folder is not None:
             raise unreachable(repository.name)
         raise ValueError(f"{repository.name} has no safetensors model that pykls can convert")
+
+
+def _fetch_checkpoint(repository: Repository) -> Path:
+    _check_has_checkpoint(repository)
     config = repository.fetch("config.json")
     # Refuse what we cannot convert before fetching gigabytes of it.
     architecture_of(checkpoint.read_json(config))
@@ -119,6 +127,7 @@ def _fetch_checkpoint(repository: Repository) -> Path:
 
 
 def _fetch_and_convert(repository: Repository, type_name: str, folder: Path) -> Path:
+    _check_has_checkpoint(repository)
     type_name = checked_type(type_name)
     source = _fetch_checkpoint(repository)
     model_name = repository.name.partition("/")[2]

@@ -1,13 +1,12 @@
 """Stock quantization, by the installed ggml."""
 
-import ctypes
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import llama_cpp
 from gguf import LlamaFileType
-
-from pykls import _upstream
 
 FLOAT_TYPES = ("F32", "F16")
 # The types that ggml makes without an importance matrix.
@@ -16,6 +15,14 @@ QUANTIZED_TYPES = (
     *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
 )
 TYPES = (*FLOAT_TYPES, "BF16", *QUANTIZED_TYPES)
+
+_QUANTIZER = """
+import ctypes, os, sys, llama_cpp
+source, target, file_type = map(os.fsencode, sys.argv[1:])
+settings = llama_cpp.llama_model_quantize_default_params()
+settings.ftype = int(file_type)
+sys.exit(llama_cpp.llama_model_quantize(source, target, ctypes.byref(settings)))
+"""
 
 
 def checked_type(name: str) -> str:
@@ -29,11 +36,18 @@ def file_type(name: str) -> LlamaFileType:
 
 
 def quantize(source: Path, target: Path, type_name: str) -> None:
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = file_type(type_name)
-    with _upstream.captured_log() as log:
-        failed = llama_cpp.llama_model_quantize(
-            os.fsencode(source), os.fsencode(target), ctypes.byref(settings)
-        )
-    if failed:
-        raise RuntimeError(f"ggml could not quantize to {type_name}: {log.cause()}")
+    """Runs in a child process, since nothing can interrupt ggml's one long call."""
+    arguments = [str(source.absolute()), str(target.absolute()), str(int(file_type(type_name)))]
+    result = subprocess.run(
+        [sys.executable, "-c", _QUANTIZER, *arguments],
+        # The child must import our llama_cpp, and nothing from the user's folder.
+        cwd=target.parent,
+        env=os.environ | {"PYTHONPATH": str(Path(llama_cpp.__file__).parent.parent)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if result.returncode:
+        last_line = ["it was killed", *result.stderr.strip().splitlines()][-1]
+        raise RuntimeError(f"ggml could not quantize to {type_name}: {last_line}")

@@ -21,7 +21,7 @@ typedef enum {
     PYKLS_NO_TOKEN, // the chain left no token with a usable logit
 } pykls_status;
 
-enum { PYKLS_MAX_VOCABULARY = 16777216, PYKLS_MAX_NGRAM = 64 };
+enum { PYKLS_MAX_VOCABULARY = 16777216, PYKLS_MAX_NGRAM = 64, PYKLS_MAX_ANCHORS = 4096 };
 
 // ---- Kernels. All give the same bits. ----
 
@@ -36,16 +36,39 @@ void pykls_log_record(int level, const char *text, void *unused);
 void pykls_log_clear(void);
 const char *pykls_log_first_error(void);
 
-// ---- Filter: a steady-state Kalman filter for each logit. ----
+// ---- Filter: a steady-state Kalman filter for each logit, or a matrix gain. ----
+
+// docs/format.md says what these mean. Nothing is copied: the struct and its arrays must outlive
+// every filter that uses them.
+typedef struct {
+    int32_t anchor_count;
+    int32_t rank;
+    int32_t width;
+    const int32_t *anchors;
+    const float *anchor_means;
+    const int8_t *projection; // rank rows of anchor_count
+    const float *projection_scales;
+    const int8_t *expansion; // width rows of rank
+    const float *expansion_scales;
+    const int16_t *bias; // one for each token
+    float bias_scale;
+    float sharpening;
+    float tail_offset;
+    float limit;
+    const void *output_rows; // the model's output matrix, as its file stores it
+    size_t row_bytes;
+    void (*row_to_float)(const void *row, float *values, int64_t count); // NULL for float rows
+} pykls_matrix_gain;
 
 typedef struct pykls_filter pykls_filter;
 
 typedef struct {
     int32_t n_vocab;
-    const float *gains; // one for each token, in (0, 1]; copied
-    int32_t active;     // the most tokens that keep an estimate; 0 for all
-    int32_t warmup;     // steps after a reset that pass logits through
-    bool centre;        // track logits relative to their mean
+    const float *gains;              // one for each token, in (0, 1]; copied
+    int32_t active;                  // the most tokens that keep an estimate; 0 for all
+    int32_t warmup;                  // steps after a reset that pass logits through
+    bool centre;                     // track logits relative to their mean
+    const pykls_matrix_gain *matrix; // if not NULL, takes the place of `gains`, and needs `active`
 } pykls_filter_settings;
 
 pykls_filter *pykls_filter_new(const pykls_filter_settings *settings);

@@ -6,6 +6,7 @@ Importing it refuses a version whose structs or hooks we do not know.
 import ctypes
 import os
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from llama_cpp.llama_grammar import LlamaGrammar
 
 from pykls._native import abi, ffi, lib
@@ -77,6 +79,33 @@ def _host_functions() -> Any:
 
 
 HOST = _host_functions()
+
+
+class _TypeTraits(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("block_length", ctypes.c_int64),
+        ("interleave", ctypes.c_int64),
+        ("block_bytes", ctypes.c_size_t),
+        ("is_quantized", ctypes.c_bool),
+        ("to_float", ctypes.c_void_p),
+    )
+
+
+def row_decoder(ggml_type: int) -> int:
+    """The address of ggml's function that turns a row of this type into floats; 0 for F32."""
+    if ggml_type == GGMLQuantizationType.F32:
+        return 0
+    library = llama_cpp.llama_cpp._lib
+    if sys.platform == "win32":  # where a library does not answer for those it depends on
+        library = ctypes.CDLL(str(Path(library._name).with_name("ggml-base.dll")))
+    lookup = ctypes.CFUNCTYPE(ctypes.POINTER(_TypeTraits), ctypes.c_int)
+    block = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}.get(ggml_type)
+    if block and ggml_type < llama_cpp.GGML_TYPE_COUNT:
+        traits = lookup(("ggml_get_type_traits", library))(ggml_type).contents
+        if (traits.block_length, traits.block_bytes) == block and traits.to_float:
+            return int(traits.to_float)
+    raise ValueError(f"this ggml cannot read an output matrix of type {ggml_type}")
 
 
 class ConstructorHooks(llama_cpp.Llama):

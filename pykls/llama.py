@@ -7,6 +7,7 @@ Prompts, logprobs, caches and the shapes of responses stay llama-cpp-python's wo
 import functools
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -24,12 +25,12 @@ from pykls.decoding.call import Arguments, Call, build_chain, draw_seed, start_d
 from pykls.decoding.checks import check_integer, check_tokens
 from pykls.decoding.detokenizer import Detokenizer
 from pykls.decoding.events import Done, Event, Report, Text, combine
-from pykls.decoding.filter import Filter, fresh_state
+from pykls.decoding.filter import Filter, fresh_state, stored_filter
 from pykls.decoding.guard import Guard, monitor_settings
 from pykls.decoding.monitor import Monitor
 from pykls.decoding.request import Paused, Request, until_paused
 from pykls.decoding.transcript import Transcript
-from pykls.files.shards import open_model
+from pykls.files.shards import ModelFile, open_model
 
 # Bound once, in case a program later points llama_cpp.Llama at our class.
 _Stock = llama_cpp.Llama
@@ -61,6 +62,16 @@ def _bind(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Arguments:
     return {name: value for name, value in bound.arguments.items() if name != "self"}
 
 
+def _table_filter(model: ModelFile, lora_path: str | None) -> Filter | None:
+    kls = stored_filter(model)
+    if kls and lora_path:
+        warnings.warn(
+            "the filter table was fitted without this LoRA adapter, so it is off", stacklevel=3
+        )
+        return None
+    return kls
+
+
 class Llama(_upstream.ConstructorHooks):
     """A `llama_cpp.Llama` that notices when an answer runs away, rewinds it and tries again.
 
@@ -70,7 +81,7 @@ class Llama(_upstream.ConstructorHooks):
         model_path: A GGUF file, or any shard of one.
         guard: True, False or a `Guard`. With True, a call that has a `logits_processor` is watched
             but never rewound.
-        kls: A `Filter` for the logits. With True or False, this release filters nothing.
+        kls: True for the file's filter table if it helped, False for none, or a `Filter`.
         exact: Reserved for exact mode, which this release does not have.
         **kwargs: Every argument of `llama_cpp.Llama`.
     """
@@ -111,7 +122,8 @@ class Llama(_upstream.ConstructorHooks):
         self._load(path, kwargs, verbose=arguments["verbose"])
         _upstream.check_instance(self)
         _upstream.lower_context_limit(self, self._positions)
-        self._filter = fresh_state(kls, self.n_vocab()) if isinstance(kls, Filter) else None
+        chosen = _table_filter(model, self.lora_path) if kls is True else kls
+        self._filter = fresh_state(chosen, self.n_vocab()) if chosen else None
 
     def _load(self, path: str, kwargs: dict[str, Any], verbose: bool) -> None:
         self._loading_began = True
@@ -349,8 +361,15 @@ class Llama(_upstream.ConstructorHooks):
         return {**_Stock.__getstate__(self), "guard": self._guard, "kls": self._kls}
 
 
-def count_prompt_tokens(llm: Llama, messages: list[llama_cpp.ChatCompletionRequestMessage]) -> int:
-    """How many tokens of the context these messages take."""
-    completion = llm._prepare_chat(Request(pause_at_stream=True), [], messages)
+def chat_prompt(llm: Llama, messages: list[Any]) -> list[int]:
+    """The tokens that the model would read before it answered these messages."""
+    try:
+        completion = llm._prepare_chat(Request(pause_at_stream=True), [], messages)
+    except Exception as error:  # a template is a program, and can raise anything
+        raise ValueError(f"the model's chat template failed: {error}") from None
     prompt = completion["prompt"] if completion else []
-    return len(llm.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else prompt)
+    return llm.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else list(prompt)
+
+
+def is_filtering(llm: Llama) -> bool:
+    return llm._filter is not None

@@ -4,7 +4,6 @@ import itertools
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -244,7 +243,6 @@ def test_events_come_from_a_handler_that_decodes_nothing(tiny):
         (lambda: Guard(max_retries=-1), ValueError, "max_retries"),
         (lambda: Guard(marker="Wait"), NotImplementedError, "marker"),
         (Guard.paper, NotImplementedError, "paper"),
-        (lambda: Filter.from_gguf(Path("m.gguf")), NotImplementedError, "from_gains"),
         (lambda: Llama("m.gguf", exact=True), NotImplementedError, "exact"),
         (lambda: Llama("m.gguf", guard="yes"), TypeError, "guard"),
     ],

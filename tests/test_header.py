@@ -13,8 +13,9 @@ from pykls.files.header import Array, read_header
 def test_agrees_with_the_gguf_package(tiny_path):
     header, reference = read_header(tiny_path), gguf.GGUFReader(tiny_path)
     values = {key: field.contents() for key, field in reference.fields.items()}
-    assert header.metadata == {
-        key: Array(len(value)) if isinstance(value, list) else value
+    found = {k: v.length if isinstance(v, Array) else v for k, v in header.metadata.items()}
+    assert found == {
+        key: len(value) if isinstance(value, list) else value
         for key, value in values.items()
         if not key.startswith("GGUF.")
     }

@@ -16,7 +16,7 @@ import pykls
 from pykls._upstream import SUPPORTED_VERSION
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["_native", "_upstream", "files", "decoding", "llama", "cli"]  # each may use the earlier
+LAYERS = ["_native", "_upstream", "files", "decoding", "llama", "evaluation", "calibration", "cli"]
 MODULES = sorted(path for path in ROOT.glob("pykls/**/*.py") if not path.match("pykls/__*"))
 XEON = "model name: Xeon\nflags\t: sse4_2 avx avx2 bmi2 fma f16c avx512f amx_tile amx_int8"
 
@@ -40,7 +40,9 @@ def test_imports_point_one_way():
 
 
 def test_one_module_touches_private_names_of_llama_cpp():
-    private = re.compile(r"llama_cpp\._[a-z]|from llama_cpp import _|grammar\._|llm\._(?!prepare)")
+    private = re.compile(
+        r"llama_cpp\._[a-z]|from llama_cpp import _|grammar\._|llm\._(?!prepare|filter)"
+    )
     assert [m.name for m in MODULES if private.search(m.read_text("utf-8"))] == ["_upstream.py"]
 
 

@@ -68,3 +68,21 @@ def monitor_twin(settings, prompt, tokens, entropies):
         alarm = statistic >= settings.threshold
         yield score, statistic, alarm
         statistic *= not alarm
+
+
+def matrix_gain_twin(gain, output_matrix, logits):
+    """The formulas of docs/format.md."""
+    logits = logits.astype(float)
+    usable = logits > MASKED_AT
+    seen = usable[gain.anchors]
+    deviations = np.where(seen, logits[gain.anchors] - gain.anchor_means, 0)
+    deviations[seen] -= deviations[seen].mean() if seen.any() else 0
+    factors = gain.projection_scales * (gain.projection.reshape(gain.rank, -1) @ deviations)
+    shift = gain.expansion_scales * (gain.expansion.reshape(-1, gain.rank) @ factors)
+
+    members = best({token: logits[token] for token in np.flatnonzero(usable)}, gain.active)
+    raw = output_matrix[members] @ shift + gain.bias_scale * gain.bias[members]
+    raw += gain.sharpening * logits[members]
+    corrections = raw - raw[len(members) // 2 :].mean() - gain.tail_offset
+    logits[members] += np.clip(corrections, -gain.limit, gain.limit)
+    return logits

@@ -1,71 +1,91 @@
 // Kalman logit smoothing: estimate += gain * (logit - estimate), for each token of an active set.
+// A filter with a matrix gain keeps no estimates, and leaves the step to matrix_gain.c.
 //
-// A step has two halves: choose the active set, then correct the logits of its members. Every
-// other logit passes through, so an argmax or a top-k over the result compares estimates inside
-// the set with raw logits outside it.
+// Logits outside the active set pass through, so an argmax or a top-k over the result compares
+// corrected logits inside the set with raw ones outside it.
 
 #include "filter.h"
 
 #include <math.h>
 #include <stdlib.h>
 
+#include "matrix_gain.h"
+
 struct pykls_filter {
     pykls_filter_settings settings; // owns its gains
     pykls_scan scan;
-    int32_t steps;    // since the last reset, counted to the end of the warm-up
-    float *estimates; // by token; NaN outside the active set
-    bool *chosen;     // by token; all false between steps
     int32_t *members;
     size_t member_count;
+    pykls_matrix_work matrix_work;
+
+    // Only without a matrix gain:
+    int32_t steps;        // since the last reset, counted to the end of the warm-up
+    float *estimates;     // by token; NaN outside the active set
+    bool *chosen;         // by token; all false between steps
     pykls_rank *previous; // scratch: the last step's members, ranked by estimate
 };
 
 static bool settings_are_valid(const pykls_filter_settings *settings) {
-    if (!settings || !settings->gains || settings->active < 0 || settings->warmup < 0 ||
+    if (!settings || settings->active < 0 || settings->warmup < 0 ||
         settings->n_vocab > PYKLS_MAX_VOCABULARY) {
         return false;
     }
-    bool valid = true;
-    for (int32_t token = 0; token < settings->n_vocab; token++) {
-        valid &= (settings->gains[token] > 0) & (settings->gains[token] <= 1);
+    if (settings->matrix) {
+        return settings->active > 0 &&
+               pykls_matrix_gain_is_valid(settings->matrix, settings->n_vocab);
+    }
+    bool valid = settings->gains != NULL;
+    for (int32_t token = 0; valid && token < settings->n_vocab; token++) {
+        valid = settings->gains[token] > 0 && settings->gains[token] <= 1;
     }
     return valid;
 }
 
-pykls_filter *pykls_filter_new(const pykls_filter_settings *settings) {
-    pykls_filter *filter = settings_are_valid(settings) ? calloc(1, sizeof *filter) : NULL;
-    if (!filter) {
-        return NULL;
-    }
-    if (pykls_scan_init(&filter->scan, settings->n_vocab) != PYKLS_OK) {
-        pykls_filter_free(filter);
-        return NULL;
-    }
+static bool allocate_estimates(pykls_filter *filter, const float *gains, size_t capacity) {
     const size_t n_vocab = filter->scan.n_vocab;
-    const bool whole = settings->active == 0 || settings->active >= settings->n_vocab;
-    const size_t capacity = whole ? n_vocab : (size_t)settings->active;
-    float *gains = malloc(n_vocab * sizeof *gains);
-    filter->settings = *settings;
-    filter->settings.gains = gains;
-    filter->settings.active = whole ? 0 : settings->active;
+    float *own_gains = malloc(n_vocab * sizeof *own_gains);
+    filter->settings.gains = own_gains;
     filter->estimates = malloc(n_vocab * sizeof *filter->estimates);
     filter->chosen = calloc(n_vocab, sizeof *filter->chosen);
-    filter->members = malloc(capacity * sizeof *filter->members);
     filter->previous = malloc(capacity * sizeof *filter->previous);
-    if (!gains || !filter->estimates || !filter->chosen || !filter->members || !filter->previous) {
-        pykls_filter_free(filter);
-        return NULL;
+    if (!own_gains || !filter->estimates || !filter->chosen || !filter->previous) {
+        return false;
     }
-    memcpy(gains, settings->gains, n_vocab * sizeof *gains);
+    memcpy(own_gains, gains, n_vocab * sizeof *own_gains);
     for (size_t token = 0; token < n_vocab; token++) {
         filter->estimates[token] = NAN;
+    }
+    return true;
+}
+
+static bool allocate(pykls_filter *filter, const pykls_filter_settings *settings) {
+    const bool whole = settings->active == 0 || settings->active >= settings->n_vocab;
+    filter->settings = *settings;
+    filter->settings.gains = NULL;
+    filter->settings.active = whole ? settings->n_vocab : settings->active;
+    if (pykls_scan_init(&filter->scan, settings->n_vocab) != PYKLS_OK) {
+        return false;
+    }
+    const size_t capacity = (size_t)filter->settings.active;
+    filter->members = malloc(capacity * sizeof *filter->members);
+    return filter->members &&
+           (settings->matrix ? pykls_matrix_work_init(&filter->matrix_work, settings->matrix,
+                                                      capacity) == PYKLS_OK
+                             : allocate_estimates(filter, settings->gains, capacity));
+}
+
+pykls_filter *pykls_filter_new(const pykls_filter_settings *settings) {
+    pykls_filter *filter = settings_are_valid(settings) ? calloc(1, sizeof *filter) : NULL;
+    if (filter && !allocate(filter, settings)) {
+        pykls_filter_free(filter);
+        return NULL;
     }
     return filter;
 }
 
 pykls_filter *pykls_filter_clone(const pykls_filter *filter) {
     pykls_filter *copy = pykls_filter_new(&filter->settings);
-    if (copy) {
+    if (copy && filter->estimates) {
         copy->steps = filter->steps;
         copy->member_count = filter->member_count;
         memcpy(copy->members, filter->members, filter->member_count * sizeof *copy->members);
@@ -77,6 +97,7 @@ pykls_filter *pykls_filter_clone(const pykls_filter *filter) {
 void pykls_filter_free(pykls_filter *filter) {
     if (filter) {
         pykls_scan_release(&filter->scan);
+        pykls_matrix_work_release(&filter->matrix_work);
         free((void *)filter->settings.gains);
         free(filter->estimates);
         free(filter->chosen);
@@ -87,7 +108,7 @@ void pykls_filter_free(pykls_filter *filter) {
 }
 
 void pykls_filter_reset(pykls_filter *filter) {
-    for (size_t i = 0; i < filter->member_count; i++) {
+    for (size_t i = 0; filter->estimates && i < filter->member_count; i++) {
         filter->estimates[filter->members[i]] = NAN;
     }
     filter->member_count = 0;
@@ -166,12 +187,15 @@ pykls_scan *pykls_filter_scan(pykls_filter *filter) {
 }
 
 void pykls_filter_apply(pykls_filter *filter) {
-    if (filter->settings.active == 0) {
-        choose_all_tokens(filter);
+    const pykls_filter_settings *settings = &filter->settings;
+    if (settings->matrix) {
+        filter->member_count =
+            pykls_matrix_gain_apply(settings->matrix, &filter->matrix_work, &filter->scan,
+                                    (size_t)settings->active, filter->members);
     } else {
-        choose_best_tokens(filter);
+        (settings->active == settings->n_vocab ? choose_all_tokens : choose_best_tokens)(filter);
+        correct_members(filter);
     }
-    correct_members(filter);
     refresh_peaks(filter);
 }
 

@@ -54,7 +54,32 @@ typedef struct {
     pykls_mass (*mass)(const float *logits, size_t groups, float peak);
     // Bit i tells whether group[i] >= bound.
     uint64_t (*at_least)(const float *group, float bound);
+    // Four rows are summed apart, so that no addition waits for the last; see pykls_add_partials.
+    float (*dot)(const float *a, const float *b, size_t groups);
+    // The caller sees to it that the sum fits.
+    int32_t (*integer_dot)(const int8_t *weights, const int16_t *codes, size_t count);
 } pykls_kernels;
+
+enum { PYKLS_PARTIALS = 4 * PYKLS_LANES };
+
+// Adds the second half to the first, until one is left.
+static inline float pykls_add_partials(float *partials, size_t count) {
+    for (size_t half = count / 2; half > 0; half /= 2) {
+        for (size_t i = 0; i < half; i++) {
+            partials[i] += partials[i + half];
+        }
+    }
+    return partials[0];
+}
+
+static inline int32_t pykls_plain_integer_dot(const int8_t *weights, const int16_t *codes,
+                                              size_t count) {
+    int32_t sum = 0;
+    for (size_t i = 0; i < count; i++) {
+        sum += weights[i] * codes[i];
+    }
+    return sum;
+}
 
 extern const pykls_kernels pykls_kernels_portable;
 #ifdef PYKLS_HAS_AVX2

@@ -20,6 +20,12 @@ AVX2 static inline float largest_lane(__m256 row) {
     return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
 }
 
+AVX2 static inline int32_t add_integer_lanes(__m256i row) {
+    __m128i half = _mm_add_epi32(_mm256_castsi256_si128(row), _mm256_extracti128_si256(row, 1));
+    half = _mm_hadd_epi32(half, half);
+    return _mm_cvtsi128_si32(_mm_hadd_epi32(half, half));
+}
+
 // Eight candidates fill three registers, and no two of their logits share a lane.
 AVX2 static inline __m256 load_candidates(const float *words) {
     const __m256 first_two =
@@ -49,13 +55,9 @@ AVX2 static pykls_totals gather(const void *source, size_t stride, size_t groups
         peaks[group] = largest_lane(largest);
     }
 
-    pykls_totals totals = {.bad = _mm256_movemask_ps(bad) != 0};
-    int32_t lane_counts[PYKLS_LANES];
+    pykls_totals totals = {.unmasked = add_integer_lanes(counts),
+                           .bad = _mm256_movemask_ps(bad) != 0};
     _mm256_storeu_ps(totals.sums, sums);
-    _mm256_storeu_si256((__m256i *)lane_counts, counts);
-    for (size_t lane = 0; lane < PYKLS_LANES; lane++) {
-        totals.unmasked += lane_counts[lane];
-    }
     return totals;
 }
 
@@ -108,6 +110,35 @@ AVX2 static uint64_t at_least(const float *group, float bound) {
     return found;
 }
 
-const pykls_kernels pykls_kernels_avx2 = {"avx2", gather, peak, mass, at_least};
+AVX2 static float dot(const float *a, const float *b, size_t groups) {
+    __m256 sums[4] = {0};
+    for (size_t start = 0; start < groups * PYKLS_GROUP; start += PYKLS_PARTIALS) {
+        for (size_t row = 0; row < 4; row++) {
+            const size_t i = start + row * PYKLS_LANES;
+            sums[row] = _mm256_add_ps(
+                sums[row], _mm256_mul_ps(_mm256_loadu_ps(a + i), _mm256_loadu_ps(b + i)));
+        }
+    }
+    float lanes[PYKLS_LANES];
+    _mm256_storeu_ps(
+        lanes, _mm256_add_ps(_mm256_add_ps(sums[0], sums[2]), _mm256_add_ps(sums[1], sums[3])));
+    return pykls_add_partials(lanes, PYKLS_LANES);
+}
+
+AVX2 static int32_t integer_dot(const int8_t *weights, const int16_t *codes, size_t count) {
+    enum { STEP = 16 };
+    __m256i sums = _mm256_setzero_si256();
+    size_t done = 0;
+    for (; done + STEP <= count; done += STEP) {
+        const __m256i wide =
+            _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(weights + done)));
+        sums = _mm256_add_epi32(
+            sums, _mm256_madd_epi16(wide, _mm256_loadu_si256((const __m256i *)(codes + done))));
+    }
+    return add_integer_lanes(sums) +
+           pykls_plain_integer_dot(weights + done, codes + done, count - done);
+}
+
+const pykls_kernels pykls_kernels_avx2 = {"avx2", gather, peak, mass, at_least, dot, integer_dot};
 
 #endif

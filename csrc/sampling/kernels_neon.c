@@ -93,6 +93,19 @@ static uint64_t at_least(const float *group, float bound) {
     return found;
 }
 
-const pykls_kernels pykls_kernels_neon = {"neon", gather, peak, mass, at_least};
+static float dot(const float *a, const float *b, size_t groups) {
+    float partials[PYKLS_PARTIALS];
+    for (size_t lane = 0; lane < PYKLS_PARTIALS; lane += WIDTH) {
+        float32x4_t sum = vdupq_n_f32(0);
+        for (size_t i = lane; i < groups * PYKLS_GROUP; i += PYKLS_PARTIALS) {
+            sum = vaddq_f32(sum, vmulq_f32(vld1q_f32(a + i), vld1q_f32(b + i)));
+        }
+        vst1q_f32(partials + lane, sum);
+    }
+    return pykls_add_partials(partials, PYKLS_PARTIALS);
+}
+
+const pykls_kernels pykls_kernels_neon = {
+    "neon", gather, peak, mass, at_least, dot, pykls_plain_integer_dot};
 
 #endif

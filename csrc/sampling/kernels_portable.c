@@ -65,4 +65,15 @@ static uint64_t at_least(const float *group, float bound) {
     return found;
 }
 
-const pykls_kernels pykls_kernels_portable = {"portable", gather, peak, mass, at_least};
+static float dot(const float *a, const float *b, size_t groups) {
+    float partials[PYKLS_PARTIALS] = {0};
+    for (size_t start = 0; start < groups * PYKLS_GROUP; start += PYKLS_PARTIALS) {
+        for (size_t i = 0; i < PYKLS_PARTIALS; i++) {
+            partials[i] += a[start + i] * b[start + i];
+        }
+    }
+    return pykls_add_partials(partials, PYKLS_PARTIALS);
+}
+
+const pykls_kernels pykls_kernels_portable = {
+    "portable", gather, peak, mass, at_least, dot, pykls_plain_integer_dot};

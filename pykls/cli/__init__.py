@@ -9,8 +9,11 @@ from typing import NoReturn
 
 import click
 
+from pykls.cli.calibrate import calibrate
 from pykls.cli.chat import chat
 from pykls.cli.convert import convert
+from pykls.cli.evaluate import evaluate
+from pykls.cli.inspect import inspect
 from pykls.cli.printing import INTERRUPTED, note
 
 
@@ -27,11 +30,16 @@ def cli() -> None:
     \b
     Make a GGUF from safetensors:
         pykls convert openai-community/gpt2 -o gpt2.gguf --type Q8_0
+
+    \b
+    Bring a quantized file closer to F16, and measure it:
+        pykls calibrate model-Q4_0.gguf --reference model-F16.gguf -o better.gguf
+        pykls eval better.gguf --reference model-F16.gguf --text wiki.txt
     """
 
 
-cli.add_command(chat)
-cli.add_command(convert)
+for command in (chat, convert, calibrate, evaluate, inspect):
+    cli.add_command(command)
 
 
 def main() -> None:

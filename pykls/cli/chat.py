@@ -1,6 +1,5 @@
 """`pykls chat`"""
 
-import math
 import secrets
 import sys
 from collections import deque
@@ -11,26 +10,18 @@ import click
 import llama_cpp
 
 from pykls._upstream import quiet_log
-from pykls.cli import answers
+from pykls.cli import answers, options
 from pykls.cli.conversation import ChatModel, Conversation
+from pykls.cli.models import open_named
 from pykls.cli.printing import INTERRUPTED, can_erase, note
 from pykls.cli.questions import argument_text, single_question, typed_questions
 from pykls.decoding.checks import INT32_MAX
-from pykls.decoding.loading import MAX_CONTEXT, MAX_THREADS, trained_context
-from pykls.files.resolve import resolve
-from pykls.files.shards import open_model
+from pykls.decoding.loading import MAX_CONTEXT, trained_context
+from pykls.llama import is_filtering
 
 _CONTEXT = 4096
 _TEMPERATURE = 0.6
 _SEEDS = click.IntRange(-1, llama_cpp.LLAMA_DEFAULT_SEED - 1)
-
-
-class _Number(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if math.isnan(number):
-            self.fail(f"{value} is not a number.", param, ctx)
-        return number
 
 
 @click.command()
@@ -55,28 +46,23 @@ class _Number(click.FloatRange):
     type=click.IntRange(0, MAX_CONTEXT),
     help=f"Tokens of context; 0 for the model's own.  [default: at most {_CONTEXT}]",
 )
-@click.option("-t", "--threads", type=click.IntRange(1, MAX_THREADS), help="CPU threads.")
-@click.option(
-    "-ngl",
-    "--gpu-layers",
-    "--n-gpu-layers",
-    type=click.IntRange(-1, INT32_MAX),
-    default=0,
-    help="Layers to put on the GPU; -1 for all.",
-)
+@options.threads
+@options.gpu_layers
 @click.option("-s", "--seed", type=_SEEDS, default=-1, help="[default: -1, a fresh one]")
 @click.option(
     "--temp",
     "temperature",
-    type=_Number(0, 100),
+    type=options.Number(0, 100),
     default=_TEMPERATURE,
     show_default=True,
     help="Temperature; 0 always takes the likeliest token.",
 )
 @click.option("--top-k", type=click.IntRange(0, INT32_MAX), help="0 turns it off.")
-@click.option("--top-p", type=_Number(0, 1), help="1 turns it off.")
-@click.option("--min-p", type=_Number(0, 1), help="0 turns it off.")
-@click.option("--repeat-penalty", type=_Number(0, 100, min_open=True), help="1 turns it off.")
+@click.option("--top-p", type=options.Number(0, 1), help="1 turns it off.")
+@click.option("--min-p", type=options.Number(0, 1), help="0 turns it off.")
+@click.option(
+    "--repeat-penalty", type=options.Number(0, 100, min_open=True), help="1 turns it off."
+)
 @click.option("-v", "--verbose", is_flag=True, help="Show llama.cpp's log.")
 def chat(
     model: str,
@@ -103,7 +89,7 @@ def chat(
     question = single_question(prompt)
     system = argument_text(system or "", "--system")
     seed = secrets.randbits(31) if seed == -1 else seed
-    file = open_model(resolve(model))
+    file = open_named(model)
     with (
         nullcontext() if verbose else quiet_log(),
         closing(
@@ -129,7 +115,8 @@ def chat(
                 note(f"[seed {seed}]")
             return 0 if finished else INTERRUPTED
 
-        note(f"{file.path.name}, context {llm.n_ctx()}, seed {seed}")
+        filtered = ", filter on" if is_filtering(llm) else ""
+        note(f"{file.path.name}, context {llm.n_ctx()}, seed {seed}{filtered}")
         note("Ctrl-C ends an answer, Ctrl-D the chat. Alt-Enter starts a new line.")
         for question in typed_questions():
             try:

@@ -11,7 +11,7 @@ import llama_cpp
 
 from pykls._upstream import context_limit
 from pykls.decoding.events import Event, Retract, Text
-from pykls.llama import Llama, count_prompt_tokens
+from pykls.llama import Llama, chat_prompt
 
 # No vocabulary packs ordinary text this tightly, so a longer message is refused untokenized.
 _MOST_CHARS_PER_TOKEN = 32
@@ -88,10 +88,7 @@ class Conversation:
         return {"role": role, "content": self._model.as_text(content)}
 
     def _count_tokens(self, messages: list[Any]) -> int:
-        try:
-            return count_prompt_tokens(self._model, messages)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise ValueError(f"the model's chat template failed: {error}") from None
+        return len(chat_prompt(self._model, messages))
 
     def _make_room(self, message: Any) -> None:
         context = context_limit(self._model)

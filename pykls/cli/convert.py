@@ -5,18 +5,19 @@ from pathlib import Path
 
 import click
 
+from pykls.cli import options
 from pykls.cli.printing import printable
 from pykls.files.atomic import check_output
 from pykls.files.convert import convert as convert_folder
 from pykls.files.convert.quantize import TYPES, checked_type
-from pykls.files.resolve import checkpoint_folder
+from pykls.files.resolve import checkpoint_folder, repository_name
 
 
 @click.command(epilog=f"Types: {', '.join(TYPES)}.")
 @click.argument("source")
 @click.option("-o", "--output", required=True, type=Path, metavar="FILE", help="The GGUF to write.")
 @click.option("--type", "type_name", default="F16", show_default=True, help="The weights' type.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@options.as_json
 def convert(source: str, output: Path, type_name: str, as_json: bool) -> None:
     """Turn safetensors into a GGUF.
 
@@ -26,7 +27,8 @@ def convert(source: str, output: Path, type_name: str, as_json: bool) -> None:
     check_output(output)
     folder = checkpoint_folder(source)
     named = Path(source).resolve()
-    convert_folder(folder, output, type_name, (named.parent if named.is_file() else named).name)
+    name = (named.parent if named.is_file() else named).name
+    convert_folder(folder, output, type_name, name, repository_name(source))
     size = output.stat().st_size
     if as_json:
         print(json.dumps({"path": str(output), "type": type_name, "bytes": size}))

@@ -1,7 +1,8 @@
 """The Kalman-style logit filter."""
 
 import os
-from dataclasses import dataclass
+import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,35 +10,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from pykls._native import Handle, ffi, lib, owned
 from pykls.decoding.checks import Logits, check_integer
-
-
-@dataclass(frozen=True, eq=False)
-class _Settings:
-    gains: NDArray[np.float32]  # one for all tokens (no dimensions), or one a token
-    active: int  # 0 for the whole vocabulary
-    warmup: int
-    centre: bool
-
-    def build(self, n_vocab: int) -> Handle:
-        check_integer("the number of logits", n_vocab, 1, lib.PYKLS_MAX_VOCABULARY)
-        if self.gains.ndim and len(self.gains) != n_vocab:
-            raise ValueError(
-                f"the filter has gains for {len(self.gains):,} tokens, "
-                f"but the vocabulary has {n_vocab:,}"
-            )
-        gains = ffi.from_buffer("float[]", np.full(n_vocab, self.gains, dtype=np.float32))
-        settings = ffi.new(
-            "pykls_filter_settings *", (n_vocab, gains, self.active, self.warmup, self.centre)
-        )
-        return owned(lib.pykls_filter_new(settings), lib.pykls_filter_free)
+from pykls.decoding.filter_settings import Correction, FilterSettings, Smoothing, settings_for
+from pykls.files.shards import ModelFile, open_model
+from pykls.files.tables import read_table, table_bytes
 
 
 class Filter:
-    """Smooths one sequence's logits from step to step. Make one with `Filter.from_gains`."""
+    """Filters one sequence's logits. Make one with `from_gguf` or `from_gains`."""
 
-    def __init__(self, _settings: _Settings) -> None:
-        if not isinstance(_settings, _Settings):
-            raise TypeError("make a Filter with Filter.from_gains")
+    def __init__(self, _settings: FilterSettings) -> None:
+        if not isinstance(_settings, FilterSettings):
+            raise TypeError("make a Filter with Filter.from_gguf or Filter.from_gains")
         self._settings = _settings
         # The vocabulary's size may be known only from the first step.
         self._state: Handle = None
@@ -63,7 +46,7 @@ class Filter:
             centre: Track logits relative to their mean, whose level jumps from step to step.
         """
         return cls(
-            _Settings(
+            Smoothing(
                 _gains_by_token(gain, bands),
                 0 if active is None else check_integer("active", active, 1),
                 check_integer("warmup", warmup, 0),
@@ -73,8 +56,15 @@ class Filter:
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> "Filter":
-        """Reserved for filters stored in a model file, which this release cannot read."""
-        raise NotImplementedError("this release has no stored filters; use Filter.from_gains")
+        """The filter that `pykls calibrate` stored in this model.
+
+        If the table did not help, or is damaged, stale or too new, this warns and returns a filter
+        that changes nothing. A file with no table at all raises ValueError.
+        """
+        model = open_model(Path(path))
+        if not table_bytes(model):
+            raise ValueError(f"{path} has no filter table; make one with `pykls calibrate`")
+        return stored_filter(model, warn_if_off=True) or cls.from_gains(1.0)
 
     def step(self, logits: ArrayLike) -> Logits:
         """Take the next step's logits, and return the filtered ones as a new array."""
@@ -113,13 +103,30 @@ class Filter:
         return self.clone()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle keeps the settings, and starts a new sequence."""
+        """A pickle keeps the settings or the model's path, and starts a new sequence."""
         settings = self._settings
+        if isinstance(settings, Correction):
+            return Filter.from_gguf, (str(settings.path),)
         return _unpickle, (settings.gains, settings.active, settings.warmup, settings.centre)
 
 
 def _unpickle(gains: ArrayLike, active: int, warmup: int, centre: bool) -> Filter:
     return Filter.from_gains(gains, active or None, warmup=warmup, centre=centre)
+
+
+def stored_filter(model: ModelFile, warn_if_off: bool = False) -> Filter | None:
+    """The file's filter, if it has one that helped. One that cannot be used gets a warning."""
+    try:
+        table = read_table(model)
+        if table and table.helped:
+            return Filter(settings_for(table.gain, model))
+        if table and warn_if_off:
+            warnings.warn(
+                f"the filter table in {model.path} did not help, so it is off", stacklevel=3
+            )
+    except ValueError as error:
+        warnings.warn(f"{error}. Running without it.", stacklevel=3)
+    return None
 
 
 def fresh_state(kls: Filter, n_vocab: int) -> Handle:

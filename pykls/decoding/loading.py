@@ -25,8 +25,8 @@ def check_settings(arguments: Mapping[str, Any], model: ModelFile) -> None:
     for name in ("n_threads", "n_threads_batch"):
         check_integer(name, arguments[name] or 0, -1, MAX_THREADS)
     check_integer("pooling_type", arguments["pooling_type"], -1, llama_cpp.LLAMA_POOLING_TYPE_RANK)
-    layers_key = _key(model, "block_count")
-    layers = (model.header.metadata | (arguments["kv_overrides"] or {})).get(layers_key, 1)
+    layers_key = model.setting_key("block_count")
+    layers = (model.metadata | (arguments["kv_overrides"] or {})).get(layers_key, 1)
     check_integer(layers_key, layers, 1, _MAX_LAYERS)
     cache_types = {int(GGMLQuantizationType[name]): name for name in _CACHE_TYPES}
     for name in ("type_k", "type_v"):
@@ -38,7 +38,7 @@ def check_settings(arguments: Mapping[str, Any], model: ModelFile) -> None:
 def reads_both_ways(arguments: Mapping[str, Any], model: ModelFile) -> bool:
     """Whether attention is not causal, as in most embedding models."""
     if arguments["attention_type"] == llama_cpp.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
-        return not model.header.metadata.get(_key(model, "attention.causal"), True)
+        return model.setting("attention.causal") is False
     return bool(arguments["attention_type"] != llama_cpp.LLAMA_ATTENTION_TYPE_CAUSAL)
 
 
@@ -49,14 +49,10 @@ def must_avoid_amx() -> bool:
 
 def position_limit(model: ModelFile) -> int:
     """A model that learned a table of positions, as GPT-2 did, has none past its end."""
-    table = model.header.tensors.get("position_embd.weight")
-    return table.shape[-1] if table and table.shape else MAX_CONTEXT
+    table = model.tensors.get("position_embd.weight")
+    return table.tensor.shape[-1] if table and table.tensor.shape else MAX_CONTEXT
 
 
 def trained_context(model: ModelFile) -> int:
-    length = model.header.metadata.get(_key(model, "context_length"))
+    length = model.setting("context_length")
     return length if isinstance(length, int) and length > 0 else MAX_CONTEXT
-
-
-def _key(model: ModelFile, setting: str) -> str:
-    return f"{model.header.metadata.get('general.architecture')}.{setting}"

@@ -10,14 +10,20 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+from gguf.constants import (
+    GGML_QUANT_SIZES,
+    GGUF_DEFAULT_ALIGNMENT,
+    GGMLQuantizationType,
+    GGUFValueType,
+)
 
 MAX_ENTRIES = 1_000_000
 MAX_ARRAY_STRINGS = 16_000_000
 _MAX_DIMENSIONS = 4
+_MAX_ALIGNMENT = 2**24
 _VERSIONS = (2, 3)
 
-_SCALAR_FORMATS: dict[int, str] = {
+SCALAR_FORMATS: dict[int, str] = {
     GGUFValueType.UINT8: "<B",
     GGUFValueType.INT8: "<b",
     GGUFValueType.UINT16: "<H",
@@ -37,9 +43,11 @@ _REFETCH = "download or convert it again"
 
 @dataclass(frozen=True)
 class Array:
-    """Stands for a metadata array, whose elements are not read."""
+    """Stands for a metadata array, whose elements are read only on demand."""
 
     length: int
+    element_type: int
+    span: range  # of the elements in the file
 
 
 Value = int | float | bool | str | Array
@@ -52,6 +60,11 @@ class Tensor:
     offset: int  # from the start of the tensor data
 
     @property
+    def type_name(self) -> str:
+        known = self.ggml_type in _BLOCKS
+        return GGMLQuantizationType(self.ggml_type).name if known else f"type {self.ggml_type}"
+
+    @property
     def known_bytes(self) -> int:
         """The size of the data, or 0 for a type that is newer than the `gguf` package."""
         block_length, block_bytes = _BLOCKS.get(self.ggml_type, (1, 0))
@@ -62,6 +75,19 @@ class Tensor:
 class Header:
     metadata: dict[str, Value]
     tensors: dict[str, Tensor]
+    path: Path
+    entry_spans: dict[str, range]  # of each key with its value
+    tensor_list_span: range
+    alignment: int
+
+    @property
+    def data_start(self) -> int:
+        return self.tensor_list_span.stop + -self.tensor_list_span.stop % self.alignment
+
+    def read(self, span: range) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(span.start)
+            return file.read(len(span))
 
 
 def read_header(path: Path) -> Header:
@@ -102,9 +128,25 @@ class _Parser:
         self._check_version(self._integer("<I"))
         tensor_count = self._count(bytes_each=24, limit=MAX_ENTRIES)
         key_count = self._count(bytes_each=13, limit=MAX_ENTRIES)
-        metadata = {self._string(): self._value() for _ in range(key_count)}
+        metadata, spans = {}, {}
+        for _ in range(key_count):
+            start, key = self._position, self._string()
+            if key in metadata:
+                raise self._damaged(f"it has the key {key} twice")
+            metadata[key] = self._value()
+            spans[key] = range(start, self._position)
+        start = self._position
         tensors = {self._string(): self._tensor() for _ in range(tensor_count)}
-        header = Header(metadata, tensors)
+        alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        if (
+            not isinstance(alignment, int)
+            or not 0 < alignment <= _MAX_ALIGNMENT
+            or alignment.bit_count() != 1
+        ):
+            raise self._damaged(f"its alignment is {alignment}")
+        header = Header(
+            metadata, tensors, self._path, spans, range(start, self._position), alignment
+        )
         if tensors:
             self._check_tensor_data(header)
         return header
@@ -117,11 +159,9 @@ class _Parser:
         raise ValueError(f"{self._path} has GGUF version {version}; versions 2 and 3 are supported")
 
     def _check_tensor_data(self, header: Header) -> None:
-        alignment = header.metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
-        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
-            raise self._damaged(f"its alignment is {alignment}")
-        data_start = self._position + -self._position % alignment
-        end = data_start + max(each.offset + each.known_bytes for each in header.tensors.values())
+        end = header.data_start + max(
+            each.offset + each.known_bytes for each in header.tensors.values()
+        )
         if end > len(self._data):
             raise self._damaged(f"it has {len(self._data):,} of {end:,} bytes")
 
@@ -156,31 +196,32 @@ class _Parser:
         return self._data[start : self._position].decode(errors="replace")
 
     def _scalar_format(self, value_type: int) -> str:
-        if value_type not in _SCALAR_FORMATS:
+        if value_type not in SCALAR_FORMATS:
             raise self._damaged(f"it has a value of unknown type {value_type}")
-        return _SCALAR_FORMATS[value_type]
+        return SCALAR_FORMATS[value_type]
 
     def _value(self) -> Value:
         value_type = self._integer("<I")
         if value_type == GGUFValueType.STRING:
             return self._string()
         if value_type == GGUFValueType.ARRAY:
-            return Array(self._skip_array())
+            return self._array()
         return self._scalar(self._scalar_format(value_type))
 
-    def _skip_array(self) -> int:
+    def _array(self) -> Array:
         element_type = self._integer("<I")
-        if element_type == GGUFValueType.STRING:
-            return self._skip_strings()
         if element_type == GGUFValueType.ARRAY:
             raise ValueError(f"{self._path} has nested arrays, which llama.cpp cannot load")
-        size = struct.calcsize(self._scalar_format(element_type))
-        length = self._count(bytes_each=size)
-        self._advance(length * size)
-        return length
+        if element_type == GGUFValueType.STRING:
+            length = self._count(bytes_each=8, limit=MAX_ARRAY_STRINGS)
+            start = self._skip_strings(length)
+        else:
+            size = struct.calcsize(self._scalar_format(element_type))
+            length = self._count(bytes_each=size)
+            start = self._advance(length * size)
+        return Array(length, element_type, range(start, self._position))
 
-    def _skip_strings(self) -> int:
-        length = self._count(bytes_each=8, limit=MAX_ARRAY_STRINGS)
+    def _skip_strings(self, length: int) -> int:
         # Nearly all of the reader's time goes here, hence the locals and the single bounds check.
         read_size, data, position = struct.Struct("<Q").unpack_from, self._data, self._position
         try:
@@ -188,8 +229,7 @@ class _Parser:
                 position += 8 + read_size(data, position)[0]
         except (struct.error, OverflowError):
             position = len(data) + 1
-        self._advance(position - self._position)
-        return length
+        return self._advance(position - self._position)
 
     def _tensor(self) -> Tensor:
         dimensions = self._integer("<I")

@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 from pykls.files import quants
 from pykls.files.atomic import atomic_output
-from pykls.files.convert import checkpoint, convert
+from pykls.files.convert import SOURCE_KEY, checkpoint, convert
 from pykls.files.convert.architectures import USE_UPSTREAM, architecture_of
 from pykls.files.convert.quantize import checked_type
 from pykls.files.hub import Repository, unreachable
-from pykls.files.shards import open_model, shard_names
+from pykls.files.shards import ModelFile, open_model, shard_names
 
 _CONVERTED_TYPE = "Q8_0"
 _REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[^:]{1,200}))?", re.ASCII)
@@ -65,6 +65,19 @@ def checkpoint_folder(source: str) -> Path:
     if not path.is_dir():
         raise ValueError(f"{source} is neither a folder of safetensors nor a repository (org/repo)")
     return path
+
+
+def repository_name(source: str) -> str | None:
+    remote = _as_repository(source)
+    return remote["name"] if remote else None
+
+
+def original_of(model: ModelFile) -> str | None:
+    """The name of the unquantized model, if pykls converted this one from a repository."""
+    source = model.metadata.get(SOURCE_KEY)
+    return (
+        f"{source}:F16" if isinstance(source, str) and repository_name(source) == source else None
+    )
 
 
 def cache_folder() -> Path:
@@ -133,5 +146,5 @@ def _fetch_and_convert(repository: Repository, type_name: str, folder: Path) -> 
     model_name = repository.name.partition("/")[2]
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{model_name}-{type_name}.gguf"
-    convert(source, path, type_name, model_name)
+    convert(source, path, type_name, model_name, repository.name)
     return path

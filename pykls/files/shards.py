@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from pykls.files.header import Header, read_header
+from pykls.files.header import Array, Header, Tensor, Value, read_header
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf", re.DOTALL)
 
@@ -25,11 +26,57 @@ def model_stem(name: str) -> str:
 
 
 @dataclass(frozen=True)
+class Placed:
+    """A tensor, and where its data lies."""
+
+    tensor: Tensor
+    path: Path
+    start: int
+
+
+@dataclass(frozen=True)
 class ModelFile:
     """A whole model on disk."""
 
-    path: Path  # of the first shard, which is the one that llama.cpp opens
-    header: Header  # the first shard's metadata, and the tensors of all
+    shards: tuple[Header, ...]
+
+    @property
+    def path(self) -> Path:
+        """Of the first shard, which is the one that llama.cpp opens."""
+        return self.shards[0].path
+
+    @property
+    def metadata(self) -> dict[str, Value]:
+        return self.shards[0].metadata
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(shard.path.stat().st_size for shard in self.shards)
+
+    @cached_property
+    def tensors(self) -> dict[str, Placed]:
+        return {
+            name: Placed(tensor, shard.path, shard.data_start + tensor.offset)
+            for shard in self.shards
+            for name, tensor in shard.tensors.items()
+        }
+
+    def setting(self, name: str) -> Value | None:
+        """One of the keys that are named after the architecture."""
+        return self.metadata.get(self.setting_key(name))
+
+    def setting_key(self, name: str) -> str:
+        return f"{self.metadata.get('general.architecture')}.{name}"
+
+    @property
+    def vocabulary(self) -> Array | None:
+        tokens = self.metadata.get("tokenizer.ggml.tokens")
+        return tokens if isinstance(tokens, Array) else None
+
+    @property
+    def output_matrix(self) -> Placed | None:
+        """A model without one of its own uses its embeddings."""
+        return self.tensors.get("output.weight") or self.tensors.get("token_embd.weight")
 
 
 def open_model(path: Path) -> ModelFile:
@@ -37,7 +84,7 @@ def open_model(path: Path) -> ModelFile:
     given = read_header(path)
     count = given.metadata.get("split.count", 1)
     if count in (0, 1):
-        return ModelFile(path, given)
+        return ModelFile((given,))
     paths = [path.with_name(name) for name in shard_names(path.name)]
     if len(paths) != count:
         raise ValueError(
@@ -47,6 +94,4 @@ def open_model(path: Path) -> ModelFile:
     for shard in paths:
         if not shard.exists():
             raise ValueError(f"{shard} is missing; all {count} shards must be in one folder")
-    headers = [given if shard == path else read_header(shard) for shard in paths]
-    tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
-    return ModelFile(paths[0], Header(headers[0].metadata, tensors))
+    return ModelFile(tuple(given if shard == path else read_header(shard) for shard in paths))

@@ -13,7 +13,7 @@ static void steps_to(pykls_filter *filter, const float *logits, const float *exp
 }
 
 static void smooths_only_the_active_set(void) {
-    pykls_filter *filter = pykls_filter_new(&(pykls_filter_settings){4, HALVES, 2, 0, false});
+    pykls_filter *filter = pykls_filter_new(&(pykls_filter_settings){4, HALVES, 2, 0, false, NULL});
     steps_to(filter, (float[]){8, 1, 0, 0}, (float[]){8, 1, 0, 0});
     steps_to(filter, (float[]){0, 6, 2, 0}, (float[]){4, 6, 2, 0});
     // Token 0 is now neither the best logit nor the best estimate.
@@ -22,7 +22,7 @@ static void smooths_only_the_active_set(void) {
 }
 
 static void clones_and_resets(void) {
-    pykls_filter *filter = pykls_filter_new(&(pykls_filter_settings){4, HALVES, 0, 0, false});
+    pykls_filter *filter = pykls_filter_new(&(pykls_filter_settings){4, HALVES, 0, 0, false, NULL});
     steps_to(filter, (float[]){2, 4, 6, 8}, (float[]){2, 4, 6, 8});
     pykls_filter *copy = pykls_filter_clone(filter);
     pykls_filter_reset(filter);
@@ -37,9 +37,9 @@ static void clones_and_resets(void) {
 
 static void refuses_bad_settings(void) {
     CHECK(!pykls_filter_new(NULL));
-    CHECK(!pykls_filter_new(&(pykls_filter_settings){0, HALVES, 0, 0, false}));
-    CHECK(!pykls_filter_new(&(pykls_filter_settings){4, HALVES, -1, 0, false}));
-    CHECK(!pykls_filter_new(&(pykls_filter_settings){1, (float[]){NAN}, 0, 0, false}));
+    CHECK(!pykls_filter_new(&(pykls_filter_settings){0, HALVES, 0, 0, false, NULL}));
+    CHECK(!pykls_filter_new(&(pykls_filter_settings){4, HALVES, -1, 0, false, NULL}));
+    CHECK(!pykls_filter_new(&(pykls_filter_settings){1, (float[]){NAN}, 0, 0, false, NULL}));
 }
 
 void test_filter(void) {

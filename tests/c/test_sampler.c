@@ -46,13 +46,37 @@ static void host_free(pykls_llama_sampler *sampler) {
 
 static const pykls_host HOST = {host_init, apply_and_pick_best, host_accept};
 
+enum { MOST_TOKENS = 50257, ANCHORS = 37, RANK = 19, WIDTH = 70 };
+
+// Weights of either sign at full size, and widths that no kernel's step divides.
+static const pykls_matrix_gain *random_matrix_gain(int32_t n_vocab) {
+    static int32_t anchors[ANCHORS];
+    static int8_t weights[WIDTH * ANCHORS];
+    static int16_t bias[MOST_TOKENS];
+    static float numbers[MOST_TOKENS + WIDTH];
+    static pykls_matrix_gain gain;
+    uint64_t random = 5;
+    for (size_t i = 0; i < MOST_TOKENS; i++) {
+        anchors[i % ANCHORS] = (int32_t)(next_random(&random) % (uint32_t)n_vocab);
+        weights[i % sizeof weights] = (int8_t)((int)(next_random(&random) % 256) - 128);
+        bias[i] = (int16_t)(next_random(&random) % 100);
+        numbers[i] = (float)(next_random(&random) % 1000) * 2e-6f;
+    }
+    // Each row of the output matrix starts one number after the last.
+    gain = (pykls_matrix_gain){ANCHORS, RANK,    WIDTH,   anchors,       numbers, weights,
+                               numbers, weights, numbers, bias,          0.01f,   0.1f,
+                               0.2f,    4,       numbers, sizeof(float), NULL};
+    return &gain;
+}
+
+// A negative `active` asks for a matrix gain.
 static pykls_llama_sampler *new_sampler(int32_t n_vocab, int32_t active) {
     float *gains = malloc((size_t)n_vocab * sizeof *gains);
     for (int32_t token = 0; token < n_vocab; token++) {
         gains[token] = 0.3f + 0.1f * (float)(token % 7);
     }
-    pykls_filter *filter =
-        pykls_filter_new(&(pykls_filter_settings){n_vocab, gains, active, 1, true});
+    pykls_filter *filter = pykls_filter_new(&(pykls_filter_settings){
+        n_vocab, gains, abs(active), 1, true, active < 0 ? random_matrix_gain(n_vocab) : NULL});
     pykls_monitor *monitor = pykls_monitor_new(&SMALL_MONITOR, NULL, 0, 0);
     pykls_llama_sampler *sampler = pykls_sampler_new(&HOST, n_vocab, filter, monitor);
     CHECK(sampler);
@@ -105,7 +129,8 @@ static uint64_t run(int32_t n_vocab, int32_t active, uint64_t digest) {
 }
 
 uint64_t sampler_digest(void) {
-    const int32_t sizes[] = {1, 2, 63, 64, 65, 2048, 2113, 50257}, actives[] = {0, 1, 7, 1024};
+    const int32_t sizes[] = {1, 2, 63, 64, 65, 2048, 2113, MOST_TOKENS},
+                  actives[] = {0, 1, 7, 1024, -1, -512};
     uint64_t digest = 0xCBF29CE484222325u;
     for (size_t size = 0; size < sizeof sizes / sizeof *sizes; size++) {
         for (size_t active = 0; active < sizeof actives / sizeof *actives; active++) {

@@ -22,6 +22,8 @@ from pykls.files.convert.checkpoint import Checkpoint, read_json, weight_files
 from pykls.files.convert.quantize import FLOAT_TYPES, checked_type, file_type, quantize
 from pykls.files.convert.vocabulary import Vocabulary
 
+SOURCE_KEY = "general.source.huggingface.repository"
+
 
 @dataclass(frozen=True)
 class _PlannedTensor:
@@ -35,7 +37,9 @@ class _PlannedTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def convert(folder: Path, output: Path, type_name: str, model_name: str) -> None:
+def convert(
+    folder: Path, output: Path, type_name: str, model_name: str, repository: str | None = None
+) -> None:
     """Write the model in `folder` to `output`, which is left as it was if anything fails."""
     type_name = checked_type(type_name)
     check_output(output)
@@ -54,6 +58,8 @@ def convert(folder: Path, output: Path, type_name: str, model_name: str) -> None
         unquantized = pending if type_name in FLOAT_TYPES else pending.with_name("unquantized")
         writer = gguf.GGUFWriter(unquantized, gguf.MODEL_ARCH_NAMES[architecture.kind])
         writer.add_name(model_name)
+        if repository:
+            writer.add_string(SOURCE_KEY, repository)
         writer.add_file_type(file_type(float_type))
         writer.add_block_count(architecture.layers)
         architecture.write_settings(writer)

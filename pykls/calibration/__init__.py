@@ -1,0 +1,1 @@
+"""Fitting a filter to a quantized model, and judging whether it helps."""

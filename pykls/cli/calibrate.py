@@ -1,0 +1,147 @@
+"""`pykls calibrate`"""
+
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pykls._upstream import quiet_log
+from pykls.calibration.calibrate import Plan
+from pykls.calibration.calibrate import calibrate as fit_tables
+from pykls.calibration.corpus import FEWEST_TOKENS
+from pykls.calibration.moments import MomentSettings
+from pykls.cli import options
+from pykls.cli.inspect import describe_table, table_line
+from pykls.cli.models import find_reference, open_named
+from pykls.cli.printing import printable
+from pykls.evaluation.runner import Machine
+from pykls.files.atomic import check_free_space
+from pykls.files.documents import read_text, split_documents
+from pykls.files.rewrite import check_not_input, output_paths
+from pykls.files.shards import ModelFile, open_model
+from pykls.files.tables import write_table
+
+_MOST_TOKENS = 10_000_000
+_MOMENTS = MomentSettings()
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("names", metavar="MODEL...", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=Path,
+    metavar="OUT",
+    help="The GGUF to write, or a folder for several.",
+)
+@options.reference
+@click.option(
+    "--text",
+    "texts",
+    type=Path,
+    multiple=True,
+    metavar="FILE",
+    help="Plain text or JSON Lines; may be repeated.  [default: text that the model writes]",
+)
+@click.option(
+    "--method",
+    type=click.Choice(["paired", "moments"]),
+    help="[default: paired if there is a reference]",
+)
+@click.option(
+    "--tokens",
+    type=click.IntRange(FEWEST_TOKENS, _MOST_TOKENS),
+    default=Plan.tokens,
+    help="How much of the text to use.",
+)
+@click.option(
+    "--bands",
+    type=click.Choice(["1", "8", "16", "token"]),
+    default=str(_MOMENTS.bands),
+    help="For moments: how many groups of tokens get a gain each.",
+)
+@click.option(
+    "--band-by",
+    type=click.Choice(["size", "frequency"]),
+    default=_MOMENTS.band_by,
+    help="For moments: group tokens by the size of their logits, or by their counts.",
+)
+@click.option(
+    "--huber",
+    type=options.Number(0, 1000),
+    default=_MOMENTS.huber,
+    help="For moments: clip differences at this many deviations; 0 for no clipping.",
+)
+@click.option(
+    "--shrinkage",
+    type=options.Number(0, 1),
+    default=_MOMENTS.shrinkage,
+    help="For moments: how far each band moves towards the mean of all.",
+)
+@click.option(
+    "--centre/--no-centre",
+    default=_MOMENTS.centre,
+    help="For moments: remove the level of each step's logits.",
+)
+@options.threads
+@options.gpu_layers
+@options.as_json
+def calibrate(
+    names: tuple[str, ...],
+    output: Path,
+    reference: str | None,
+    texts: tuple[Path, ...],
+    method: str | None,
+    tokens: int,
+    bands: str,
+    threads: int | None,
+    gpu_layers: int,
+    as_json: bool,
+    **moments: Any,
+) -> None:
+    """Fit a logit filter, and write a copy of the model that holds it.
+
+    The filter is switched on only if it helps on held-out text. Several quantizations of one model
+    share one pass over the reference.
+    """
+    parts = [split_documents(path, read_text(path)) for path in texts]
+    documents = list(dict.fromkeys(each for part in parts for each in part)) if texts else None
+    models = [open_named(name) for name in names]
+    outputs = _outputs(models, output)
+    # The method of moments is for when no reference is to be had, so it fetches none unasked.
+    closer = None if method == "moments" and not reference else find_reference(reference, models)
+    files = [*models, closer] if closer else models
+    for model, path in zip(models, outputs, strict=True):
+        for shard in output_paths(model, path):
+            check_not_input(shard, [*texts, *(each.path for file in files for each in file.shards)])
+    check_free_space(outputs[0], sum(model.size_bytes for model in models))
+
+    plan = Plan(
+        [method or ("paired" if closer else "moments")],
+        tokens,
+        MomentSettings(bands=None if bands == "token" else int(bands), **moments),
+        Machine(threads, gpu_layers),
+    )
+    with quiet_log(), closing(fit_tables(models, closer, documents, plan)) as tables:
+        for model, path, (table,) in zip(models, outputs, tables, strict=True):
+            written = open_model(write_table(model, table, path))
+            facts = describe_table(written)
+            line = json.dumps({"path": str(written.path), "filter": facts})
+            print(
+                line if as_json else printable(f"{written.path}: {table_line(facts)}"), flush=True
+            )
+
+
+def _outputs(models: Sequence[ModelFile], output: Path) -> list[Path]:
+    if not output.is_dir():
+        if len(models) > 1:
+            raise ValueError(f"with several models, -o must be a folder that exists, not {output}")
+        return [output]
+    paths = [output / model.path.name for model in models]
+    if len(set(paths)) < len(paths):
+        raise ValueError(f"two of the models have the same name, and {output} can hold only one")
+    return paths

@@ -1,0 +1,89 @@
+"""`pykls inspect`"""
+
+import json
+import math
+from typing import Any
+
+import click
+
+from pykls.cli import options
+from pykls.cli.models import open_named
+from pykls.cli.printing import printable
+from pykls.files.header import Value
+from pykls.files.shards import ModelFile
+from pykls.files.tables import UnusableTableError, read_table, table_bytes
+
+
+@click.command()
+@click.argument("name", metavar="MODEL")
+@options.as_json
+def inspect(name: str, as_json: bool) -> None:
+    """Show a model, its tensor types and its filter table."""
+    facts = _describe(open_named(name))
+    if as_json:
+        print(json.dumps(facts))
+        return
+    kinds = [f"{kind} x {each['tensors']}" for kind, each in facts["tensor_types"].items()]
+    shards = f" in {facts['shards']} shards" if facts["shards"] > 1 else ""
+    lines = {
+        "File": f"{facts['path']}, {facts['bytes'] / 1e6:,.1f} MB{shards}",
+        "Name": facts["name"],
+        "Architecture": facts["architecture"],
+        "Parameters": f"{facts['parameters']:,}",
+        "Context": facts["context"],
+        "Vocabulary": facts["vocabulary"],
+        "Tensors": ", ".join(kinds),
+        "Filter": table_line(facts["filter"]),
+        **{f"  {key}": value for key, value in facts["filter"].get("diagnostics", {}).items()},
+    }
+    for label, value in lines.items():
+        if value is not None:
+            print(printable(" ".join(f"{label:13} {value}".splitlines())))
+
+
+def _describe(model: ModelFile) -> dict[str, Any]:
+    types: dict[str, dict[str, int]] = {}
+    for placed in model.tensors.values():
+        totals = types.setdefault(placed.tensor.type_name, {"tensors": 0, "parameters": 0})
+        totals["tensors"] += 1
+        totals["parameters"] += math.prod(placed.tensor.shape)
+    return {
+        "path": str(model.path),
+        "bytes": model.size_bytes,
+        "shards": len(model.shards),
+        "name": _plain(model.metadata.get("general.name")),
+        "architecture": _plain(model.metadata.get("general.architecture")),
+        "parameters": sum(totals["parameters"] for totals in types.values()),
+        "context": _plain(model.setting("context_length")),
+        "vocabulary": model.vocabulary and model.vocabulary.length,
+        "tensor_types": dict(sorted(types.items(), key=lambda item: -item[1]["parameters"])),
+        "filter": describe_table(model),
+    }
+
+
+def _plain(value: Value | None) -> int | str | None:
+    return value if isinstance(value, int | str) else None
+
+
+def describe_table(model: ModelFile) -> dict[str, Any]:
+    try:
+        table = read_table(model)
+    except UnusableTableError as error:
+        return {"state": "ignored", "problem": str(error)}
+    if table is None:
+        return {"state": "none"}
+    return {
+        "state": "on" if table.helped else "off",
+        "method": table.gain.METHOD,
+        "bytes": table_bytes(model),
+        "verdict": table.verdict,
+        "diagnostics": table.diagnostics,
+    }
+
+
+def table_line(facts: dict[str, Any]) -> str:
+    if facts["state"] in ("none", "ignored"):
+        return f"ignored: {facts['problem']}" if "problem" in facts else "none"
+    state = "is ON" if facts["state"] == "on" else "did not help, so it is kept but OFF"
+    size = f"{facts['bytes'] / 1e3:,.0f} kB"
+    return f"the {facts['method']} filter ({size}) {state}; {facts['verdict'].get('summary')}"

@@ -1,0 +1,24 @@
+"""Opens the models that a command names, and their reference."""
+
+from collections.abc import Sequence
+
+from pykls.cli.printing import note
+from pykls.files.resolve import original_of, resolve
+from pykls.files.shards import ModelFile, open_model
+
+
+def open_named(name: str) -> ModelFile:
+    return open_model(resolve(name))
+
+
+def find_reference(given: str | None, models: Sequence[ModelFile]) -> ModelFile | None:
+    if given is not None:
+        return open_named(given)
+    original = original_of(models[0])
+    if original is None:
+        return None
+    note(f"[the reference is {original}]")
+    try:
+        return open_named(original)
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{error}; or name a file with --reference") from None

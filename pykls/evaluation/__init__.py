@@ -1,0 +1,1 @@
+"""Measuring a model on text: perplexity, and distance to a reference."""

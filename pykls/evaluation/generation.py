@@ -1,0 +1,108 @@
+"""Text that a model writes itself, for when the user has none."""
+
+import itertools
+from contextlib import closing
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from pykls.decoding.chain import Chain
+from pykls.decoding.sampling import Picking
+from pykls.evaluation.progress import token_progress
+from pykls.evaluation.runner import BATCH_TOKENS, Context, Runner, Window
+from pykls.llama import chat_prompt
+
+_SEQUENCES = 32
+# Nearly the model's own distribution, so that the text is as varied as real text.
+_PICKING = Picking(temp=1.0, top_k=128, top_p=1.0, min_p=0.0)
+
+_TOPICS = """
+    volcanoes, the Roman Empire, a jazz pianist, chess, the immune system, an island, inflation,
+    a naval battle, sorting algorithms, baking bread, a film director, football, the Moon, bees,
+    an old cathedral, contract law, a railway line, prime numbers, a rock album, hurricanes,
+    a medieval queen, electric cars, a video game, poetry, an election, databases, a mountain range,
+    sleep, a novelist, ancient China, a television series, batteries, a university, gardening,
+    a civil war, probability, a painter, rivers, the printing press, a job interview
+"""
+_QUESTIONS = (
+    "Tell me about {}.",
+    "Write a short story that involves {}.",
+    "What do people get wrong about {}? Give a numbered list.",
+    "Write a Python program that has to do with {}, and explain it.",
+    "Make up a maths problem about {}, then solve it step by step.",
+    "Write an email to a friend about {}.",
+)
+_OPENINGS = (
+    "An encyclopedia article on {}.\n\n",
+    "The history of {} began in",
+    "In 1987, a report on {} was published by",
+    "News: {}\n\nOn Tuesday,",
+    "I have been reading about {} lately, and",
+    "Critics and historians have described {} as",
+)
+
+
+def generate_windows(runner: Runner, tokens: int, length: int, seed: int) -> list[Window]:
+    """Windows of up to `length` tokens, with at least `tokens` targets among them."""
+    random = np.random.default_rng(seed)
+    prompts = itertools.cycle(_prompts(runner, random, length // 2))
+    windows: list[Window] = []
+    written = 0
+    with (
+        closing(Context(runner, length, _SEQUENCES)) as context,
+        token_progress("Writing text", tokens) as progress,
+    ):
+        while written < tokens:
+            count = min(_SEQUENCES, max(4, (tokens - written) // length + 1))
+            starts = list(itertools.islice(prompts, count))
+            chain = Chain(runner.n_vocab, _PICKING, int(random.integers(2**31)))
+            texts = _continue_all(runner, context, chain, starts, length, progress)
+            for start, text in zip(starts, texts, strict=True):
+                windows.append(Window(np.array(text, dtype=np.intc), len(start), len(windows)))
+                written += len(text) - len(start)
+    return windows
+
+
+def _prompts(runner: Runner, random: np.random.Generator, longest: int) -> list[list[int]]:
+    llm, topics = runner.llm, [topic.strip() for topic in _TOPICS.split(",")]
+    prompts = [llm.tokenize(form.format(topic).encode()) for form in _OPENINGS for topic in topics]
+    if "tokenizer.chat_template" in llm.metadata:
+        questions = [form.format(topic) for form in _QUESTIONS for topic in topics]
+        prompts += [chat_prompt(llm, [{"role": "user", "content": each}]) for each in questions]
+    return [prompts[index][-longest:] for index in random.permutation(len(prompts))]
+
+
+def _continue_all(
+    runner: Runner,
+    context: Context,
+    chain: Chain,
+    starts: list[list[int]],
+    length: int,
+    progress: Any,
+) -> list[list[int]]:
+    """Decode the sequences side by side, which is several times faster than one after another."""
+    vocab: Any = llama_cpp.llama_model_get_vocab(runner.llm.model)
+    texts = [list(start) for start in starts]
+    context.clear()
+    known = [
+        (token, position, sequence, False)
+        for sequence, text in enumerate(texts)
+        for position, token in enumerate(text[:-1])
+    ]
+    for offset in range(0, len(known), BATCH_TOKENS):
+        context.decode(known[offset : offset + BATCH_TOKENS])
+
+    running = list(range(len(texts)))
+    while running:
+        rows = context.decode([(texts[s][-1], len(texts[s]) - 1, s, True) for s in running])
+        for sequence, logits in zip(running, rows, strict=True):
+            texts[sequence].append(chain.sample(logits, np.empty(0, dtype=np.intc)))
+        progress.update(min(len(running), progress.total - progress.n))
+        running = [
+            sequence
+            for sequence in running
+            if len(texts[sequence]) < length
+            and not llama_cpp.llama_vocab_is_eog(vocab, texts[sequence][-1])
+        ]
+    return texts

@@ -1,0 +1,46 @@
+"""Rows of numbers on disk, so that a reference runs once and is then unloaded."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykls.files.atomic import check_free_space
+from pykls.files.resolve import cache_folder
+
+_STORED = np.dtype(np.float16)
+
+
+class Recording:
+    """Written once, and then read from the start any number of times."""
+
+    def __init__(self, file: IO[bytes], columns: int) -> None:
+        self._file = file
+        self._columns = columns
+
+    def append(self, rows: NDArray[np.float32]) -> None:
+        """Each row is stored less its largest value, so the likely tokens keep the most digits."""
+        below = rows - rows.max(axis=1, keepdims=True)
+        self._file.write(
+            np.maximum(below, np.finfo(_STORED).min, out=below).astype(_STORED).tobytes()
+        )
+
+    def rewind(self) -> None:
+        self._file.seek(0)
+
+    def read(self, count: int) -> NDArray[np.float32]:
+        data = self._file.read(count * self._columns * _STORED.itemsize)
+        return np.frombuffer(data, _STORED).reshape(count, self._columns).astype(np.float32)
+
+
+@contextmanager
+def new_recording(rows: int, columns: int) -> Iterator[Recording]:
+    # The system's temporary folder may lie in memory. The file has no name, so a kill frees it.
+    folder = cache_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    check_free_space(folder / "the reference's logits", rows * columns * _STORED.itemsize)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        yield Recording(file, columns)

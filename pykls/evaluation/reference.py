@@ -1,0 +1,34 @@
+"""The model that others are compared with."""
+
+from collections.abc import Sequence
+
+from pykls.evaluation.progress import token_progress
+from pykls.evaluation.recording import Recording
+from pykls.evaluation.runner import Runner, Window, count_targets
+from pykls.files.shards import ModelFile
+
+
+def check_same_model(first: ModelFile, others: Sequence[ModelFile]) -> None:
+    """Files that share one pass over a text must be versions of one model."""
+    for other in others:
+        for name, value in _identity(first).items():
+            if _identity(other)[name] != value:
+                raise ValueError(
+                    f"{other.path} and {first.path} are not the same model: they differ in {name}"
+                )
+
+
+def _identity(model: ModelFile) -> dict[str, object]:
+    return {
+        "architecture": model.metadata.get("general.architecture"),
+        "width": model.setting("embedding_length"),
+        "depth": model.setting("block_count"),
+        "vocabulary": model.vocabulary and model.shards[0].read(model.vocabulary.span),
+    }
+
+
+def record(runner: Runner, windows: Sequence[Window], recording: Recording) -> None:
+    with token_progress(f"Running {runner.file.path.name}", count_targets(windows)) as progress:
+        for _, _, logits in runner.predictions(windows):
+            recording.append(logits)
+            progress.update(len(logits))

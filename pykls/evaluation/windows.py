@@ -1,0 +1,54 @@
+"""Cuts text into the windows that a model is run on."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from pykls.evaluation.runner import Window
+from pykls.files.documents import Document
+from pykls.llama import Llama, chat_prompt
+
+_MOST_CHARS_PER_TOKEN = 16
+# A model's first prediction has next to no context, and is unlike all later ones.
+_UNSCORED_START = 2
+
+
+def stream_windows(llm: Llama, text: str, length: int, limit: int) -> list[Window]:
+    """As llama-perplexity cuts a file: whole chunks, of which the second half is scored."""
+    start = _start_tokens(llm)
+    tokens = start + _leading_tokens(llm, text.removesuffix("\n"), length * limit)
+    count = min(limit, len(tokens) // length)
+    chunks = np.array(tokens[: count * length], dtype=np.intc).reshape(count, length)
+    chunks[:, : len(start)] = start
+    return [Window(chunk, length // 2 + 1, number) for number, chunk in enumerate(chunks)]
+
+
+def document_windows(
+    llm: Llama, document: Document, number: int, length: int, limit: int
+) -> Iterator[Window]:
+    """Up to `limit` windows of `length` tokens. A chat gives one, in which the reply is scored."""
+    tokens = _leading_tokens(llm, document.text, length * limit)
+    if document.prompt:
+        messages = [{"role": role, "content": content} for role, content in document.prompt]
+        prompt = chat_prompt(llm, messages)[-length // 2 :]
+        parts = [(prompt + tokens, len(prompt))]
+    else:
+        start = _start_tokens(llm)
+        step = length - len(start)
+        offsets = range(0, len(tokens), step)[:limit]
+        parts = [(start + tokens[at : at + step], _UNSCORED_START) for at in offsets]
+    for part, first in parts:
+        if 0 < first < len(part):
+            yield Window(np.array(part[:length], dtype=np.intc), first, number)
+
+
+def _start_tokens(llm: Llama) -> list[int]:
+    vocab: Any = llama_cpp.llama_model_get_vocab(llm.model)
+    return [llm.token_bos()] if llama_cpp.llama_vocab_get_add_bos(vocab) else []
+
+
+def _leading_tokens(llm: Llama, text: str, wanted: int) -> list[int]:
+    """At least the first `wanted`, without tokenizing all of a long text."""
+    return llm.tokenize(text[: wanted * _MOST_CHARS_PER_TOKEN].encode(), add_bos=False)

@@ -1,0 +1,94 @@
+"""Copies a GGUF with some metadata replaced. Every other key and tensor keeps its bytes."""
+
+import struct
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from gguf import GGUFValueType
+from numpy.typing import NDArray
+
+from pykls.files.atomic import atomic_output, check_free_space, check_output
+from pykls.files.header import SCALAR_FORMATS, Header
+from pykls.files.shards import ModelFile, model_stem, shard_names
+
+NewValue = int | str | NDArray[Any]  # an integer is stored as UINT32
+
+_COPY_BYTES = 2**22
+_MAGIC_AND_COUNT_OF_TENSORS = range(16)
+_TYPES_BY_DTYPE = {np.dtype(layout): kind for kind, layout in SCALAR_FORMATS.items()}
+
+
+def output_paths(model: ModelFile, output: Path) -> list[Path]:
+    """One for each shard. Refuses places that cannot take them, before any long work."""
+    count = len(model.shards)
+    paths = [output]
+    if count > 1:
+        stem = model_stem(output.name) if output.name.endswith(".gguf") else output.name
+        paths = [output.with_name(name) for name in shard_names(f"{stem}-00001-of-{count:05}.gguf")]
+    for path in [output, *paths]:
+        check_output(path)
+        check_not_input(path, [shard.path for shard in model.shards])
+    check_free_space(output, model.size_bytes)
+    return paths
+
+
+def check_not_input(output: Path, inputs: list[Path]) -> None:
+    for path in inputs:
+        if output.exists() and output.samefile(path):
+            raise ValueError(f"the output {output} is the input {path}; choose another")
+
+
+def rewrite(model: ModelFile, output: Path, prefix: str, entries: Mapping[str, NewValue]) -> Path:
+    """Write the model with `entries` in place of all keys that start with `prefix`.
+
+    Returns the first shard. No shard takes its place until all are written.
+    """
+    paths = output_paths(model, output)
+    with ExitStack() as stack:
+        for shard, path in zip(model.shards, paths, strict=True):
+            pending = stack.enter_context(atomic_output(path))
+            with shard.path.open("rb") as source, pending.open("wb") as target:
+                _copy_shard(shard, source, target, prefix, entries if path == paths[0] else {})
+    return paths[0]
+
+
+def _copy_shard(
+    header: Header, source: BinaryIO, target: BinaryIO, prefix: str, entries: Mapping[str, NewValue]
+) -> None:
+    kept = [span for key, span in header.entry_spans.items() if not key.startswith(prefix)]
+    _copy(source, target, _MAGIC_AND_COUNT_OF_TENSORS)
+    target.write(struct.pack("<Q", len(kept) + len(entries)))
+    for span in kept:
+        _copy(source, target, span)
+    for key, value in entries.items():
+        target.write(_string(key) + _typed(value))
+    _copy(source, target, header.tensor_list_span)
+    size = header.path.stat().st_size
+    if size >= header.data_start:  # a file without tensors may lack the padding
+        target.write(bytes(-target.tell() % header.alignment))
+        _copy(source, target, range(header.data_start, size))
+
+
+def _copy(source: BinaryIO, target: BinaryIO, span: range) -> None:
+    source.seek(span.start)
+    for start in span[::_COPY_BYTES]:
+        size = min(_COPY_BYTES, span.stop - start)
+        if target.write(source.read(size)) != size:
+            raise OSError(f"{source.name} became shorter while it was being copied")
+
+
+def _string(text: str) -> bytes:
+    data = text.encode()
+    return struct.pack("<Q", len(data)) + data
+
+
+def _typed(value: NewValue) -> bytes:
+    if isinstance(value, int):
+        return struct.pack("<II", GGUFValueType.UINT32, value)
+    if isinstance(value, str):
+        return struct.pack("<I", GGUFValueType.STRING) + _string(value)
+    kind = _TYPES_BY_DTYPE[value.dtype]
+    return struct.pack("<IIQ", GGUFValueType.ARRAY, kind, value.size) + value.tobytes()

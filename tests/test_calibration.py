@@ -1,0 +1,144 @@
+import json
+
+import manifest
+import numpy as np
+import pytest
+from checkpoints import write_checkpoint
+from click.testing import CliRunner
+from scripts import prose
+
+from pykls import resolve
+from pykls.calibration import paired
+from pykls.calibration.corpus import build_corpus
+from pykls.calibration.gate import judge
+from pykls.cli import cli
+from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.scores import Scores
+from pykls.files.convert import convert
+from pykls.files.documents import Document
+from pykls.files.shards import open_model
+from pykls.files.tables import MAX_ARRAY_LENGTH, read_table
+
+
+def run(*arguments):
+    return CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+
+
+def calibrate(*arguments):
+    printed = run("calibrate", *arguments, "--tokens", 5000, "-t", 1, "--json").stdout
+    return [json.loads(line)["filter"] for line in printed.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("calibration"))
+    for name in ("F32", "Q8_0", "Q5_0", "Q4_0"):
+        convert(folder, folder / f"{name}.gguf", name, "tiny")
+    (folder / "text.txt").write_bytes(b"\n".join(prose(200, seed) for seed in range(200)))
+    return folder
+
+
+def test_a_real_model_comes_closer_to_its_original(tmp_path):
+    name, output = f"{manifest.repository('gpt2')}:Q3_K_M", tmp_path / "better.gguf"
+    result = run("calibrate", name, "-o", output, "--tokens", 4096, "-t", 1)
+    assert "the reference is openai-community/gpt2:F16" in result.stderr
+    assert "the paired filter" in result.stdout
+    assert "is ON" in result.stdout
+    assert 1 < output.stat().st_size / resolve(name).stat().st_size <= 1.02
+
+    # On text of another kind than it was fitted to.
+    options = ["--text", np.__path__[0] + "/__init__.py", "--chunks", 6, "-c", 128, "-t", 1]
+    (measured,) = json.loads(run("eval", output, *options, "--json").stdout)["models"]
+    assert measured["change"]["kl"]["value"] < -0.1
+
+
+def test_several_files_share_one_pass_and_are_never_loaded_together(folder, tmp_path, monkeypatch):
+    loaded, start = [], Runner.__init__
+
+    def noting(runner, *arguments):
+        assert not any(earlier.llm.ctx for earlier in loaded)
+        start(runner, *arguments)
+        loaded.append(runner)
+
+    monkeypatch.setattr(Runner, "__init__", noting)
+    models = [folder / "Q4_0.gguf", folder / "Q5_0.gguf"]
+    tables = calibrate(*models, "--reference", folder / "Q8_0.gguf", "-o", tmp_path)
+    assert [runner.file.path.stem for runner in loaded] == ["Q8_0", "Q4_0", "Q5_0"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["Q4_0.gguf", "Q5_0.gguf"]
+    assert [table["verdict"]["change"]["kl"]["high"] < 0 for table in tables] == [True, True]
+
+
+def test_a_calibration_repeats_itself_and_replaces_the_old_table(folder, tmp_path):
+    options = ["--reference", folder / "F32.gguf", "--text", folder / "text.txt"]
+    calibrate(folder / "Q4_0.gguf", *options, "-o", tmp_path / "a.gguf")
+    calibrate(tmp_path / "a.gguf", "--method", "moments", "-o", tmp_path / "b.gguf")
+    calibrate(tmp_path / "b.gguf", *options, "-o", tmp_path / "c.gguf")
+    assert (tmp_path / "c.gguf").read_bytes() == (tmp_path / "a.gguf").read_bytes()
+
+
+def test_a_models_own_text_never_switches_a_table_on(folder, tmp_path):
+    output = tmp_path / "m.gguf"
+    result = run("calibrate", folder / "Q4_0.gguf", "-o", output, "--tokens", 5000, "--bands", 16)
+    assert "the moments filter" in result.stdout
+    assert "kept but OFF; with no reference, a model's own text" in result.stdout
+    assert len(read_table(open_model(output)).gain.gain) == 16
+
+    shown = run("inspect", output).stdout
+    assert "Q4_0 x 8" in shown
+    assert "kept but OFF" in shown
+    assert json.loads(run("inspect", output, "--json").stdout)["filter"]["state"] == "off"
+
+
+@pytest.mark.parametrize(
+    ("kl", "surprise", "generated", "helped"),
+    [
+        (-0.05, -0.05, True, True),
+        (-0.05, 0.05, False, False),
+        (0.05, -0.05, False, False),
+        (-0.001, -0.05, False, False),  # within the noise
+        (None, -0.05, False, True),
+        (None, -0.05, True, False),
+        (None, -0.001, False, False),
+    ],
+)
+def test_the_gate(kl, surprise, generated, helped):
+    documents, noise = np.repeat(np.arange(20), 5), np.repeat([-0.05, 0.05] * 10, 5)
+    ones = np.ones(100)
+    plain = Scores(documents, ones, kl and ones, None)
+    filtered = Scores(documents, ones + surprise + noise, kl and ones + kl + noise, None)
+    assert judge(plain, filtered, generated)[0] == helped
+
+
+def test_no_document_is_in_two_parts(folder):
+    runner = Runner(open_model(folder / "Q4_0.gguf"), Machine(threads=1))
+    corpus = build_corpus(runner, [Document(prose(900, n).decode()) for n in range(12)], 8000)
+    parts = [{each.document for each in part} for part in (corpus.fit, corpus.tune, corpus.judge)]
+    assert min(map(len, parts)) > 0
+    assert sum(map(len, parts)) == len(set.union(*parts)) == 12
+
+
+@pytest.mark.parametrize(("size", "width"), [(50e6, 640), (250e6, 640), (40e9, 8192)])
+def test_a_table_suits_the_hubs_viewer_and_its_file_at_a_large_vocabulary(size, width):
+    rank = paired._affordable_rank(size, 262_144, 1024, width)
+    assert rank * max(1024, width) <= MAX_ARRAY_LENGTH
+    assert rank * (1024 + width) + 2 * 262_144 <= 0.02 * size
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("Q4_0.gguf -o OUT --text config.json", "not valid JSON"),
+        ("Q4_0.gguf -o OUT --text chat_template.jinja", "needs at least 4,096 tokens"),
+        ("Q4_0.gguf -o OUT --method paired", "needs --reference"),
+        ("Q4_0.gguf -o OUT --reference Q4_0.gguf", "the reference's own weights"),
+        ("Q4_0.gguf -o Q4_0.gguf", "is the input"),
+        ("Q4_0.gguf -o F32.gguf --reference F32.gguf", "is the input"),
+        ("Q4_0.gguf -o text.txt --text text.txt", "is the input"),
+        ("Q4_0.gguf Q5_0.gguf -o OUT", "must be a folder"),
+    ],
+)
+def test_bad_input_is_named_and_writes_nothing(folder, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(folder)
+    with pytest.raises(ValueError, match=cause):
+        calibrate(*(tmp_path / "m.gguf" if each == "OUT" else each for each in arguments.split()))
+    assert not list(tmp_path.iterdir())

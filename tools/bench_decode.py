@@ -1,6 +1,8 @@
 """Tokens a second of pykls with the guard on, beside stock, on answers that raise no alarm.
 
 python tools/bench_decode.py PROMPTS.jsonl
+
+With --model naming a calibrated file, its filter is on too.
 """
 
 import time
@@ -20,15 +22,16 @@ def measure(
     rows = []
     for seed, question in enumerate(questions):
         settings = {"temperature": 0.8, "seed": seed, "max_tokens": tokens}
-        seconds, texts = {}, set()
+        seconds, lengths = {}, set()
         for llm in (stock, ours) if seed % 2 else (ours, stock):
             llm.reset()
             start = time.perf_counter()
-            texts.add(text_of(llm, question, way, settings))
+            text_of(llm, question, way, settings)
             seconds[llm] = time.perf_counter() - start
+            lengths.add(llm.n_tokens)
         assert ours.last_report is not None
-        if not ours.last_report.alarms:
-            assert len(texts) == 1
+        # With a filter the answers differ, and only those of one length can be compared.
+        if not ours.last_report.alarms and len(lengths) == 1:
             rows.append((ours.last_report.decoded_tokens, seconds[stock], seconds[ours]))
 
     table = np.array(rows)

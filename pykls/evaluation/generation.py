@@ -1,6 +1,7 @@
 """Text that a model writes itself, for when the user has none."""
 
 import itertools
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -43,10 +44,17 @@ _OPENINGS = (
 )
 
 
-def generate_windows(runner: Runner, tokens: int, length: int, seed: int) -> list[Window]:
-    """Windows of up to `length` tokens, with at least `tokens` targets among them."""
+def generate_windows(
+    runner: Runner, tokens: int, length: int, seed: int, prompts: Sequence[list[int]] = ()
+) -> list[Window]:
+    """Windows of up to `length` tokens, with at least `tokens` targets among them.
+
+    Each continues one of the prompts, or of our own if there are none.
+    """
     random = np.random.default_rng(seed)
-    prompts = itertools.cycle(_prompts(runner, random, length // 2))
+    prompts = prompts or _prompts(runner)
+    shuffled = (prompts[index][-length // 2 :] for index in random.permutation(len(prompts)))
+    next_prompts = itertools.cycle(shuffled)
     windows: list[Window] = []
     written = 0
     with (
@@ -55,7 +63,7 @@ def generate_windows(runner: Runner, tokens: int, length: int, seed: int) -> lis
     ):
         while written < tokens:
             count = min(_SEQUENCES, max(4, (tokens - written) // length + 1))
-            starts = list(itertools.islice(prompts, count))
+            starts = list(itertools.islice(next_prompts, count))
             chain = Chain(runner.n_vocab, _PICKING, int(random.integers(2**31)))
             texts = _continue_all(runner, context, chain, starts, length, progress)
             for start, text in zip(starts, texts, strict=True):
@@ -64,13 +72,13 @@ def generate_windows(runner: Runner, tokens: int, length: int, seed: int) -> lis
     return windows
 
 
-def _prompts(runner: Runner, random: np.random.Generator, longest: int) -> list[list[int]]:
+def _prompts(runner: Runner) -> list[list[int]]:
     llm, topics = runner.llm, [topic.strip() for topic in _TOPICS.split(",")]
     prompts = [llm.tokenize(form.format(topic).encode()) for form in _OPENINGS for topic in topics]
     if "tokenizer.chat_template" in llm.metadata:
         questions = [form.format(topic) for form in _QUESTIONS for topic in topics]
         prompts += [chat_prompt(llm, [{"role": "user", "content": each}]) for each in questions]
-    return [prompts[index][-longest:] for index in random.permutation(len(prompts))]
+    return prompts
 
 
 def _continue_all(

@@ -90,6 +90,8 @@ void pykls_monitor_free(pykls_monitor *monitor);
 pykls_status pykls_monitor_step(pykls_monitor *monitor, int32_t token, double entropy);
 // Returns to the exact state after the first `length` tokens of the answer.
 pykls_status pykls_monitor_rewind(pykls_monitor *monitor, int32_t length);
+// Replaces mu_0 and tau for the tokens to come.
+pykls_status pykls_monitor_set_limits(pykls_monitor *monitor, double baseline, double threshold);
 int32_t pykls_monitor_length(const pykls_monitor *monitor);
 pykls_reading pykls_monitor_reading(const pykls_monitor *monitor);
 

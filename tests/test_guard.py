@@ -196,6 +196,31 @@ def test_each_retry_draws_differently(scripted):
     assert len(set(tries)) == len(tries) > 1
 
 
+def relapsing_after(length):
+    """Loops at once when greedy. A sampled try writes `length` sound bytes, and then loops."""
+    sound = b"G" + prose(length)
+    return lambda answer: (
+        says(sound + LOOP * 99)(answer)
+        if answer[:1] == b"G"
+        else {97: 0} | ({} if answer else {sound[0]: -0.01})
+    )
+
+
+def test_a_try_that_soon_relapses_is_dropped_whole_and_a_late_relapse_is_not(scripted):
+    for length, is_dropped in [(200, True), (600, False)]:
+        llm = scripted(relapsing_after(length))
+        whole(llm, **GREEDY)
+        relapse = next(alarm for alarm in llm.last_report.alarms if alarm.position > length)
+        assert (relapse.rewound_to == 0) == is_dropped
+
+
+def test_the_cap_is_no_alarm_unless_it_cuts_off_a_retry_that_is_repeating(scripted):
+    llm = scripted(relapsing_after(300))
+    for cap, last_alarm_at_cap in [(100, False), (300, False), (370, True)]:
+        whole(llm, temperature=0, max_tokens=cap)
+        assert any(alarm.position == cap for alarm in llm.last_report.alarms) == last_alarm_at_cap
+
+
 def test_one_seed_gives_one_text_in_two_processes(tiny_path):
     program = f"""
 import pykls

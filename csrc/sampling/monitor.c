@@ -270,6 +270,15 @@ pykls_status pykls_monitor_rewind(pykls_monitor *monitor, int32_t length) {
     return PYKLS_OK;
 }
 
+pykls_status pykls_monitor_set_limits(pykls_monitor *monitor, double baseline, double threshold) {
+    if (!(baseline >= 0 && baseline < 1 && threshold > 0)) {
+        return PYKLS_BAD_ARGUMENT;
+    }
+    monitor->settings.baseline = baseline;
+    monitor->settings.threshold = threshold;
+    return PYKLS_OK;
+}
+
 int32_t pykls_monitor_length(const pykls_monitor *monitor) {
     return monitor->count - monitor->answer_start;
 }

@@ -13,6 +13,7 @@ import numpy as np
 from pykls._native import Handle, ffi, lib
 from pykls._upstream import HOST
 from pykls.decoding.checks import Logits, Tokens
+from pykls.decoding.monitor import MonitorSettings
 from pykls.decoding.sampling import Picking, Sampler, new_chain
 
 Processor = Callable[[Tokens, Logits], Logits]
@@ -25,6 +26,7 @@ class Reading:
     """What the monitor makes of the answer so far."""
 
     alarm: bool = False
+    has_evidence: bool = False
     onset: int = 0  # how many tokens precede the repetitive stretch; all of them, if there is none
 
 
@@ -121,7 +123,12 @@ class Chain:
         if monitor == ffi.NULL:
             return Reading(onset=len(self._accepted))
         reading = lib.pykls_monitor_reading(monitor)
-        return Reading(reading.alarm, reading.onset)
+        return Reading(reading.alarm, reading.statistic > 0, reading.onset)
+
+    def set_limits(self, settings: MonitorSettings) -> None:
+        """Give the monitor this baseline and threshold from here on."""
+        if self._own and (monitor := lib.pykls_sampler_monitor(self._own.handle)):
+            lib.pykls_monitor_set_limits(monitor, settings.baseline, settings.threshold)
 
     def settle(self, length: int) -> None:
         """Promise never to rewind to fewer than `length` tokens."""

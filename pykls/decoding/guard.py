@@ -14,7 +14,12 @@ _LOOK_BACK = 24
 _DETOUR_TOKENS = 512
 _DETOUR_TEMPERATURE = 0.8
 _DETOUR_TOP_K = 40
-_DETOUR_MIN_P = (0.03, 0.02, 0.01)
+_DETOUR_MIN_P = (0.02, 0.01)
+# The monitor is lenient, so as to leave sound answers alone. An answer that has run away
+# once is held to stricter limits, except on the last tries: only a plain loop makes us give up.
+_WARY_BASELINE = 0.18
+_WARY_SHARE_OF_THRESHOLD = 0.4
+_LENIENT_LAST_TRIES = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +33,7 @@ class Guard:
     """
 
     sensitivity: float = 1.0
-    max_retries: int = 6
+    max_retries: int = 8
     marker: str | None = None
 
     def __post_init__(self) -> None:
@@ -56,6 +61,7 @@ class Retry:
     tokens: int
     picking: Picking
     seed: int
+    monitor: MonitorSettings  # from here on
 
 
 class Policy:
@@ -66,6 +72,12 @@ class Policy:
         self._picking = picking
         self._seed_material = seed_material
         self._tries = 0
+        self._usual = monitor_settings(guard)
+        self._last_keep: int | None = None
+
+    @property
+    def is_wary(self) -> bool:
+        return 0 < self._tries <= self._max_retries - _LENIENT_LAST_TRIES
 
     def retry(self, onset: int) -> Retry | None:
         """The next try, or None when the budget is spent."""
@@ -75,7 +87,21 @@ class Policy:
         self._tries += 1
         temperature = max(self._picking.temp, _DETOUR_TEMPERATURE)
         picking = Picking(temp=temperature, top_k=_DETOUR_TOP_K, top_p=1.0, min_p=min_p)
-        return Retry(max(0, onset - _LOOK_BACK), _DETOUR_TOKENS, picking, self._seed())
+        return Retry(self._keep(onset), _DETOUR_TOKENS, picking, self._seed(), self._monitor())
+
+    def _keep(self, onset: int) -> int:
+        keep = max(0, onset - _LOOK_BACK)
+        # A try that relapses before its detour is over has failed as a whole.
+        if self._last_keep is not None and keep < self._last_keep + _DETOUR_TOKENS:
+            keep = min(keep, self._last_keep)
+        self._last_keep = keep
+        return keep
+
+    def _monitor(self) -> MonitorSettings:
+        if not self.is_wary:
+            return self._usual
+        threshold = self._usual.threshold * _WARY_SHARE_OF_THRESHOLD
+        return replace(self._usual, baseline=_WARY_BASELINE, threshold=threshold)
 
     def _seed(self) -> int:
         digest = hashlib.sha256(bytes([self._tries]) + self._seed_material).digest()

@@ -87,7 +87,10 @@ class Decoder:
 
         reading = self._chain.reading()
         self._onset = reading.onset
-        if not reading.alarm or self.answer.ending in ("eos", "stop"):
+        # A retry that is repeating itself when the cap cuts it off would have raised an alarm soon.
+        is_wary = self._policy is not None and self._policy.is_wary
+        relapsed = is_wary and reading.has_evidence and self.answer.ending == "length"
+        if not (reading.alarm or relapsed) or self.answer.ending in ("eos", "stop"):
             return None
         self._alarms.append(self._remedy())
         return self._alarms[-1]
@@ -102,6 +105,7 @@ class Decoder:
             self.ended_by = "gave_up"
             return Alarm(position, len(self.answer), "give_up")
         self._chain.begin_detour(retry.picking, retry.seed)
+        self._chain.set_limits(retry.monitor)
         self._detour_end = len(self.answer) + retry.tokens
         return Alarm(position, len(self.answer), "resample")
 

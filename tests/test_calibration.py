@@ -6,13 +6,14 @@ import pytest
 from checkpoints import write_checkpoint
 from click.testing import CliRunner
 from scripts import prose
+from tiny_models import write_model
 
 from pykls import resolve
 from pykls.calibration import paired
 from pykls.calibration.corpus import build_corpus
 from pykls.calibration.gate import judge
 from pykls.cli import cli
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Machine, Runner, count_targets
 from pykls.evaluation.scores import Scores
 from pykls.files.convert import convert
 from pykls.files.documents import Document
@@ -78,7 +79,9 @@ def test_a_calibration_repeats_itself_and_replaces_the_old_table(folder, tmp_pat
 
 def test_a_models_own_text_never_switches_a_table_on(folder, tmp_path):
     output = tmp_path / "m.gguf"
-    result = run("calibrate", folder / "Q4_0.gguf", "-o", output, "--tokens", 5000, "--bands", 16)
+    result = run(
+        "calibrate", folder / "Q4_0.gguf", "-o", output, "--tokens", 5000, "--bands", 16, "-t", 1
+    )
     assert "the moments filter" in result.stdout
     assert "kept but OFF; with no reference, a model's own text" in result.stdout
     assert len(read_table(open_model(output)).gain.gain) == 16
@@ -109,12 +112,35 @@ def test_the_gate(kl, surprise, generated, helped):
     assert judge(plain, filtered, generated)[0] == helped
 
 
-def test_no_document_is_in_two_parts(folder):
+def split(folder, texts, tokens):
     runner = Runner(open_model(folder / "Q4_0.gguf"), Machine(threads=1))
-    corpus = build_corpus(runner, [Document(prose(900, n).decode()) for n in range(12)], 8000)
-    parts = [{each.document for each in part} for part in (corpus.fit, corpus.tune, corpus.judge)]
-    assert min(map(len, parts)) > 0
-    assert sum(map(len, parts)) == len(set.union(*parts)) == 12
+    corpus = build_corpus(runner, [Document(text.decode()) for text in texts], tokens)
+    return corpus.fit, corpus.tune, corpus.judge
+
+
+def test_no_document_is_in_two_parts_and_long_ones_keep_to_the_caps(folder):
+    parts = split(folder, [prose(9000, number) for number in range(20)], 150_000)
+    documents = [{window.document for window in part} for part in parts]
+    assert sum(map(len, documents)) == len(set.union(*documents)) == 20
+    fit, tune, judged = map(count_targets, parts)
+    assert (fit > 50_000, 2000 < tune < 4000, 6000 < judged < 9500) == (True, True, True)
+
+
+def test_a_header_that_documents_share_is_used_once(folder):
+    parts = split(folder, [prose(300) + prose(600, number) for number in range(1, 60)], 6000)
+    windows = [window.tokens.tobytes() for part in parts for window in part]
+    assert len(set(windows)) == len(windows)
+
+
+def test_one_long_document_among_scraps_is_refused(folder):
+    with pytest.raises(ValueError, match="outside a few long documents"):
+        split(folder, [prose(20_000), *(prose(10, number) for number in range(1, 20))], 20_000)
+
+
+def test_naming_every_shard_names_one_model(tmp_path):
+    write_model(tmp_path / "m.gguf", split_max_tensors=12)
+    assert len(calibrate(*tmp_path.glob("*.gguf"), "-o", tmp_path / "out.gguf")) == 1
+    assert read_table(open_model(tmp_path / "out-00002-of-00002.gguf"))
 
 
 @pytest.mark.parametrize(("size", "width"), [(50e6, 640), (250e6, 640), (40e9, 8192)])
@@ -131,6 +157,8 @@ def test_a_table_suits_the_hubs_viewer_and_its_file_at_a_large_vocabulary(size, 
         ("Q4_0.gguf -o OUT --text chat_template.jinja", "needs at least 4,096 tokens"),
         ("Q4_0.gguf -o OUT --method paired", "needs --reference"),
         ("Q4_0.gguf -o OUT --reference Q4_0.gguf", "the reference's own weights"),
+        ("Q8_0.gguf -o OUT --reference Q4_0.gguf", "less precise"),
+        ("Q4_0.gguf -o absent/", "the folder absent does not exist"),
         ("Q4_0.gguf -o Q4_0.gguf", "is the input"),
         ("Q4_0.gguf -o F32.gguf --reference F32.gguf", "is the input"),
         ("Q4_0.gguf -o text.txt --text text.txt", "is the input"),

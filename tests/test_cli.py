@@ -129,7 +129,7 @@ def test_a_conversion_that_is_stopped_while_quantizing_leaves_nothing(tmp_path, 
     arguments = ["convert", manifest.repository("smollm2"), "-o", tmp_path / "m.gguf"]
     command = [sys.executable, "-m", "pykls", *arguments, "--type", "Q4_K_M"]
     process = subprocess.Popen(command, stderr=subprocess.PIPE)
-    while process.poll() is None and not any(tmp_path.glob(".pykls-*/pending")):
+    while process.poll() is None and not any(tmp_path.glob(".pykls-*/pending*")):
         time.sleep(0.02)
     process.send_signal(number)
     assert b"Traceback" not in process.communicate()[1]

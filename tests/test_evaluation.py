@@ -13,7 +13,9 @@ from pykls import Filter
 from pykls.cli import cli
 from pykls.evaluation.intervals import Bootstrap
 from pykls.evaluation.markdown import _escaped
+from pykls.evaluation.windows import document_windows
 from pykls.files.convert import convert
+from pykls.files.documents import Document
 
 TEXT = prose(3000)
 
@@ -79,11 +81,11 @@ def test_the_table_and_the_plot(folder, tmp_path):
 def test_only_the_replies_of_chats_are_scored(tiny_path, tmp_path):
     chats = [
         [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": reply}]
-        for reply in ("Yes.", "Never!")
+        for reply in ("Yes.", "Never!", "No.", "So.")
     ]
     (tmp_path / "c.jsonl").write_text("\n".join(json.dumps({"messages": each}) for each in chats))
     printed = json.loads(run("eval", tiny_path, "--text", tmp_path / "c.jsonl", "--json"))
-    assert (printed["tokens"], printed["models"][0]["unfiltered"]["kl"]) == (10, None)
+    assert (printed["tokens"], printed["models"][0]["unfiltered"]["kl"]) == (16, None)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_only_the_replies_of_chats_are_scored(tiny_path, tmp_path):
     [
         (["-c", 512], "the model's context is 256"),
         (["-c", 64, "--text", "absent.txt"], "does not exist"),
-        (["-c", 256, "--text", "SHORT"], "at least 512 tokens"),
+        (["-c", 256, "--text", "SHORT"], "at least 1,024 tokens"),
         (["--plot", "p.bmp"], r"must end in \.png"),
         (["-c", 64, "--reference", "OTHER"], "not the same model"),
     ],
@@ -103,14 +105,21 @@ def test_bad_input_is_named(folder, tiny_path, tmp_path, options, cause):
         run("eval", folder / "Q4_0.gguf", *(files.get(each, each) for each in options))
 
 
-def test_intervals_cover_the_truth_although_a_documents_tokens_are_alike():
-    random, documents, covered = np.random.default_rng(0), np.repeat(np.arange(30), 20), 0
-    for _ in range(40):
-        values = random.normal(0, 1, 30)[documents] + random.normal(0, 0.1, 600)
+def test_a_long_chat_keeps_its_start_token_and_fills_its_window(tiny):
+    chat = Document("Yes.", (("user", "Well? " * 100),))
+    (window,) = document_windows(tiny, chat, 0, length=256, limit=1)
+    assert (window.tokens[0], len(window.tokens)) == (tiny.token_bos(), 256)
+    assert bytes(window.targets.tolist()) == b"Yes."
+
+
+@pytest.mark.parametrize("count", [4, 30])
+def test_intervals_cover_the_truth_although_a_documents_tokens_are_alike(count):
+    random, documents, covered = np.random.default_rng(0), np.repeat(np.arange(count), 20), 0
+    for _ in range(100):
+        values = random.normal(0, 1, count)[documents] + random.normal(0, 0.5, len(documents))
         estimate = Bootstrap(documents).mean(values)
         covered += estimate.low < 0 < estimate.high
-        assert estimate.high - estimate.low < 1.2
-    assert covered >= 34
+    assert 88 <= covered < 100
 
 
 def test_a_files_name_stays_text_in_markdown():

@@ -99,7 +99,8 @@ def study(path: Path, texts: Texts, options: argparse.Namespace) -> None:
     for name, (plain, filtered, *tempered) in run(path, filters, texts, options.threads).items():
         perplexity = figures(plain).perplexity.value
         print(
-            f"  {name}, {len(plain.surprise):,} tokens: KL {mean_kl(plain):.4f}, perplexity {perplexity:.2f}"
+            f"  {name}, {len(plain.surprise):,} tokens: "
+            f"KL {mean_kl(plain):.4f}, perplexity {perplexity:.2f}"
         )
         variants = {"table": filtered, "best temperature": min(tempered, key=mean_kl)}
         if rivals:

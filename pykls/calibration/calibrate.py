@@ -80,12 +80,20 @@ def _check(models: Sequence[ModelFile], reference: ModelFile | None, plan: Plan)
             raise ValueError(
                 f"{model.path} has the reference's own weights; calibrate a quantized file"
             )
+        if reference and _weight_bytes(reference) < _weight_bytes(model):
+            raise ValueError(
+                f"the reference {reference.path} is less precise than {model.path}; swap them"
+            )
         if "paired" in plan.methods:
             if reference is None:
                 raise ValueError(
                     "--method paired needs --reference: an F16 or Q8_0 file of the model"
                 )
             OutputRows(model)  # raises now if it would later
+
+
+def _weight_bytes(model: ModelFile) -> int:
+    return model.size_bytes - model.shards[0].data_start
 
 
 def _fit_moments(

@@ -12,14 +12,24 @@ from pykls.evaluation.windows import document_windows
 from pykls.files.documents import Document
 
 FEWEST_TOKENS = 4096
-FEWEST_DOCUMENTS = 8
+FEWEST_DOCUMENTS = 16
 
 _WINDOW_TOKENS = 256
-_SEED = 0
-# Shares of the text. Both parts keep whole rows of logits, so they are also capped.
-_JUDGE_SHARE, _MOST_JUDGE_TOKENS, _FEWEST_JUDGE_DOCUMENTS = 0.2, 8192, 4
-_TUNE_SHARE, _MOST_TUNE_TOKENS = 0.1, 3072
 _WINDOWS_PER_DOCUMENT = 64
+_SEED = 0
+# Windows whose scored text starts alike, as under a licence header, count as copies.
+_OPENING_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class _Part:
+    share: float
+    most_tokens: int  # these parts keep whole rows of logits
+    fewest_documents: int
+
+
+_JUDGE = _Part(share=0.2, most_tokens=8192, fewest_documents=6)
+_TUNE = _Part(share=0.1, most_tokens=3072, fewest_documents=2)
 
 
 @dataclass(frozen=True)
@@ -43,24 +53,31 @@ def build_corpus(runner: Runner, documents: Sequence[Document] | None, tokens: i
     total = count_targets(windows)
     if total < FEWEST_TOKENS or len(by_document) < FEWEST_DOCUMENTS:
         raise ValueError(
-            f"too little text: calibration needs at least {FEWEST_TOKENS:,} tokens (some 20 kB) in "
-            f"{FEWEST_DOCUMENTS} different documents or sections, and this gives {total:,} tokens "
-            f"in {len(by_document)}"
+            f"too little text: calibration needs at least {FEWEST_TOKENS:,} tokens in "
+            f"{FEWEST_DOCUMENTS} different documents (some 40 kB of plain text), and this gives "
+            f"{total:,} tokens in {len(by_document)}"
         )
 
     remaining = list(by_document.values())
-    judge_tokens = min(_JUDGE_SHARE * total, _MOST_JUDGE_TOKENS)
-    judge = _take(remaining, judge_tokens, _FEWEST_JUDGE_DOCUMENTS, leave=2)
-    tune = _take(remaining, min(_TUNE_SHARE * total, _MOST_TUNE_TOKENS), 1, leave=1)
-    return Corpus([window for each in remaining for window in each], tune, judge, documents is None)
+    judge, tune = (_take(remaining, part, total) for part in (_JUDGE, _TUNE))
+    fit = [window for each in remaining for window in each]
+    if min(count_targets(fit) // 4, count_targets(judge)) < FEWEST_TOKENS // 8:
+        raise ValueError(
+            "too little text outside a few long documents: calibration needs "
+            f"{FEWEST_DOCUMENTS} documents of some hundred tokens each"
+        )
+    return Corpus(fit, tune, judge, documents is None)
 
 
-def _take(documents: list[list[Window]], tokens: float, fewest: int, leave: int) -> list[Window]:
-    """Remove documents from the end of the list, until they hold enough."""
+def _take(documents: list[list[Window]], part: _Part, total: int) -> list[Window]:
+    """Remove documents from the end of the list. What the part cannot use of them goes unused."""
+    wanted = min(part.share * total, part.most_tokens)
+    windows_each = max(1, int(wanted / part.fewest_documents / _WINDOW_TOKENS))
+    most_documents = max(part.fewest_documents, int(2 * part.share * len(documents)))
     taken: list[list[Window]] = []
-    while len(documents) > leave and (len(taken) < fewest or tokens > 0):
-        taken.append(documents.pop())
-        tokens -= count_targets(taken[-1])
+    while len(taken) < part.fewest_documents or (wanted > 0 and len(taken) < most_documents):
+        taken.append(documents.pop()[:windows_each])
+        wanted -= count_targets(taken[-1])
     return [window for each in taken for window in each]
 
 
@@ -73,13 +90,13 @@ def _sample(
         document_windows(runner.llm, documents[number], number, length, _WINDOWS_PER_DOCUMENT)
         for number in order[: 2 * tokens]
     ]
-    windows: list[Window] = []
+    windows: dict[bytes, Window] = {}
     while sources and tokens > 0:
         unfinished = []
         for source in sources:
             if tokens > 0 and (window := next(source, None)):
-                windows.append(window)
-                tokens -= len(window.targets)
                 unfinished.append(source)
+                if windows.setdefault(window.targets[:_OPENING_TOKENS].tobytes(), window) is window:
+                    tokens -= len(window.targets)
         sources = unfinished
-    return windows
+    return list(windows.values())

@@ -1,6 +1,7 @@
 """`pykls calibrate`"""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +16,7 @@ from pykls.calibration.corpus import FEWEST_TOKENS
 from pykls.calibration.moments import MomentSettings
 from pykls.cli import options
 from pykls.cli.inspect import describe_table, table_line
-from pykls.cli.models import find_reference, open_named
+from pykls.cli.models import find_reference, open_distinct
 from pykls.cli.printing import printable
 from pykls.evaluation.runner import Machine
 from pykls.files.atomic import check_free_space
@@ -34,7 +35,6 @@ _MOMENTS = MomentSettings()
     "-o",
     "--output",
     required=True,
-    type=Path,
     metavar="OUT",
     help="The GGUF to write, or a folder for several.",
 )
@@ -92,7 +92,7 @@ _MOMENTS = MomentSettings()
 @options.as_json
 def calibrate(
     names: tuple[str, ...],
-    output: Path,
+    output: str,
     reference: str | None,
     texts: tuple[Path, ...],
     method: str | None,
@@ -110,7 +110,7 @@ def calibrate(
     """
     parts = [split_documents(path, read_text(path)) for path in texts]
     documents = list(dict.fromkeys(each for part in parts for each in part)) if texts else None
-    models = [open_named(name) for name in names]
+    models = open_distinct(names)
     outputs = _outputs(models, output)
     # The method of moments is for when no reference is to be had, so it fetches none unasked.
     closer = None if method == "moments" and not reference else find_reference(reference, models)
@@ -136,8 +136,11 @@ def calibrate(
             )
 
 
-def _outputs(models: Sequence[ModelFile], output: Path) -> list[Path]:
+def _outputs(models: Sequence[ModelFile], spelled: str) -> list[Path]:
+    output = Path(spelled)
     if not output.is_dir():
+        if spelled.endswith(("/", os.sep)):
+            raise ValueError(f"the folder {output} does not exist")
         if len(models) > 1:
             raise ValueError(f"with several models, -o must be a folder that exists, not {output}")
         return [output]

@@ -8,9 +8,10 @@ import click
 
 from pykls._upstream import quiet_log
 from pykls.cli import options
-from pykls.cli.models import find_reference, open_named
+from pykls.cli.models import find_reference, open_distinct
 from pykls.cli.printing import printable
 from pykls.decoding.loading import MAX_CONTEXT
+from pykls.evaluation.evaluate import FEWEST_WINDOWS
 from pykls.evaluation.evaluate import evaluate as measure
 from pykls.evaluation.markdown import to_markdown
 from pykls.evaluation.plot import check_can_plot, plot
@@ -22,6 +23,9 @@ _MOST_CHUNKS = 100_000
 @click.command("eval", context_settings={"show_default": True})
 @click.argument("names", metavar="MODEL...", nargs=-1, required=True)
 @options.reference
+@click.option(
+    "--no-reference", is_flag=True, help="Measure perplexity alone, and fetch no original."
+)
 @click.option(
     "--text",
     type=Path,
@@ -37,7 +41,10 @@ _MOST_CHUNKS = 100_000
     help="Tokens in a chunk.",
 )
 @click.option(
-    "--chunks", type=click.IntRange(2, _MOST_CHUNKS), default=32, help="The most chunks to read."
+    "--chunks",
+    type=click.IntRange(FEWEST_WINDOWS, _MOST_CHUNKS),
+    default=32,
+    help="The most chunks to read.",
 )
 @click.option("--plot", "picture", type=Path, metavar="FILE", help="Also draw a PNG, SVG or PDF.")
 @options.threads
@@ -46,6 +53,7 @@ _MOST_CHUNKS = 100_000
 def evaluate(
     names: tuple[str, ...],
     reference: str | None,
+    no_reference: bool,
     text: Path | None,
     context: int,
     chunks: int,
@@ -60,8 +68,9 @@ def evaluate(
     """
     if picture:
         check_can_plot(picture)
-    models = [open_named(name) for name in names]
-    closer, machine = find_reference(reference, models), Machine(threads, gpu_layers)
+    models = open_distinct(names)
+    closer = None if no_reference else find_reference(reference, models)
+    machine = Machine(threads, gpu_layers)
     with quiet_log():
         evaluation = measure(models, closer, text, context=context, chunks=chunks, machine=machine)
     print(json.dumps(asdict(evaluation)) if as_json else printable(to_markdown(evaluation)))

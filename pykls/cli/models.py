@@ -11,6 +11,11 @@ def open_named(name: str) -> ModelFile:
     return open_model(resolve(name))
 
 
+def open_distinct(names: Sequence[str]) -> list[ModelFile]:
+    """A pattern such as *.gguf names a split model once for each shard."""
+    return list({model.path.resolve(): model for model in map(open_named, names)}.values())
+
+
 def find_reference(given: str | None, models: Sequence[ModelFile]) -> ModelFile | None:
     if given is not None:
         return open_named(given)

@@ -20,7 +20,7 @@ from pykls.files.documents import is_json_lines, read_text, split_documents
 from pykls.files.shards import ModelFile
 from pykls.files.tables import read_table
 
-_FEWEST_WINDOWS = 2
+FEWEST_WINDOWS = 4
 _GENERATION_SEED = 1  # not calibration's, whose text a table has seen
 
 
@@ -82,14 +82,14 @@ def evaluate(
 def text_windows(runner: Runner, path: Path, text: str, context: int, limit: int) -> list[Window]:
     if not is_json_lines(path, text):
         windows = stream_windows(runner.llm, text, context, limit)
-        need = f"{_FEWEST_WINDOWS * context:,} tokens, or a smaller -c"
+        need = f"{FEWEST_WINDOWS * context:,} tokens, or a smaller -c"
     else:
         windows = []
         for number, document in enumerate(split_documents(path, text)):
             if len(windows) < limit:
                 windows += document_windows(runner.llm, document, number, context, limit=1)
-        need = f"{_FEWEST_WINDOWS} documents"
-    if len(windows) < min(_FEWEST_WINDOWS, limit):
+        need = f"{FEWEST_WINDOWS} documents"
+    if len(windows) < FEWEST_WINDOWS:
         raise ValueError(f"{path} has too little text: an interval needs at least {need}")
     return windows
 

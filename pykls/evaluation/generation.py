@@ -12,9 +12,11 @@ from pykls.decoding.chain import Chain
 from pykls.decoding.sampling import Picking
 from pykls.evaluation.progress import token_progress
 from pykls.evaluation.runner import BATCH_TOKENS, Context, Runner, Window
+from pykls.evaluation.windows import shortened
 from pykls.llama import chat_prompt
 
-_SEQUENCES = 32
+_MOST_SEQUENCES = 32
+_MOST_CACHED_TOKENS = 8192
 # Nearly the model's own distribution, so that the text is as varied as real text.
 _PICKING = Picking(temp=1.0, top_k=128, top_p=1.0, min_p=0.0)
 
@@ -53,16 +55,20 @@ def generate_windows(
     """
     random = np.random.default_rng(seed)
     prompts = prompts or _prompts(runner)
-    shuffled = (prompts[index][-length // 2 :] for index in random.permutation(len(prompts)))
+    shuffled = (
+        shortened(runner.llm, prompts[index], length // 2)
+        for index in random.permutation(len(prompts))
+    )
     next_prompts = itertools.cycle(shuffled)
     windows: list[Window] = []
     written = 0
+    sequences = max(1, min(_MOST_SEQUENCES, _MOST_CACHED_TOKENS // length))
     with (
-        closing(Context(runner, length, _SEQUENCES)) as context,
+        closing(Context(runner, length, sequences)) as context,
         token_progress("Writing text", tokens) as progress,
     ):
         while written < tokens:
-            count = min(_SEQUENCES, max(4, (tokens - written) // length + 1))
+            count = min(sequences, max(4, (tokens - written) // length + 1))
             starts = list(itertools.islice(next_prompts, count))
             chain = Chain(runner.n_vocab, _PICKING, int(random.integers(2**31)))
             texts = _continue_all(runner, context, chain, starts, length, progress)

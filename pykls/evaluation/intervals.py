@@ -1,5 +1,6 @@
 """Bootstrap intervals. Documents are resampled whole, since their tokens are not independent."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,6 +24,17 @@ class Estimate:
     def through(self, rising: Callable[[float], float]) -> "Estimate":
         return Estimate(*(float(rising(each)) for each in (self.value, self.low, self.high)))
 
+    def within(self, values: Values) -> "Estimate":
+        """Widening must not carry a bound past all that was seen, such as below a KL of zero."""
+        return self.through(lambda bound: min(max(bound, values.min()), values.max()))
+
+
+def _widening(documents: int) -> float:
+    """With few documents a bootstrap is too sure, by about Student's t over the normal quantile."""
+    freedom, z2 = max(1, documents - 1), 1.96**2
+    student = 1 + (z2 + 1) / (4 * freedom) + (5 * z2**2 + 16 * z2 + 3) / (96 * freedom**2)
+    return student * math.sqrt(documents / freedom)
+
 
 class Bootstrap:
     """Uses the same resamples for everything, so that differences are paired."""
@@ -36,8 +48,9 @@ class Bootstrap:
         random = np.random.default_rng(0)
         draws = (random.integers(self._count, size=self._count) for _ in range(_RESAMPLES))
         found = [statistic(np.bincount(draw, minlength=self._count)) for draw in draws]
-        low, high = np.percentile(found, _BOUNDS)
-        return Estimate(statistic(np.ones(self._count, dtype=np.int64)), float(low), float(high))
+        value = statistic(np.ones(self._count, dtype=np.int64))
+        low, high = value + _widening(self._count) * (np.percentile(found, _BOUNDS) - value)
+        return Estimate(value, float(low), float(high))
 
     def ratio(self, numerators: Values, denominators: Values) -> Estimate:
         above, below = (np.bincount(self._document, each) for each in (numerators, denominators))
@@ -46,7 +59,7 @@ class Bootstrap:
         )
 
     def mean(self, values: Values) -> Estimate:
-        return self.ratio(values, np.ones_like(values))
+        return self.ratio(values, np.ones_like(values)).within(values)
 
     def upper_quantile(self, values: Values, share: float) -> Estimate:
         sizes = np.bincount(self._document)
@@ -58,4 +71,4 @@ class Bootstrap:
             index = np.searchsorted(above, (1 - share) * (drawn @ sizes), side="right")
             return float(values[largest[min(int(index), len(largest) - 1)]])
 
-        return self._resampled(quantile)
+        return self._resampled(quantile).within(values)

@@ -1,8 +1,9 @@
 """Rows of numbers on disk, so that a reference runs once and is then unloaded."""
 
+import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO
 
 import numpy as np
@@ -41,6 +42,10 @@ def new_recording(rows: int, columns: int) -> Iterator[Recording]:
     # The system's temporary folder may lie in memory. The file has no name, so a kill frees it.
     folder = cache_folder()
     folder.mkdir(parents=True, exist_ok=True)
-    check_free_space(folder / "the reference's logits", rows * columns * _STORED.itemsize)
+    size = rows * columns * _STORED.itemsize
+    check_free_space(folder / "the reference's logits", size)
     with tempfile.TemporaryFile(dir=folder) as file:
+        if hasattr(os, "posix_fallocate"):  # so that the next check sees this space as taken
+            with suppress(OSError):
+                os.posix_fallocate(file.fileno(), 0, size)
         yield Recording(file, columns)

@@ -32,7 +32,7 @@ def document_windows(
     tokens = _leading_tokens(llm, document.text, length * limit)
     if document.prompt:
         messages = [{"role": role, "content": content} for role, content in document.prompt]
-        prompt = chat_prompt(llm, messages)[-length // 2 :]
+        prompt = shortened(llm, chat_prompt(llm, messages), max(length // 2, length - len(tokens)))
         parts = [(prompt + tokens, len(prompt))]
     else:
         start = _start_tokens(llm)
@@ -42,6 +42,12 @@ def document_windows(
     for part, first in parts:
         if 0 < first < len(part):
             yield Window(np.array(part[:length], dtype=np.intc), first, number)
+
+
+def shortened(llm: Llama, prompt: list[int], length: int) -> list[int]:
+    """The end of a long prompt, behind the start token that many models cannot do without."""
+    start = prompt[:1] if prompt[:1] == [llm.token_bos()] else []
+    return prompt if len(prompt) <= length else start + prompt[len(start) - length :]
 
 
 def _start_tokens(llm: Llama) -> list[int]:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,10 +33,21 @@ def atomic_output(path: Path) -> Iterator[Path]:
 
     It lies in a folder of its own that is always removed, so scratch files can go beside it.
     """
-    check_output(path)
-    with tempfile.TemporaryDirectory(prefix=".pykls-", dir=path.parent) as folder:
-        pending = Path(folder, "pending")
+    with atomic_outputs([path]) as (pending,):
         yield pending
-        with pending.open("rb+") as file:
-            os.fsync(file.fileno())
-        pending.replace(path)
+
+
+@contextmanager
+def atomic_outputs(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """The same for a set of files in one folder. None moves until all are safely on disk."""
+    for path in paths:
+        check_output(path)
+    with tempfile.TemporaryDirectory(prefix=".pykls-", dir=paths[0].parent) as folder:
+        pending = [Path(folder, f"pending-{number}") for number in range(len(paths))]
+        yield pending
+        for written in pending:
+            with written.open("rb+") as file:
+                os.fsync(file.fileno())
+        # The first shard, by which a set is opened, comes last.
+        for written, path in reversed(list(zip(pending, paths, strict=True))):
+            written.replace(path)

@@ -36,7 +36,7 @@ def read_text(path: Path) -> str:
         raise ValueError(
             f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB; use a part of it"
         )
-    return unicodedata.normalize("NFC", decode_text(data, str(path)))
+    return decode_text(data, str(path))
 
 
 def is_json_lines(path: Path, text: str) -> bool:
@@ -57,7 +57,7 @@ def split_documents(path: Path, text: str) -> list[Document]:
 def _sections(text: str) -> Iterator[Document]:
     # Blank lines and spaces at line ends depend on who saved the file.
     lines = (line.replace("\N{NO-BREAK SPACE}", " ").rstrip() for line in text.split("\n"))
-    text = "\n".join(filter(None, lines))
+    text = unicodedata.normalize("NFC", "\n".join(filter(None, lines)))
     start = 0
     while start < len(text):
         least, most = start + SECTION_CHARS, start + 4 * SECTION_CHARS

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,7 +9,7 @@ import numpy as np
 from gguf import GGUFValueType
 from numpy.typing import NDArray
 
-from pykls.files.atomic import atomic_output, check_free_space, check_output
+from pykls.files.atomic import atomic_outputs, check_free_space, check_output
 from pykls.files.header import SCALAR_FORMATS, Header
 from pykls.files.shards import ModelFile, model_stem, shard_names
 
@@ -47,9 +46,8 @@ def rewrite(model: ModelFile, output: Path, prefix: str, entries: Mapping[str, N
     Returns the first shard. No shard takes its place until all are written.
     """
     paths = output_paths(model, output)
-    with ExitStack() as stack:
-        for shard, path in zip(model.shards, paths, strict=True):
-            pending = stack.enter_context(atomic_output(path))
+    with atomic_outputs(paths) as pending_paths:
+        for shard, path, pending in zip(model.shards, paths, pending_paths, strict=True):
             with shard.path.open("rb") as source, pending.open("wb") as target:
                 _copy_shard(shard, source, target, prefix, entries if path == paths[0] else {})
     return paths[0]

@@ -9,21 +9,17 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import llama_cpp
-import numpy as np
-from jinja2 import TemplateError
-from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from pykls import _upstream
-from pykls.decoding import loading
-from pykls.decoding.cache import check_can_generate, check_open, logits_row
+from pykls.decoding.cache import check_can_generate, logits_row
 from pykls.decoding.call import Arguments, Call, build_chain, draw_seed, start_decoder
-from pykls.decoding.checks import check_integer, check_tokens
-from pykls.decoding.detokenizer import Detokenizer
+from pykls.decoding.checked import CheckedLlama
+from pykls.decoding.checks import check_tokens
 from pykls.decoding.events import Done, Event, Report, Text, combine
 from pykls.decoding.filter import Filter, fresh_state, stored_filter
 from pykls.decoding.guard import Guard, monitor_settings
@@ -44,17 +40,6 @@ def _overrides(stock: _Method) -> Callable[[Callable[..., Any]], _Method]:
     return cast(Any, functools.wraps(stock, assigned=("__doc__",)))  # type: ignore[no-any-return]
 
 
-def _while_open(stock: _Method) -> _Method:
-    """After `close`, the stock method would hand llama.cpp a freed pointer."""
-
-    @functools.wraps(stock)
-    def checked(llm: "Llama", *args: Any, **kwargs: Any) -> Any:
-        check_open(llm)
-        return stock(llm, *args, **kwargs)
-
-    return cast(_Method, checked)
-
-
 def _bind(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Arguments:
     """The stock method's arguments by name, with its own defaults."""
     bound = _signature(stock).bind(None, *args, **kwargs)
@@ -72,7 +57,7 @@ def _table_filter(model: ModelFile, lora_path: str | None) -> Filter | None:
     return kls
 
 
-class Llama(_upstream.ConstructorHooks):
+class Llama(CheckedLlama):
     """A `llama_cpp.Llama` that notices when an answer runs away, rewinds it and tries again.
 
     With no alarm and no filter, it gives the same tokens as `llama_cpp.Llama`.
@@ -85,8 +70,6 @@ class Llama(_upstream.ConstructorHooks):
         exact: Reserved for exact mode, which this release does not have.
         **kwargs: Every argument of `llama_cpp.Llama`.
     """
-
-    _loading_began = False
 
     def __init__(
         self,
@@ -105,35 +88,14 @@ class Llama(_upstream.ConstructorHooks):
             raise NotImplementedError("this release has no exact mode")
         arguments = _bind(_Stock.__init__, model_path, **kwargs)
         model = open_model(Path(model_path))
-        loading.check_settings(arguments, model)
-        if loading.reads_both_ways(arguments, model):
-            kwargs["n_ubatch"] = arguments["n_batch"]  # llama.cpp aborts rather than split a batch
+        super().__init__(model, model_path, arguments, kwargs)
         self._guard = guard
         self._kls = kls
-        self._avoid_amx = loading.must_avoid_amx()
-        self._positions = loading.position_limit(model)
         self._request: Request | None = None
         self._calls = 0
         self._last_report: Report | None = None
-        self._detokenizer = Detokenizer()
-
-        # The caller's own spelling of the path shows in responses.
-        path = os.fspath(model_path if model.path == Path(model_path) else model.path)
-        self._load(path, kwargs, verbose=arguments["verbose"])
-        _upstream.check_instance(self)
-        _upstream.lower_context_limit(self, self._positions)
         chosen = _table_filter(model, self.lora_path) if kls is True else kls
         self._filter = fresh_state(chosen, self.n_vocab()) if chosen else None
-
-    def _load(self, path: str, kwargs: dict[str, Any], verbose: bool) -> None:
-        self._loading_began = True
-        with nullcontext() if verbose else _upstream.quiet_log():
-            try:
-                super().__init__(path, **kwargs)
-            except ValueError as error:
-                raise ValueError(f"{error}{'' if verbose else _upstream.logged_cause()}") from None
-            except TemplateError as error:
-                raise ValueError(f"the chat template of {path} is not valid: {error}") from error
 
     @property
     def last_report(self) -> Report | None:
@@ -144,7 +106,8 @@ class Llama(_upstream.ConstructorHooks):
         """The guard's detector alone, for an answer to these tokens."""
         guard = self._guard if isinstance(self._guard, Guard) else Guard()
         prompt = check_tokens("prompt_tokens", prompt_tokens, self.n_vocab())
-        return Monitor(monitor_settings(guard), prompt)
+        template = self.metadata.get("tokenizer.chat_template", "")
+        return Monitor(monitor_settings(guard, template), prompt)
 
     def stream_events(
         self, messages: list[llama_cpp.ChatCompletionRequestMessage], *args: Any, **kwargs: Any
@@ -316,46 +279,6 @@ class Llama(_upstream.ConstructorHooks):
         index = -1 if arguments["idx"] is None else arguments["idx"] - self.n_tokens
         chain = build_chain(self, arguments, draw_seed(self))
         return chain.sample(logits_row(self, index), self.input_ids[: self.n_tokens])
-
-    def eval(self, tokens: Sequence[int]) -> None:
-        """Evaluate more tokens."""
-        check_can_generate(self)
-        end = self.n_tokens + len(tokens)
-        check_integer("the number of tokens in this model's context", end, 0, self._positions)
-        self._reserve_scores(end)
-        super().eval(tokens)
-
-    def load_state(self, state: llama_cpp.LlamaState) -> None:
-        """Restore what `save_state` saved."""
-        check_open(self)
-        self._reserve_scores(state.n_tokens)
-        super().load_state(state)
-
-    def _reserve_scores(self, rows: int) -> None:
-        # With a draft model the stock class keeps every row of logits, but has room for one batch.
-        if _upstream.keeps_all_logits(self) and rows > len(self.scores):
-            scores = np.empty((min(2 * rows, self.n_ctx()), self.n_vocab()), dtype=np.single)
-            scores[: self.n_tokens] = self.scores[: self.n_tokens]
-            self.scores = scores
-
-    def detokenize(
-        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
-    ) -> bytes:
-        """Turn tokens into UTF-8 text."""
-        if type(self.tokenizer_) is not LlamaTokenizer:
-            return super().detokenize(tokens, prev_tokens, special)
-        check_open(self)
-        return self._detokenizer.detokenize(self, tokens, special)
-
-    n_ctx = _while_open(_Stock.n_ctx)
-    embed = _while_open(_Stock.embed)
-    save_state = _while_open(_Stock.save_state)
-    tokenize = _while_open(_Stock.tokenize)
-
-    def close(self) -> None:
-        """Free the model."""
-        if self._loading_began:
-            super().close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**_Stock.__getstate__(self), "guard": self._guard, "kls": self._kls}

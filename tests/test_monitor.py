@@ -7,6 +7,7 @@ from conftest import TINY
 from hypothesis import given
 from hypothesis import strategies as st
 from scripts import prose
+from tiny_models import write_model
 from twins import monitor_twin
 
 from pykls import Guard, Llama
@@ -83,6 +84,14 @@ def test_records_of_one_shape_raise_no_alarm(smollm):
 def test_a_counting_loop_is_caught(smollm):
     steps = "".join(f"Step {number}: check the valve.\n" for number in range(100))
     assert first_alarm(smollm.monitor([]), smollm.tokenize(steps.encode())) < 400
+
+
+def test_a_reasoning_model_may_restate_a_passage_but_not_loop(tiny, tmp_path):
+    path = write_model(tmp_path / "m.gguf", template="{{ messages[0].content }}<think>")
+    reasoner, passage = Llama(path, **TINY), prose(200)
+    assert first_alarm(tiny.monitor([]), passage * 2) is not None
+    assert first_alarm(reasoner.monitor([]), passage * 2) is None
+    assert first_alarm(reasoner.monitor([]), passage * 4) is not None
 
 
 def test_rewinding_forgets_a_loop(tiny):

@@ -75,13 +75,14 @@ def start_decoder(
     prompt = _prompt(llm, arguments)
     answer = _answer(llm, call, room=_upstream.context_limit(llm) - len(prompt))
     settings = guard if isinstance(guard, Guard) else Guard()
-    monitor = monitor_settings(settings).build(prompt, answer.max_tokens) if guard else None
+    limits = monitor_settings(settings, llm.metadata.get("tokenizer.chat_template", ""))
+    monitor = limits.build(prompt, answer.max_tokens) if guard else None
     seed = draw_seed(llm)
     chain = build_chain(llm, arguments, seed, logit_bias=call.logit_bias, kls=kls, monitor=monitor)
 
     # A greedy answer depends on the prompt alone, and so must its retries.
     material = prompt.astype("<i4") if chain.picking.is_greedy else np.array(seed, dtype="<u4")
-    policy = Policy(settings, chain.picking, material.tobytes()) if rewinds else None
+    policy = Policy(settings, limits, chain.picking, material.tobytes()) if rewinds else None
     # A completion runs past its cap to finish a character, but must not run out of the context.
     limit = math.inf if call.is_bare else _upstream.context_limit(llm)
     return Decoder(

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from pykls.decoding.checks import check_integer, check_number
-from pykls.decoding.monitor import MonitorSettings
+from pykls.decoding.monitor import FOR_REASONING, MonitorSettings
 from pykls.decoding.sampling import Picking
 
 MAX_RETRIES = 100
 
+_REASONING_MARKS = ("</think>", "<think>", "[THINK]", "<|channel", "enable_thinking")
 _LOOK_BACK = 24
 _DETOUR_TOKENS = 512
 _DETOUR_TEMPERATURE = 0.8
@@ -48,8 +49,9 @@ class Guard:
         raise NotImplementedError("this release has no Guard.paper; use Guard()")
 
 
-def monitor_settings(guard: Guard) -> MonitorSettings:
-    settings = MonitorSettings()
+def monitor_settings(guard: Guard, chat_template: str) -> MonitorSettings:
+    reasons = any(mark in chat_template for mark in _REASONING_MARKS)
+    settings = FOR_REASONING if reasons else MonitorSettings()
     return replace(settings, threshold=settings.threshold / float(guard.sensitivity))
 
 
@@ -67,12 +69,14 @@ class Retry:
 class Policy:
     """Spends one answer's retries."""
 
-    def __init__(self, guard: Guard, picking: Picking, seed_material: bytes) -> None:
+    def __init__(
+        self, guard: Guard, monitor: MonitorSettings, picking: Picking, seed_material: bytes
+    ) -> None:
         self._max_retries = guard.max_retries
         self._picking = picking
         self._seed_material = seed_material
         self._tries = 0
-        self._usual = monitor_settings(guard)
+        self._usual = monitor
         self._last_keep: int | None = None
 
     @property

@@ -33,6 +33,10 @@ class MonitorSettings:
         return owned(monitor, lib.pykls_monitor_free)
 
 
+# Sound reasoning restates itself at length, so there only long repeats count.
+FOR_REASONING = MonitorSettings(ngram=48, window=512)
+
+
 class Monitor:
     """The guard's detector alone, for one answer. `Llama.monitor` makes one."""
 

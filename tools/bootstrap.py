@@ -99,7 +99,7 @@ def _build_wheel(requirement: str, arguments: str, folder: Path) -> None:
     compilers = [*os.environ.get("CXX", "").split()[:1], "c++", "g++", "clang++"]
     if os.name != "nt" and not any(map(shutil.which, compilers)):
         sys.exit("No C++ compiler found; install build-essential, or Xcode's command line tools.")
-    _say("Building llama-cpp-python. This takes up to 10 minutes on two cores, once.")
+    _say("Building llama-cpp-python. This takes about 10 minutes on two cores, once.")
     _say(f"The wheel will be kept in {folder}")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -1,3 +1,4 @@
+import signal
 from functools import partial
 
 import llama_cpp
@@ -73,3 +74,11 @@ def _each_kernel(request):
     use_kernels(request.param)
     yield
     use_kernels(before)
+
+
+@pytest.fixture
+def _ctrl_c_works():
+    """A shell's background job ignores Ctrl-C, and would pass that on to our children."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

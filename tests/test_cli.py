@@ -124,6 +124,7 @@ def test_what_convert_writes_can_be_chatted_with(tmp_path):
 
 
 @needs_pty
+@pytest.mark.usefixtures("_ctrl_c_works")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_conversion_that_is_stopped_while_quantizing_leaves_nothing(tmp_path, number):
     arguments = ["convert", manifest.repository("smollm2"), "-o", tmp_path / "m.gguf"]
@@ -161,6 +162,7 @@ def test_control_tokens_in_a_message_stay_text(tiny_path):
 
 
 @needs_pty
+@pytest.mark.usefixtures("_ctrl_c_works")
 def test_a_chat_in_a_terminal(smollm_path):
     from terminal import Terminal
 

@@ -1,9 +1,9 @@
 import json
 import time
 
-import huggingface_hub
 import pytest
 from conftest import TINY
+from huggingface_hub import constants
 from mock_hub import MockHub
 from tiny_models import write_model
 
@@ -82,7 +82,6 @@ def test_two_models_with_one_tag_are_not_guessed_between():
 def hub(tmp_path, monkeypatch, tiny_path):
     server = MockHub()
     server.repositories["org/repo"] = {"m-Q4_K_M.gguf": tiny_path.read_bytes(), "imatrix.gguf": b""}
-    constants = huggingface_hub.constants
     monkeypatch.setenv("PYKLS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
     downloads = server.url + "/{repo_id}/resolve/{revision}/{filename}"

@@ -12,11 +12,11 @@ import llama_cpp
 from pykls._upstream import quiet_log
 from pykls.cli import answers, options
 from pykls.cli.conversation import ChatModel, Conversation
-from pykls.cli.models import open_named
 from pykls.cli.printing import INTERRUPTED, can_erase, note
 from pykls.cli.questions import argument_text, single_question, typed_questions
 from pykls.decoding.checks import INT32_MAX
 from pykls.decoding.loading import MAX_CONTEXT, trained_context
+from pykls.files.resolve import open_named
 from pykls.llama import is_filtering
 
 _CONTEXT = 4096

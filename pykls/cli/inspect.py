@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from pykls.cli import options
-from pykls.cli.models import open_named
 from pykls.cli.printing import printable
 from pykls.files.header import Value
+from pykls.files.resolve import open_named
 from pykls.files.shards import ModelFile
 from pykls.files.tables import UnusableTableError, read_table, table_bytes
 

@@ -3,12 +3,8 @@
 from collections.abc import Sequence
 
 from pykls.cli.printing import note
-from pykls.files.resolve import original_of, resolve
-from pykls.files.shards import ModelFile, open_model
-
-
-def open_named(name: str) -> ModelFile:
-    return open_model(resolve(name))
+from pykls.files.resolve import open_named, original_of
+from pykls.files.shards import ModelFile
 
 
 def open_distinct(names: Sequence[str]) -> list[ModelFile]:

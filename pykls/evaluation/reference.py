@@ -10,9 +10,10 @@ from pykls.files.shards import ModelFile
 
 def check_same_model(first: ModelFile, others: Sequence[ModelFile]) -> None:
     """Files that share one pass over a text must be versions of one model."""
+    expected = _identity(first)
     for other in others:
-        for name, value in _identity(first).items():
-            if _identity(other)[name] != value:
+        for name, value in _identity(other).items():
+            if value != expected[name]:
                 raise ValueError(
                     f"{other.path} and {first.path} are not the same model: they differ in {name}"
                 )

@@ -27,9 +27,14 @@ def resolve(model: str | os.PathLike[str]) -> Path:
         ValueError: There is no such model, or it is damaged or cannot be converted.
         OSError: The network or the disk failed.
     """
+    return open_named(model).path
+
+
+def open_named(model: str | os.PathLike[str]) -> ModelFile:
+    """As `resolve`, with the headers that it had to read."""
     remote = _as_repository(model)
     if remote is None:
-        return open_model(Path(model).expanduser()).path
+        return open_model(Path(model).expanduser())
     name, tag = remote["name"], remote["tag"]
     folder = cache_folder() / "models" / name.replace("/", "--")
     record = folder / f"{quote((tag or 'default').upper(), safe='')}.path"
@@ -39,15 +44,15 @@ def resolve(model: str | os.PathLike[str]) -> Path:
 
     repository = Repository.open(name)
     if quants.model_files(repository.files):
-        path = _fetch_gguf(repository, tag)
+        found = _fetch_gguf(repository, tag)
     else:
-        path = _fetch_and_convert(repository, tag or _CONVERTED_TYPE, folder)
+        found = open_model(_fetch_and_convert(repository, tag or _CONVERTED_TYPE, folder))
     # What happened to be cached is no answer to what the repository's default is.
     if tag or repository.offline_folder is None:
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_output(record) as pending:
-            pending.write_bytes(os.fsencode(path.absolute()))
-    return path
+            pending.write_bytes(os.fsencode(found.path.absolute()))
+    return found
 
 
 def checkpoint_folder(source: str) -> Path:
@@ -94,14 +99,14 @@ def _as_repository(model: str | os.PathLike[str]) -> re.Match[str] | None:
     return None if is_missing_file else match
 
 
-def _recall(record: Path) -> Path | None:
+def _recall(record: Path) -> ModelFile | None:
     try:
-        return open_model(Path(os.fsdecode(record.read_bytes()))).path
+        return open_model(Path(os.fsdecode(record.read_bytes())))
     except (OSError, ValueError):
         return None
 
 
-def _fetch_gguf(repository: Repository, tag: str | None) -> Path:
+def _fetch_gguf(repository: Repository, tag: str | None) -> ModelFile:
     name = repository.name
     if repository.offline_folder is not None:
         name = f"the hub is unreachable, and the cached copy of {name}"
@@ -111,11 +116,11 @@ def _fetch_gguf(repository: Repository, tag: str | None) -> Path:
             raise ValueError(f"{name} lacks the shard {shard}")
     paths = [repository.fetch(shard) for shard in names]
     try:
-        return open_model(paths[0]).path
+        return open_model(paths[0])
     except ValueError:
         # The hub's client trusts its cache, so a file that was damaged there would never heal.
         paths = [repository.fetch(shard, again=True) for shard in names]
-        return open_model(paths[0]).path
+        return open_model(paths[0])
 
 
 def _check_has_checkpoint(repository: Repository) -> None:

@@ -6,7 +6,8 @@ BIN := .venv/bin
 C_SOURCES := $(wildcard csrc/*/*.c)
 C_TESTS := $(wildcard tests/c/*.c)
 C_FILES := $(C_SOURCES) $(C_TESTS) $(wildcard csrc/*.h csrc/*/*.h tests/c/*.h)
-STRICT := -std=c11 -ffp-contract=off -Wall -Wextra -Wpedantic -Wshadow -Werror -Icsrc
+STRICT := -std=c11 -ffp-contract=off -fno-trapping-math -fno-math-errno \
+	-Wall -Wextra -Wpedantic -Wshadow -Werror -Icsrc
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: chat test lint test-c test-neon environment dev-environment

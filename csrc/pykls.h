@@ -18,7 +18,9 @@ typedef enum {
     PYKLS_BAD_ARGUMENT,
     PYKLS_BAD_LOGITS, // NaN, or above 1e30
     PYKLS_NO_MEMORY,
-    PYKLS_NO_TOKEN, // the chain left no token with a usable logit
+    PYKLS_NO_TOKEN,    // the chain left no token with a usable logit
+    PYKLS_BAD_WEIGHTS, // NaN, or beyond 1e9
+    PYKLS_BAD_SOURCE,  // the same, in the weights that they were made from
 } pykls_status;
 
 enum { PYKLS_MAX_VOCABULARY = 16777216, PYKLS_MAX_NGRAM = 64, PYKLS_MAX_ANCHORS = 4096 };
@@ -163,5 +165,54 @@ void pykls_candidates_fill(pykls_candidates *candidates, const float *logits, in
 pykls_status pykls_chain_draw(const pykls_host *host, pykls_llama_sampler *to_apply,
                               pykls_llama_sampler *to_accept, pykls_candidates *candidates,
                               int32_t *token);
+
+// ---- Requantizing with power-of-two scales. Any number of threads may call these at once. ----
+
+// ggml's numbers. The float types are only read.
+enum {
+    PYKLS_F32 = 0,
+    PYKLS_F16 = 1,
+    PYKLS_Q4_0 = 2,
+    PYKLS_Q4_1 = 3,
+    PYKLS_Q5_0 = 6,
+    PYKLS_Q5_1 = 7,
+    PYKLS_Q8_0 = 8,
+    PYKLS_Q2_K = 10,
+    PYKLS_Q3_K = 11,
+    PYKLS_Q4_K = 12,
+    PYKLS_Q5_K = 13,
+    PYKLS_Q6_K = 14,
+    PYKLS_IQ4_NL = 20,
+    PYKLS_BF16 = 30,
+};
+
+typedef struct {
+    int32_t type;
+    const void *data;
+} pykls_weights;
+
+typedef struct {
+    int64_t count;           // of weights: whole blocks of each type
+    pykls_weights current;   // quantized
+    pykls_weights source;    // what they were made from; without data, they are their own source
+    const float *importance; // NULL, or for each column a value in (0, 1]
+    int64_t row_length;
+    int64_t first_column;
+    int32_t type;
+    void *output;
+} pykls_requantize_job;
+
+// Sums of squares: of the source, and of how far the old and the new weights lie from it. If the
+// weights are their own source, `before` is the error that their steps lead one to expect.
+typedef struct {
+    double weights;
+    double before;
+    double after;
+} pykls_squares;
+
+// Adds to `squares`.
+pykls_status pykls_requantize(const pykls_requantize_job *job, pykls_squares *squares);
+// Whether each d, and each dmin of a k-quant, is zero or a power of two of either sign.
+bool pykls_scales_are_powers_of_two(pykls_weights weights, size_t bytes);
 
 #endif

@@ -175,7 +175,11 @@ def test_weights_under_another_name_are_not_mistaken_for_the_models(folder):
 
 def test_a_bad_output_is_refused_before_any_work(folder, output, monkeypatch):
     output.symlink_to(folder / "model.safetensors")
-    for path, cause in [(output, "own files"), (folder, "a folder"), (output / "m", "not exist")]:
+    for path, cause in [
+        (output, "is the input"),
+        (folder, "a folder"),
+        (output / "m", "not exist"),
+    ]:
         with pytest.raises(ValueError, match=cause):
             convert(folder, path, "F16", "tiny")
     monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(10))

@@ -13,6 +13,8 @@ if sys.platform == "win32":
     _FLAGS, _LIBRARIES = ["/std:c11", "/O2", "/fp:strict"], []
 else:
     _FLAGS, _LIBRARIES = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-fast-math"], ["m"]
+    # These change no value. Without them, GCC leaves loops with comparisons unvectorised.
+    _FLAGS += ["-fno-trapping-math", "-fno-math-errno"]
 
 ffibuilder = FFI()
 ffibuilder.cdef(re.sub(r"(?m)^#.*$", "", (_SOURCES / "pykls.h").read_text(encoding="utf-8")))

@@ -1,4 +1,4 @@
-"""Finds llama-cpp-python builds that would die with "Illegal instruction" on this CPU."""
+"""This CPU: its cores, and which llama-cpp-python builds die on it with "Illegal instruction"."""
 
 import os
 import re
@@ -58,3 +58,7 @@ def check_build(system_info: str, version: str) -> bool:
         stacklevel=2,
     )
     return True
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -11,7 +11,6 @@ from pykls.calibration.moments import Moments, MomentSettings
 from pykls.calibration.paired import fit_paired, reference_logits
 from pykls.decoding.filter import Filter
 from pykls.decoding.filter_settings import settings_for
-from pykls.evaluation.progress import token_progress
 from pykls.evaluation.recording import new_recording
 from pykls.evaluation.reference import check_same_model, record
 from pykls.evaluation.runner import Machine, Runner, count_targets
@@ -19,6 +18,7 @@ from pykls.evaluation.scores import score
 from pykls.files.documents import Document
 from pykls.files.gains import Gain, KalmanGain
 from pykls.files.output_rows import OutputRows
+from pykls.files.progress import progress_bar
 from pykls.files.shards import ModelFile
 from pykls.files.tables import Table, fingerprint
 
@@ -100,7 +100,7 @@ def _fit_moments(
     runner: Runner, corpus: Corpus, settings: MomentSettings
 ) -> tuple[KalmanGain, dict[str, Any]]:
     windows, moments = corpus.fit + corpus.tune, Moments(runner.n_vocab, settings)
-    with token_progress(f"Fitting {runner.file.path.name}", count_targets(windows)) as progress:
+    with progress_bar(f"Fitting {runner.file.path.name}", count_targets(windows)) as progress:
         for window, part, logits in runner.predictions(windows):
             if part.start == 0:
                 moments.start_sequence()

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from pykls.calibration.corpus import Corpus
 from pykls.calibration.mixture import Mixture, Weights
 from pykls.calibration.regression import Matrix, Regression, Solution, count_probes
-from pykls.evaluation.progress import token_progress
 from pykls.evaluation.recording import Recording, new_recording
 from pykls.evaluation.runner import Runner, count_targets
 from pykls.evaluation.scores import log_probabilities
 from pykls.files.gains import MatrixGain, output_width
 from pykls.files.output_rows import OutputRows
+from pykls.files.progress import progress_bar
 from pykls.files.tables import MAX_ARRAY_LENGTH
 
 _ACTIVE = 512
@@ -47,7 +47,7 @@ def reference_logits(runner: Runner, corpus: Corpus) -> Iterator[ReferenceLogits
         new_recording(fitting, len(probes)) as at_probes,
         new_recording(tuning, runner.n_vocab) as for_tuning,
     ):
-        with token_progress(f"Running {runner.file.path.name}", fitting + tuning) as progress:
+        with progress_bar(f"Running {runner.file.path.name}", fitting + tuning) as progress:
             for _, _, logits in runner.predictions(corpus.fit):
                 at_probes.append(logits[:, probes])
                 totals += logits.sum(axis=0)
@@ -74,7 +74,7 @@ def fit_paired(
     reference.at_probes.rewind()
     reference.for_tuning.rewind()
     total = count_targets(corpus.fit + corpus.tune)
-    with token_progress(f"Fitting {runner.file.path.name}", total) as progress:
+    with progress_bar(f"Fitting {runner.file.path.name}", total) as progress:
         regression = Regression(rows, reference.probes, runner.n_vocab)
         for _, _, logits in runner.predictions(corpus.fit):
             regression.add(logits, reference.at_probes.read(len(logits)))

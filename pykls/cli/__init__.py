@@ -15,6 +15,7 @@ from pykls.cli.convert import convert
 from pykls.cli.evaluate import evaluate
 from pykls.cli.inspect import inspect
 from pykls.cli.printing import INTERRUPTED, note
+from pykls.cli.requantize import requantize
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -35,10 +36,14 @@ def cli() -> None:
     Bring a quantized file closer to F16, and measure it:
         pykls calibrate model-Q4_0.gguf --reference model-F16.gguf -o better.gguf
         pykls eval better.gguf --reference model-F16.gguf --text wiki.txt
+
+    \b
+    Give a file power-of-two scales:
+        pykls requantize model-Q4_K_M.gguf --source model-F16.gguf -o pow2.gguf
     """
 
 
-for command in (chat, convert, calibrate, evaluate, inspect):
+for command in (chat, convert, requantize, calibrate, evaluate, inspect):
     cli.add_command(command)
 
 

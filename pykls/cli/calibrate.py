@@ -21,7 +21,7 @@ from pykls.cli.printing import printable
 from pykls.evaluation.runner import Machine
 from pykls.files.atomic import check_free_space
 from pykls.files.documents import read_text, split_documents
-from pykls.files.rewrite import check_not_input, output_paths
+from pykls.files.rewrite import output_paths
 from pykls.files.shards import ModelFile, open_model
 from pykls.files.tables import write_table
 
@@ -116,8 +116,7 @@ def calibrate(
     closer = None if method == "moments" and not reference else find_reference(reference, models)
     files = [*models, closer] if closer else models
     for model, path in zip(models, outputs, strict=True):
-        for shard in output_paths(model, path):
-            check_not_input(shard, [*texts, *(each.path for file in files for each in file.shards)])
+        output_paths(model, path, [*texts, *(each.path for file in files for each in file.shards)])
     check_free_space(outputs[0], sum(model.size_bytes for model in models))
 
     plan = Plan(

@@ -1,12 +1,14 @@
 """`pykls convert`"""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from pykls.cli import options
-from pykls.cli.printing import printable
+from pykls.cli.costs import cost_notes
+from pykls.cli.printing import note, printable
 from pykls.files.atomic import check_output
 from pykls.files.convert import convert as convert_folder
 from pykls.files.convert.quantize import TYPES, checked_type
@@ -16,21 +18,35 @@ from pykls.files.resolve import checkpoint_folder, repository_name
 @click.command(epilog=f"Types: {', '.join(TYPES)}.")
 @click.argument("source")
 @click.option("-o", "--output", required=True, type=Path, metavar="FILE", help="The GGUF to write.")
-@click.option("--type", "type_name", default="F16", show_default=True, help="The weights' type.")
+@click.option(
+    "--type", "type_name", help="The weights' type.  [default: F16, or with --pow2, Q8_0]"
+)
+@click.option("--pow2", is_flag=True, help="Choose scales that are powers of two.")
+@options.promote
 @options.as_json
-def convert(source: str, output: Path, type_name: str, as_json: bool) -> None:
+def convert(
+    source: str, output: Path, type_name: str | None, pow2: bool, promote: bool, as_json: bool
+) -> None:
     """Turn safetensors into a GGUF.
 
     SOURCE is a folder, or a hub repository as org/repo, of the llama or gpt2 architecture.
     """
-    type_name = checked_type(type_name)
+    if promote and not pow2:
+        raise click.UsageError("--promote needs --pow2.")
+    default = "Q8_0" if pow2 else "F16"
+    type_name = checked_type(default if type_name is None else type_name, pow2)
     check_output(output)
     folder = checkpoint_folder(source)
     named = Path(source).resolve()
     name = (named.parent if named.is_file() else named).name
-    convert_folder(folder, output, type_name, name, repository_name(source))
+    report = convert_folder(
+        folder, output, type_name, name, repository_name(source), pow2=pow2, promote=promote
+    )
     size = output.stat().st_size
     if as_json:
-        print(json.dumps({"path": str(output), "type": type_name, "bytes": size}))
+        costs = asdict(report) if report else {}
+        print(json.dumps({"path": str(output), "type": type_name, "bytes": size, **costs}))
     else:
         print(printable(f"{output}: {type_name}, {size / 1e6:,.1f} MB"))
+    for line in cost_notes(report) if report else ():
+        note(line, dim=False)

@@ -1,14 +1,15 @@
 """`pykls inspect`"""
 
 import json
-import math
+from dataclasses import asdict
 from typing import Any
 
 import click
 
 from pykls.cli import options
-from pykls.cli.printing import printable
+from pykls.cli.printing import counted, printable
 from pykls.files.header import Value
+from pykls.files.requantize.scales import survey
 from pykls.files.resolve import open_named
 from pykls.files.shards import ModelFile
 from pykls.files.tables import UnusableTableError, read_table, table_bytes
@@ -18,7 +19,7 @@ from pykls.files.tables import UnusableTableError, read_table, table_bytes
 @click.argument("name", metavar="MODEL")
 @options.as_json
 def inspect(name: str, as_json: bool) -> None:
-    """Show a model, its tensor types and its filter table."""
+    """Show a model, its tensor types, its scales and its filter table."""
     facts = _describe(open_named(name))
     if as_json:
         print(json.dumps(facts))
@@ -33,6 +34,7 @@ def inspect(name: str, as_json: bool) -> None:
         "Context": facts["context"],
         "Vocabulary": facts["vocabulary"],
         "Tensors": ", ".join(kinds),
+        "Scales": _scales_line(facts["scales"]),
         "Filter": table_line(facts["filter"]),
         **{f"  {key}": value for key, value in facts["filter"].get("diagnostics", {}).items()},
     }
@@ -46,7 +48,8 @@ def _describe(model: ModelFile) -> dict[str, Any]:
     for placed in model.tensors.values():
         totals = types.setdefault(placed.tensor.type_name, {"tensors": 0, "parameters": 0})
         totals["tensors"] += 1
-        totals["parameters"] += math.prod(placed.tensor.shape)
+        totals["parameters"] += placed.tensor.elements
+    scales = survey(model)
     return {
         "path": str(model.path),
         "bytes": model.size_bytes,
@@ -57,8 +60,20 @@ def _describe(model: ModelFile) -> dict[str, Any]:
         "context": _plain(model.setting("context_length")),
         "vocabulary": model.vocabulary and model.vocabulary.length,
         "tensor_types": dict(sorted(types.items(), key=lambda item: -item[1]["parameters"])),
+        "power_of_two_scales": scales.powers_of_two > 0 == scales.ordinary + scales.unread,
+        "scales": asdict(scales),
         "filter": describe_table(model),
     }
+
+
+def _scales_line(scales: dict[str, int]) -> str:
+    kinds = {"powers_of_two": "powers of two", "ordinary": "ordinary", "unread": "of other types"}
+    counts = [
+        f"{label} in {counted(scales[key], 'tensor')}"
+        for key, label in kinds.items()
+        if scales[key]
+    ]
+    return (", ".join(counts) or "none") + (" (from a sample)" if scales["sampled"] else "")
 
 
 def _plain(value: Value | None) -> int | str | None:

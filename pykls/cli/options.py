@@ -27,6 +27,11 @@ gpu_layers = click.option(
     help="Layers to put on the GPU; -1 for all.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+promote = click.option(
+    "--promote",
+    is_flag=True,
+    help="Move tensors without sub-scales, such as Q4_0, to a type that keeps their quality.",
+)
 reference = click.option(
     "--reference",
     metavar="MODEL",

@@ -31,3 +31,7 @@ def note(message: str, dim: bool = True) -> None:
     """Tell the user something that is not part of the result."""
     text = printable(message)
     print(dimmed(text) if dim and can_erase(sys.stderr) else text, file=sys.stderr, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +11,11 @@ from numpy.typing import NDArray
 from pykls.evaluation.scores import Values
 
 _RESAMPLES = 2000
-_BOUNDS = (2.5, 97.5)
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value, and its 95% interval."""
+    """A value, and its interval."""
 
     value: float
     low: float
@@ -29,9 +29,9 @@ class Estimate:
         return self.through(lambda bound: min(max(bound, values.min()), values.max()))
 
 
-def _widening(documents: int) -> float:
+def _widening(documents: int, upper: float) -> float:
     """With few documents a bootstrap is too sure, by about Student's t over the normal quantile."""
-    freedom, z2 = max(1, documents - 1), 1.96**2
+    freedom, z2 = max(1, documents - 1), NormalDist().inv_cdf(upper) ** 2
     student = 1 + (z2 + 1) / (4 * freedom) + (5 * z2**2 + 16 * z2 + 3) / (96 * freedom**2)
     return student * math.sqrt(documents / freedom)
 
@@ -39,7 +39,8 @@ def _widening(documents: int) -> float:
 class Bootstrap:
     """Uses the same resamples for everything, so that differences are paired."""
 
-    def __init__(self, documents: NDArray[np.int64]) -> None:
+    def __init__(self, documents: NDArray[np.int64], level: float = 0.95) -> None:
+        self._upper = (1 + level) / 2
         _, self._document = np.unique(documents, return_inverse=True)
         self._count = int(self._document.max()) + 1
 
@@ -49,7 +50,8 @@ class Bootstrap:
         draws = (random.integers(self._count, size=self._count) for _ in range(_RESAMPLES))
         found = [statistic(np.bincount(draw, minlength=self._count)) for draw in draws]
         value = statistic(np.ones(self._count, dtype=np.int64))
-        low, high = value + _widening(self._count) * (np.percentile(found, _BOUNDS) - value)
+        bounds = np.quantile(found, (1 - self._upper, self._upper))
+        low, high = value + _widening(self._count, self._upper) * (bounds - value)
         return Estimate(value, float(low), float(high))
 
     def ratio(self, numerators: Values, denominators: Values) -> Estimate:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pykls.evaluation.progress import token_progress
 from pykls.evaluation.recording import Recording
 from pykls.evaluation.runner import Runner, Window, count_targets
+from pykls.files.progress import progress_bar
 from pykls.files.shards import ModelFile
 
 
@@ -29,7 +29,7 @@ def _identity(model: ModelFile) -> dict[str, object]:
 
 
 def record(runner: Runner, windows: Sequence[Window], recording: Recording) -> None:
-    with token_progress(f"Running {runner.file.path.name}", count_targets(windows)) as progress:
+    with progress_bar(f"Running {runner.file.path.name}", count_targets(windows)) as progress:
         for _, _, logits in runner.predictions(windows):
             recording.append(logits)
             progress.update(len(logits))

@@ -1,6 +1,5 @@
 """Runs a model over many tokens at once."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import llama_cpp
 import numpy as np
 
 from pykls import _upstream
+from pykls._native.cpu import usable_cores
 from pykls.decoding.cache import check_can_generate
 from pykls.decoding.checks import Logits, Tokens
 from pykls.files.shards import ModelFile
@@ -47,7 +47,7 @@ def count_targets(windows: Sequence[Window]) -> int:
 class Runner:
     def __init__(self, model: ModelFile, machine: Machine) -> None:
         self.file = model
-        threads = machine.threads or _usable_cores()
+        threads = machine.threads or usable_cores()
         self.llm = Llama(
             model.path,
             guard=False,
@@ -125,7 +125,3 @@ class Context:
         if not np.isfinite(logits.sum()):
             raise ValueError(f"{self._runner.file.path} gives logits that are NaN or infinite")
         return logits
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from pykls.decoding.checks import Logits
 from pykls.decoding.filter import Filter
-from pykls.evaluation.progress import token_progress
 from pykls.evaluation.recording import Recording
 from pykls.evaluation.runner import Runner, Window, count_targets
+from pykls.files.progress import progress_bar
 
 Values = NDArray[np.float64]
 
@@ -41,7 +41,7 @@ def score(
     total = count_targets(windows)
     values = np.zeros((1 + len(filters), 3, total))
     done = 0
-    with token_progress(f"Measuring {runner.file.path.name}", total) as progress:
+    with progress_bar(f"Measuring {runner.file.path.name}", total) as progress:
         for window, part, logits in runner.predictions(windows):
             if part.start == 0:
                 for kls in filters:

@@ -61,14 +61,34 @@ class Tensor:
 
     @property
     def type_name(self) -> str:
-        known = self.ggml_type in _BLOCKS
-        return GGMLQuantizationType(self.ggml_type).name if known else f"type {self.ggml_type}"
+        return type_name(self.ggml_type)
+
+    @property
+    def shape4(self) -> tuple[int, ...]:
+        return (*self.shape, 1, 1, 1, 1)[:_MAX_DIMENSIONS]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def matrices(self) -> int:
+        """More than one in a tensor of experts."""
+        return math.prod(self.shape[2:])
 
     @property
     def known_bytes(self) -> int:
-        """The size of the data, or 0 for a type that is newer than the `gguf` package."""
-        block_length, block_bytes = _BLOCKS.get(self.ggml_type, (1, 0))
-        return math.prod(self.shape) // block_length * block_bytes
+        return data_bytes(self.ggml_type, self.elements)
+
+
+def type_name(ggml_type: int) -> str:
+    return GGMLQuantizationType(ggml_type).name if ggml_type in _BLOCKS else f"type {ggml_type}"
+
+
+def data_bytes(ggml_type: int, elements: int) -> int:
+    """0 for a type that is newer than the `gguf` package."""
+    block_length, block_bytes = _BLOCKS.get(ggml_type, (1, 0))
+    return elements // block_length * block_bytes
 
 
 @dataclass(frozen=True)
@@ -77,6 +97,7 @@ class Header:
     tensors: dict[str, Tensor]
     path: Path
     entry_spans: dict[str, range]  # of each key with its value
+    tensor_spans: dict[str, range]  # of each entry in the tensor list
     tensor_list_span: range
     alignment: int
 
@@ -135,8 +156,14 @@ class _Parser:
                 raise self._damaged(f"it has the key {key} twice")
             metadata[key] = self._value()
             spans[key] = range(start, self._position)
-        start = self._position
-        tensors = {self._string(): self._tensor() for _ in range(tensor_count)}
+        list_start = self._position
+        tensors, tensor_spans = {}, {}
+        for _ in range(tensor_count):
+            start, name = self._position, self._string()
+            if name in tensors:
+                raise self._damaged(f"it has the tensor {name} twice")
+            tensors[name] = self._tensor(name)
+            tensor_spans[name] = range(start, self._position)
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if (
             not isinstance(alignment, int)
@@ -144,9 +171,8 @@ class _Parser:
             or alignment.bit_count() != 1
         ):
             raise self._damaged(f"its alignment is {alignment}")
-        header = Header(
-            metadata, tensors, self._path, spans, range(start, self._position), alignment
-        )
+        tensor_list = range(list_start, self._position)
+        header = Header(metadata, tensors, self._path, spans, tensor_spans, tensor_list, alignment)
         if tensors:
             self._check_tensor_data(header)
         return header
@@ -231,9 +257,12 @@ class _Parser:
             position = len(data) + 1
         return self._advance(position - self._position)
 
-    def _tensor(self) -> Tensor:
+    def _tensor(self, name: str) -> Tensor:
         dimensions = self._integer("<I")
         if dimensions > _MAX_DIMENSIONS:
             raise self._damaged(f"it has a tensor of {dimensions} dimensions")
         shape = tuple(self._integer("<Q") for _ in range(dimensions))
-        return Tensor(shape, ggml_type=self._integer("<I"), offset=self._integer("<Q"))
+        tensor = Tensor(shape, ggml_type=self._integer("<I"), offset=self._integer("<Q"))
+        if tensor.shape4[0] % _BLOCKS.get(tensor.ggml_type, (1, 0))[0]:
+            raise self._damaged(f"the rows of {name} are no whole number of blocks")
+        return tensor

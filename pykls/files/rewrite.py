@@ -1,7 +1,7 @@
 """Copies a GGUF with some metadata replaced. Every other key and tensor keeps its bytes."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,7 +20,7 @@ _MAGIC_AND_COUNT_OF_TENSORS = range(16)
 _TYPES_BY_DTYPE = {np.dtype(layout): kind for kind, layout in SCALAR_FORMATS.items()}
 
 
-def output_paths(model: ModelFile, output: Path) -> list[Path]:
+def output_paths(model: ModelFile, output: Path, other_inputs: Sequence[Path] = ()) -> list[Path]:
     """One for each shard. Refuses places that cannot take them, before any long work."""
     count = len(model.shards)
     paths = [output]
@@ -29,7 +29,7 @@ def output_paths(model: ModelFile, output: Path) -> list[Path]:
         paths = [output.with_name(name) for name in shard_names(f"{stem}-00001-of-{count:05}.gguf")]
     for path in [output, *paths]:
         check_output(path)
-        check_not_input(path, [shard.path for shard in model.shards])
+        check_not_input(path, [*(shard.path for shard in model.shards), *other_inputs])
     check_free_space(output, model.size_bytes)
     return paths
 
@@ -49,28 +49,39 @@ def rewrite(model: ModelFile, output: Path, prefix: str, entries: Mapping[str, N
     with atomic_outputs(paths) as pending_paths:
         for shard, path, pending in zip(model.shards, paths, pending_paths, strict=True):
             with shard.path.open("rb") as source, pending.open("wb") as target:
-                _copy_shard(shard, source, target, prefix, entries if path == paths[0] else {})
+                tensor_list = shard.read(shard.tensor_list_span)
+                added = entries if path == paths[0] else {}
+                write_header(shard, source, target, prefix, added, tensor_list)
+                copy_span(source, target, range(shard.data_start, shard.path.stat().st_size))
     return paths[0]
 
 
-def _copy_shard(
-    header: Header, source: BinaryIO, target: BinaryIO, prefix: str, entries: Mapping[str, NewValue]
+def write_header(
+    header: Header,
+    source: BinaryIO,
+    target: BinaryIO,
+    dropped_prefix: str | None,
+    entries: Mapping[str, NewValue],
+    tensor_list: bytes,
 ) -> None:
-    kept = [span for key, span in header.entry_spans.items() if not key.startswith(prefix)]
-    _copy(source, target, _MAGIC_AND_COUNT_OF_TENSORS)
+    """All that comes before the tensors' data."""
+    kept = [
+        span
+        for key, span in header.entry_spans.items()
+        if key not in entries and not (dropped_prefix and key.startswith(dropped_prefix))
+    ]
+    copy_span(source, target, _MAGIC_AND_COUNT_OF_TENSORS)
     target.write(struct.pack("<Q", len(kept) + len(entries)))
     for span in kept:
-        _copy(source, target, span)
+        copy_span(source, target, span)
     for key, value in entries.items():
         target.write(_string(key) + _typed(value))
-    _copy(source, target, header.tensor_list_span)
-    size = header.path.stat().st_size
-    if size >= header.data_start:  # a file without tensors may lack the padding
+    target.write(tensor_list)
+    if header.path.stat().st_size >= header.data_start:  # a file without tensors may lack padding
         target.write(bytes(-target.tell() % header.alignment))
-        _copy(source, target, range(header.data_start, size))
 
 
-def _copy(source: BinaryIO, target: BinaryIO, span: range) -> None:
+def copy_span(source: BinaryIO, target: BinaryIO, span: range) -> None:
     source.seek(span.start)
     for start in span[::_COPY_BYTES]:
         size = min(_COPY_BYTES, span.stop - start)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from pykls.files.header import Array, Header, Tensor, Value, read_header
+from pykls.files.header import Array, Header, Tensor, Value, data_bytes, read_header
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf", re.DOTALL)
 
@@ -29,9 +29,20 @@ def model_stem(name: str) -> str:
 class Placed:
     """A tensor, and where its data lies."""
 
+    name: str
     tensor: Tensor
     path: Path
     start: int
+
+    def read(self, elements: range) -> bytes:
+        """Whole blocks."""
+        size = data_bytes(self.tensor.ggml_type, len(elements))
+        with self.path.open("rb") as file:
+            file.seek(self.start + data_bytes(self.tensor.ggml_type, elements.start))
+            data = file.read(size)
+        if len(data) < size:
+            raise OSError(f"{self.path} became shorter while it was being read")
+        return data
 
 
 @dataclass(frozen=True)
@@ -56,7 +67,7 @@ class ModelFile:
     @cached_property
     def tensors(self) -> dict[str, Placed]:
         return {
-            name: Placed(tensor, shard.path, shard.data_start + tensor.offset)
+            name: Placed(name, tensor, shard.path, shard.data_start + tensor.offset)
             for shard in self.shards
             for name, tensor in shard.tensors.items()
         }
@@ -94,4 +105,7 @@ def open_model(path: Path) -> ModelFile:
     for shard in paths:
         if not shard.exists():
             raise ValueError(f"{shard} is missing; all {count} shards must be in one folder")
-    return ModelFile(tuple(given if shard == path else read_header(shard) for shard in paths))
+    model = ModelFile(tuple(given if shard == path else read_header(shard) for shard in paths))
+    if len(model.tensors) < sum(len(shard.tensors) for shard in model.shards):
+        raise ValueError(f"the shards of {path} repeat a tensor; download them again")
+    return model

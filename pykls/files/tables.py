@@ -105,13 +105,11 @@ def fingerprint(model: ModelFile) -> str:
         for index, name in enumerate(names):
             placed = model.tensors[name]
             tensor = placed.tensor
-            shape = (*tensor.shape, 1, 1, 1, 1)[:4]
-            digest.update(name.encode() + struct.pack("<xI4Q", tensor.ggml_type, *shape))
+            digest.update(name.encode() + struct.pack("<xI4Q", tensor.ggml_type, *tensor.shape4))
             if index % stride == 0:
                 # A size that depends on the type would change as the gguf package learns types.
-                elements = shape[0] * shape[1] * shape[2] * shape[3]
-                files[placed.path].seek(placed.start + elements // 16)
-                digest.update(files[placed.path].read(min(_SAMPLE_BYTES, elements // 16)))
+                files[placed.path].seek(placed.start + tensor.elements // 16)
+                digest.update(files[placed.path].read(min(_SAMPLE_BYTES, tensor.elements // 16)))
     return digest.hexdigest()
 
 

@@ -23,8 +23,11 @@ static const pykls_monitor_settings SMALL_MONITOR = {3, 16, 2, 1.0, 0.7, 0.3, 2.
 
 void test_filter(void);
 void test_monitor(void);
+void test_requantize(void);
 void test_sampler(void);
 // A hash of every logit, entropy and statistic in a fixed run of the sampler.
 uint64_t sampler_digest(void);
+// A hash of every byte that a fixed run of the encoders writes.
+uint64_t requantize_digest(void);
 
 #endif

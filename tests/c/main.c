@@ -7,7 +7,7 @@
 int main(void) {
     CHECK(pykls_kernels_use("none such") == PYKLS_BAD_ARGUMENT);
     CHECK(pykls_kernels_use("portable") == PYKLS_OK);
-    const uint64_t reference = sampler_digest();
+    const uint64_t reference = sampler_digest() ^ requantize_digest();
 
     const char *names[] = {"portable", "avx2", "neon"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
@@ -15,7 +15,8 @@ int main(void) {
             test_filter();
             test_monitor();
             test_sampler();
-            CHECK(sampler_digest() == reference);
+            test_requantize();
+            CHECK((sampler_digest() ^ requantize_digest()) == reference);
             printf("%s: ok\n", pykls_kernels_name());
         }
     }

@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from pykls import _upstream
+from pykls._native.cpu import usable_cores
 from pykls.files.atomic import atomic_output, check_free_space, check_output
 from pykls.files.convert.architectures import (
     USE_UPSTREAM,
@@ -21,6 +22,11 @@ from pykls.files.convert.architectures import (
 from pykls.files.convert.checkpoint import Checkpoint, read_json, weight_files
 from pykls.files.convert.quantize import FLOAT_TYPES, checked_type, file_type, quantize
 from pykls.files.convert.vocabulary import Vocabulary
+from pykls.files.requantize.plan import make_plan
+from pykls.files.requantize.report import Report, make_report
+from pykls.files.requantize.writing import write
+from pykls.files.rewrite import check_not_input
+from pykls.files.shards import open_model
 
 SOURCE_KEY = "general.source.huggingface.repository"
 
@@ -38,21 +44,33 @@ class _PlannedTensor:
 
 
 def convert(
-    folder: Path, output: Path, type_name: str, model_name: str, repository: str | None = None
-) -> None:
-    """Write the model in `folder` to `output`, which is left as it was if anything fails."""
-    type_name = checked_type(type_name)
+    folder: Path,
+    output: Path,
+    type_name: str,
+    model_name: str,
+    repository: str | None = None,
+    *,
+    pow2: bool = False,
+    promote: bool = False,
+) -> Report | None:
+    """Write the model in `folder` to `output`, which is left as it was if anything fails.
+
+    With `pow2`, returns what the power-of-two scales cost.
+    """
+    type_name = checked_type(type_name, pow2)
     check_output(output)
     config = read_json(folder / "config.json")
     architecture = architecture_of(config)
     checkpoint = Checkpoint.open(folder)
-    _refuse_to_replace_input(folder, output)
+    inputs = [*folder.glob("*.json"), *folder.glob("*.jinja")]
+    check_not_input(output, inputs + [folder / name for name in weight_files(folder)])
 
     # BF16 has a wider range than F16, so it is made from F32.
     float_type = "F32" if type_name in ("F32", "BF16") else "F16"
     plan = _plan(checkpoint, architecture, float_type, tied=bool(config.get("tie_word_embeddings")))
     float_bytes = sum(tensor.size_bytes for tensor in plan)
-    check_free_space(output, float_bytes if type_name in FLOAT_TYPES else float_bytes * 8 // 5)
+    quantized_copies = (type_name not in FLOAT_TYPES) + pow2
+    check_free_space(output, float_bytes + quantized_copies * float_bytes * 3 // 5)
 
     with atomic_output(output) as pending:
         unquantized = pending if type_name in FLOAT_TYPES else pending.with_name("unquantized")
@@ -66,15 +84,21 @@ def convert(
         Vocabulary(folder, architecture.vocabulary_size).write(writer)
         _write_tensors(writer, plan, f"Converting to {type_name}")
         _upstream.check_loads(unquantized)
+        if pow2:
+            return _quantize_with_powers_of_two(unquantized, pending, type_name, promote)
         if type_name not in FLOAT_TYPES:
             quantize(unquantized, pending, type_name)
+    return None
 
 
-def _refuse_to_replace_input(folder: Path, output: Path) -> None:
-    inputs = [*folder.glob("*.json"), *folder.glob("*.jinja")]
-    inputs += [folder / name for name in weight_files(folder)]
-    if output.exists() and any(output.samefile(path) for path in inputs):
-        raise ValueError(f"{output} is one of the model's own files; choose another output")
+def _quantize_with_powers_of_two(
+    source: Path, target: Path, type_name: str, promote: bool
+) -> Report:
+    # ggml goes first, since it alone knows which type each tensor gets in a mix such as Q4_K_M.
+    stock = target.with_name("stock")
+    quantize(source, stock, type_name)
+    plan = make_plan(open_model(stock), open_model(source), promote=promote)
+    return make_report(plan, write(plan, target, usable_cores())[1])
 
 
 def _plan(

@@ -15,6 +15,7 @@ QUANTIZED_TYPES = (
     *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
 )
 TYPES = (*FLOAT_TYPES, "BF16", *QUANTIZED_TYPES)
+_POW2_TYPES = tuple(name for name in QUANTIZED_TYPES if name != "IQ4_XS")
 
 _QUANTIZER = """
 import ctypes, os, sys, llama_cpp
@@ -25,9 +26,10 @@ sys.exit(llama_cpp.llama_model_quantize(source, target, ctypes.byref(settings)))
 """
 
 
-def checked_type(name: str) -> str:
-    if name.upper() not in TYPES:
-        raise ValueError(f"cannot convert to {name}; the types are {', '.join(TYPES)}")
+def checked_type(name: str, pow2: bool = False) -> str:
+    types, how = (_POW2_TYPES, " with --pow2") if pow2 else (TYPES, "")
+    if name.upper() not in types:
+        raise ValueError(f"cannot convert to {name}{how}; the types are {', '.join(types)}")
     return name.upper()
 
 

@@ -8,7 +8,14 @@ from tqdm import tqdm
 _LOG_INTERVAL_SECONDS = 30
 
 
-def token_progress(label: str, total: int) -> "tqdm[Any]":
+def progress_bar(label: str, total: int, unit: str = "tokens") -> "tqdm[Any]":
     """Shows the time left. A log file gets an update now and then, and none for short work."""
     interval = 0.2 if sys.stderr.isatty() else _LOG_INTERVAL_SECONDS
-    return tqdm(desc=label, total=total, unit=" tokens", mininterval=interval, delay=interval)
+    return tqdm(
+        desc=label,
+        total=total,
+        unit=f" {unit}",
+        unit_scale=total >= 1e6,
+        mininterval=interval,
+        delay=interval,
+    )

@@ -1,0 +1,64 @@
+// IEEE half precision, without branches on the way up, so that loops over it vectorise.
+
+#ifndef PYKLS_HALF_H
+#define PYKLS_HALF_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define PYKLS_SMALLEST_HALF 0x1p-24f
+#define PYKLS_LARGEST_HALF_POWER 0x1p15f
+#define PYKLS_LARGEST_HALF 65504.0f
+
+static inline float pykls_float_of_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline uint32_t pykls_bits_of_float(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline uint16_t pykls_load_16(const uint8_t *bytes) {
+    uint16_t word;
+    memcpy(&word, bytes, sizeof word);
+    return word;
+}
+
+static inline float pykls_half_to_float(uint16_t half) {
+    const int32_t magnitude = half & 0x7fff;
+    const uint32_t is_subnormal = -(uint32_t)(magnitude < 0x400);
+    const uint32_t is_special = -(uint32_t)(magnitude >= 0x7c00);
+    const uint32_t normal =
+        (((uint32_t)magnitude << 13) + (112u << 23)) | (is_special & 0x7f800000);
+    const uint32_t subnormal = pykls_bits_of_float((float)magnitude * PYKLS_SMALLEST_HALF);
+    const uint32_t sign = (uint32_t)(half & 0x8000) << 16;
+    return pykls_float_of_bits(sign | (subnormal & is_subnormal) | (normal & ~is_subnormal));
+}
+
+// Rounds half away from zero, and saturates.
+static inline uint16_t pykls_float_to_half(float value) {
+    const uint32_t sign = (pykls_bits_of_float(value) >> 16) & 0x8000;
+    float magnitude = value < 0 ? -value : value;
+    magnitude = magnitude < PYKLS_LARGEST_HALF ? magnitude : PYKLS_LARGEST_HALF;
+    if (magnitude < 0x1p-14f) {
+        return (uint16_t)(sign | (uint32_t)(magnitude / PYKLS_SMALLEST_HALF + 0.5f));
+    }
+    return (uint16_t)(sign | (pykls_bits_of_float(magnitude) - (112u << 23) + 0x1000) >> 13);
+}
+
+static inline bool pykls_half_is_finite(uint16_t half) {
+    return (half & 0x7c00) != 0x7c00;
+}
+
+// Of either sign. Zero counts, and a subnormal power has one bit set in its mantissa.
+static inline bool pykls_half_is_power_of_two(uint16_t half) {
+    const unsigned exponent = half & 0x7c00, mantissa = half & 0x3ff;
+    return exponent ? pykls_half_is_finite(half) && !mantissa : !(mantissa & (mantissa - 1));
+}
+
+#endif

@@ -138,3 +138,12 @@ def test_exactly_the_powers_of_two_among_halves_are_recognised():
     found = [lib.pykls_scales_are_powers_of_two((Type.Q8_0, block), 34) for block in blocks]
     powers = {sign * 2.0**exponent for sign in (-1, 0, 1) for exponent in range(-24, 16)}
     assert found == [float(value) in powers for value in halves.view(np.float16)]
+
+
+@pytest.mark.parametrize("kind", K_QUANTS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("shape", [np.sign, lambda weights: weights - 1], ids=["signs", "negative"])
+def test_a_source_never_does_worse_than_none(encoded, kind, shape):
+    weights = shape(random_weights(16, 256))
+    errors = [encoded(weights, kind, source)[0] for source in (Type.F32, None)]
+    with_source, without = (squared_error(blocks, kind, weights) for blocks in errors)
+    assert with_source <= 1.1 * without

@@ -122,6 +122,15 @@ def test_promotion_keeps_the_quality_and_says_what_it_adds(tmp_path, out, kind, 
     assert label.startswith(f"MOSTLY_{report['tensors'][0]['new_type']}")
 
 
+def test_a_file_can_be_promoted_later_and_its_label_follows_its_layers(tmp_path, out):
+    tensors = {"token_embd.weight": (random_weights(64, 256), "Q8_0")}
+    tensors |= {"w": (random_weights(8, 256), "Q4_0"), "f": (random_weights(9, 256), "F16")}
+    model, source = write_pair(tmp_path, tensors)
+    requantize(model, tmp_path / "first.gguf", "--source", source)
+    requantize(tmp_path / "first.gguf", out, "--source", source, "--promote")
+    assert open_model(out).metadata["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_K_S
+
+
 def test_a_dry_run_foretells_the_real_one_and_writes_nothing(tmp_path, out):
     model, source = write_pair(tmp_path, {"w": (random_weights(1024, 256), "Q4_0")})
     plan = requantize(model, out, "--source", source, "--promote", "--dry-run")

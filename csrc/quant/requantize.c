@@ -137,8 +137,9 @@ PYKLS_INLINE pykls_status requantize(const pykls_requantize_job *job, pykls_squa
         pykls_tile tile;
         const float energy = squared_distance(wanted->values, ZEROS);
         weigh(job, start, wanted->values, energy, costs);
+        const decoded *origin = wanted->layout == layout ? wanted : &current;
         const pykls_problem problem = {
-            layout, wanted->values, costs, job->importance != NULL, wanted->layout, &wanted->tile};
+            layout, wanted->values, costs, job->importance != NULL, origin->layout, &origin->tile};
         pykls_search(&problem, &tile);
         pykls_pack(layout, &tile, count, (uint8_t *)job->output + byte_at(layout, start));
 

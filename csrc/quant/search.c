@@ -59,11 +59,11 @@ PYKLS_INLINE float halved(float power) {
 PYKLS_INLINE void aim_at_range(const patch *p, aim *a) {
     const pykls_layout *layout = p->layout;
     if (layout->has_mins) {
-        // A k-quant's offsets share one sign, so each of its grids reaches zero.
+        // A k-quant's offsets share one sign, so none of its grids starts above zero.
         const float bound = pykls_is_flat(layout) ? INFINITY : 0;
         EACH_LANE {
             const float least = pykls_min(p->least[l], bound);
-            const float greatest = pykls_max(p->greatest[l], -bound);
+            const float greatest = p->greatest[l];
             a->step[l] = (greatest - least) / (float)layout->highest;
             a->middle[l] = 0.5f * (greatest + least);
         }
@@ -78,11 +78,11 @@ PYKLS_INLINE void aim_at_range(const patch *p, aim *a) {
     }
 }
 
-// Weights that were quantized before lose least on nearly the same grid.
+// Weights that were quantized before, or trained to be, lose least on nearly the same grid.
 PYKLS_INLINE bool aim_at_origin(const patch *p, const pykls_layout *from, const pykls_tile *origin,
                                 aim *a) {
     const pykls_layout *to = p->layout;
-    if (!from || from->is_nonlinear || from->has_mins > to->has_mins ||
+    if (from->is_nonlinear || from->has_mins > to->has_mins ||
         from->group_length < to->group_length ||
         from->highest - from->lowest > to->highest - to->lowest) {
         return false;

@@ -10,7 +10,7 @@ typedef struct {
     const float *weights;
     const float *costs; // of each weight's squared error
     bool has_importance;
-    // The grid on which the weights lie already, if they were quantized before. Else no layout.
+    // How the weights were quantized before.
     const pykls_layout *origin_layout;
     const pykls_tile *origin;
 } pykls_problem;

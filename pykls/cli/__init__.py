@@ -49,7 +49,10 @@ for command in (chat, convert, requantize, calibrate, evaluate, inspect):
 
 def main() -> None:
     """Run a command. An expected failure prints one line."""
-    signal.signal(signal.SIGTERM, _exit_cleanly)
+    for name in ("SIGTERM", "SIGHUP"):
+        # Windows lacks the second, and nohup ignores it.
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _exit_cleanly)
     warnings.showwarning = lambda message, *_, **__: note(f"pykls: warning: {message}")
     for library in ("gguf", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.ERROR)
@@ -63,7 +66,7 @@ def main() -> None:
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except click.Abort:
-        sys.exit(INTERRUPTED)
+        _fail("interrupted", INTERRUPTED)
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
         _fail(str(error) or type(error).__name__, 1)
 

@@ -47,6 +47,7 @@ def convert(
         costs = asdict(report) if report else {}
         print(json.dumps({"path": str(output), "type": type_name, "bytes": size, **costs}))
     else:
-        print(printable(f"{output}: {type_name}, {size / 1e6:,.1f} MB"))
+        promoted = ", promoted" if report and report.promoted_tensors else ""
+        print(printable(f"{output}: {type_name}{promoted}, {size / 1e6:,.1f} MB"))
     for line in cost_notes(report) if report else ():
         note(line, dim=False)

@@ -62,11 +62,15 @@ def requantize(
         errors = sample_errors(plan, threads)
         path, size = None, plan.size_bytes
     report = make_report(plan, errors)
-    if as_json:
-        print(json.dumps({"path": path, "bytes": size, "dry_run": dry_run, **asdict(report)}))
-    else:
-        print(printable(error_table(report)))
-        outcome = path or "A dry run, on a sample of each tensor"
-        print(printable(f"{outcome}: {size / 1e6:,.1f} MB, from {model.size_bytes / 1e6:,.1f} MB"))
-    for line in cost_notes(report):
-        note(line, dim=False)
+    try:
+        if as_json:
+            print(json.dumps({"path": path, "bytes": size, "dry_run": dry_run, **asdict(report)}))
+        else:
+            outcome = path or "A dry run, on a sample of each tensor"
+            sizes = f"{size / 1e6:,.1f} MB, from {model.size_bytes / 1e6:,.1f} MB"
+            print(printable(f"{error_table(report)}\n{outcome}: {sizes}"), flush=True)
+    finally:  # the reader of a pipe may have gone
+        for line in cost_notes(report):
+            note(line, dim=False)
+    if promote and not report.promoted_tensors:
+        note("No tensor was promoted: none would gain, or its scales are powers of two already.")

@@ -34,6 +34,7 @@ _PROMOTIONS_WITHOUT_SOURCE: dict[int, tuple[Type, Type]] = {
     Type.Q5_0: (Type.Q6_K, Type.Q8_0),
     Type.Q5_1: (Type.Q8_0, Type.Q8_0),
 }
+_VOCABULARY_TENSORS = ("token_embd.weight", "output.weight")
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,11 @@ class Plan:
 
     @property
     def new_file_type(self) -> LlamaFileType | None:
-        """Of the type that holds most weights, if promotion has changed which that is."""
+        """Of the type that holds most of the layers' weights, if promotion changed which."""
         before, after = Counter[int](), Counter[int]()
-        for step in self.steps.values():
+        quantized = [step for step in self.steps.values() if step.action != "unscaled"]
+        layers = [step for step in quantized if step.placed.name not in _VOCABULARY_TENSORS]
+        for step in layers or quantized:
             before[step.placed.tensor.ggml_type] += step.placed.tensor.elements
             after[step.new_type] += step.placed.tensor.elements
         (old, _), (new, _) = before.most_common(1)[0], after.most_common(1)[0]
@@ -110,16 +113,17 @@ def _step(
     old_type = placed.tensor.ggml_type
     if old_type not in ENCODED_TYPES:
         return Step(placed, "skipped" if is_quantized(placed) else "unscaled", old_type, old_type)
-    is_done = has_power_of_two_scales(placed)
-    if is_done and not (source and placed.tensor.elements):
-        return Step(placed, "kept", old_type, old_type)
+    promoted = _promotion(placed, bool(source))
+    new_type = promoted if promote else old_type
+    if has_power_of_two_scales(placed):
+        # Such a Q5_0 may have been promoted already, and a second pass must change nothing.
+        may_be_promoted = (old_type, new_type) == (Type.Q5_0, Type.Q8_0)
+        if new_type == old_type or may_be_promoted or not (source and placed.tensor.elements):
+            return Step(placed, "kept", old_type, old_type)
     if source:
         check_precision(placed, source)
     if importance:
         importance.check(placed.tensor)
-    # A tensor is promoted once at most, so that a second pass changes nothing.
-    promoted = old_type if is_done else _promotion(placed, bool(source))
-    new_type = promoted if promote else old_type
     return Step(placed, "requantized", new_type, promoted, source, importance)
 
 

@@ -1,6 +1,7 @@
 """Text that a model writes itself, for when the user has none."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -10,9 +11,9 @@ import numpy as np
 
 from pykls.decoding.chain import Chain
 from pykls.decoding.sampling import Picking
-from pykls.evaluation.progress import token_progress
 from pykls.evaluation.runner import BATCH_TOKENS, Context, Runner, Window
 from pykls.evaluation.windows import shortened
+from pykls.files.progress import progress_bar
 from pykls.llama import chat_prompt
 
 _MOST_SEQUENCES = 32
@@ -44,6 +45,21 @@ _OPENINGS = (
     "I have been reading about {} lately, and",
     "Critics and historians have described {} as",
 )
+# Text about things that a model knows nothing of is where it is least sure, and errs most.
+_ARTICLES = (
+    "{} {} (born",
+    "{} {} was a",
+    "The Battle of {} {} was fought",
+    "{} {} is a 2004",
+    "{} is a town in the {} district of",
+    "Reception\n\n{} {} received",
+    "Early life\n\nIn 1912, {} {} moved to",
+    "Career\n\nAfter the season, {} {} joined",
+    "{} {} is a species of",
+    "History\n\nThe {} {} Company was",
+)
+_NAME = re.compile(rb" [A-Z][a-z]{3,}")
+_NAMED_PROMPTS = 480
 
 
 def generate_windows(
@@ -54,7 +70,7 @@ def generate_windows(
     Each continues one of the prompts, or of our own if there are none.
     """
     random = np.random.default_rng(seed)
-    prompts = prompts or _prompts(runner)
+    prompts = prompts or _prompts(runner, random)
     shuffled = (
         shortened(runner.llm, prompts[index], length // 2)
         for index in random.permutation(len(prompts))
@@ -65,7 +81,7 @@ def generate_windows(
     sequences = max(1, min(_MOST_SEQUENCES, _MOST_CACHED_TOKENS // length))
     with (
         closing(Context(runner, length, sequences)) as context,
-        token_progress("Writing text", tokens) as progress,
+        progress_bar("Writing text", tokens) as progress,
     ):
         while written < tokens:
             count = min(sequences, max(4, (tokens - written) // length + 1))
@@ -78,9 +94,14 @@ def generate_windows(
     return windows
 
 
-def _prompts(runner: Runner) -> list[list[int]]:
+def _prompts(runner: Runner, random: np.random.Generator) -> list[list[int]]:
     llm, topics = runner.llm, [topic.strip() for topic in _TOPICS.split(",")]
-    prompts = [llm.tokenize(form.format(topic).encode()) for form in _OPENINGS for topic in topics]
+    openings = [form.format(topic) for form in _OPENINGS for topic in topics]
+    pieces = (llm.detokenize([token]) for token in range(runner.n_vocab))
+    if names := [piece[1:].decode() for piece in pieces if _NAME.fullmatch(piece)]:
+        pairs = random.choice(names, (_NAMED_PROMPTS, 2))
+        openings += [form.format(*pair) for form, pair in zip(itertools.cycle(_ARTICLES), pairs)]
+    prompts = [llm.tokenize(opening.encode()) for opening in openings]
     if "tokenizer.chat_template" in llm.metadata:
         questions = [form.format(topic) for form in _QUESTIONS for topic in topics]
         prompts += [chat_prompt(llm, [{"role": "user", "content": each}]) for each in questions]

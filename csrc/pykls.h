@@ -80,47 +80,76 @@ void pykls_filter_reset(pykls_filter *filter);
 // Both arrays hold n_vocab values. A failure changes neither the filter nor `filtered`.
 pykls_status pykls_filter_step(pykls_filter *filter, const float *logits, float *filtered);
 
-// ---- Monitor: a floored log-CUSUM over repetition and entropy spikes. ----
+// ---- Detector: the guard's own e-CUSUM, over the words of the text and at several scales. ----
+
+typedef struct pykls_detector pykls_detector;
+
+enum { PYKLS_SCALES = 4 };
+
+typedef struct {
+    int32_t ngram;       // how many words, numbers or marks must recur together
+    int32_t repeats;     // how often they must have come before
+    bool reads_numbers;  // data, and the records that hold it, are new
+    double memory;       // the score's span, in words: at least 10
+    double baseline;     // mu_0, in [0, 1)
+    double threshold;    // tau
+    double trust;        // the share by which tau grows with each thousand words that are new
+    double token_weight; // the least that a token weighs, in words: at most 0.4
+} pykls_scale;
+
+typedef struct {
+    double scores[PYKLS_SCALES];
+    double suspicion;     // the largest statistic, as a share of its threshold
+    int32_t onset;        // tokens before the stretch that gave that evidence; all, if none did
+    int32_t suspect_from; // tokens before the repeats that the text is in; all, if it is in none
+    bool alarm;           // the statistics start again from zero after an alarm
+} pykls_finding;
+
+// `plain` and `reasoning` hold PYKLS_SCALES each, with the same n-gram lengths.
+pykls_detector *pykls_detector_new(const pykls_scale *plain, const pykls_scale *reasoning,
+                                   const char *prompt, size_t size);
+void pykls_detector_free(pykls_detector *detector);
+// For the tokens to come.
+pykls_status pykls_detector_set_scales(pykls_detector *detector, const pykls_scale *plain,
+                                       const pykls_scale *reasoning);
+// Takes a token's text. Once reasoning has ended, it may be copied as the prompt may.
+pykls_status pykls_detector_step(pykls_detector *detector, const char *piece, size_t size,
+                                 bool is_reasoning);
+// Returns to the exact state after the first `length` tokens of the answer.
+pykls_status pykls_detector_rewind(pykls_detector *detector, int32_t length);
+pykls_finding pykls_detector_finding(const pykls_detector *detector);
+
+// ---- Monitor: the e-CUSUM paper's detector, over repeated tokens and entropy spikes. ----
 
 typedef struct pykls_monitor pykls_monitor;
 
 typedef struct {
-    int32_t ngram;         // how many tokens must recur together
-    int32_t window;        // how many recent tokens the repeated share is taken over
-    int32_t prompt_copies; // times that an answer may use each n-gram of the prompt
-    double novelty_credit; // how many repeated tokens one new token makes up for
+    int32_t ngram;  // how many tokens must recur together
+    int32_t window; // how many recent tokens the repeated share is taken over
     double repetition_weight;
     double entropy_weight;
     double spike_deviations; // a spike lies this many deviations above the recent mean entropy
     double baseline;         // mu_0, in [0, 1)
     double bet;              // lambda, in (0, 1]
     double threshold;        // tau
+    bool floored;
 } pykls_monitor_settings;
 
 typedef struct {
-    double repetition;
     double score;
     double statistic;
-    int32_t onset; // tokens before the repetitive stretch that the answer is in; all, if none
-    bool spike;
     bool alarm; // the statistic starts again from zero after an alarm
 } pykls_reading;
 
-// Allocates for `expected_tokens` of answer; beyond that the monitor doubles its storage.
-pykls_monitor *pykls_monitor_new(const pykls_monitor_settings *settings, const int32_t *prompt,
-                                 int32_t prompt_length, int32_t expected_tokens);
-pykls_monitor *pykls_monitor_clone(const pykls_monitor *monitor);
+pykls_monitor *pykls_monitor_new(const pykls_monitor_settings *settings);
 void pykls_monitor_free(pykls_monitor *monitor);
 // `entropy` is in nats, of the distribution that `token` was drawn from.
 pykls_status pykls_monitor_step(pykls_monitor *monitor, int32_t token, double entropy);
-// Returns to the exact state after the first `length` tokens of the answer.
+// Returns to the exact state after the first `length` tokens.
 pykls_status pykls_monitor_rewind(pykls_monitor *monitor, int32_t length);
-// Replaces mu_0 and tau for the tokens to come.
-pykls_status pykls_monitor_set_limits(pykls_monitor *monitor, double baseline, double threshold);
-int32_t pykls_monitor_length(const pykls_monitor *monitor);
 pykls_reading pykls_monitor_reading(const pykls_monitor *monitor);
 
-// ---- The llama_sampler that runs a filter and a monitor. ----
+// ---- The llama_sampler that runs a filter, and measures entropy. ----
 
 typedef struct pykls_llama_sampler pykls_llama_sampler;
 
@@ -147,16 +176,13 @@ typedef struct {
     void (*sampler_accept)(pykls_llama_sampler *sampler, int32_t token);
 } pykls_host;
 
-// Clones `filter` and `monitor`; either may be NULL. The result goes first in a chain, and is
-// freed by llama.cpp.
+// Clones `filter`, which may be NULL. The result goes first in a chain, and is freed by llama.cpp.
 pykls_llama_sampler *pykls_sampler_new(const pykls_host *host, int32_t n_vocab,
-                                       const pykls_filter *filter, const pykls_monitor *monitor);
+                                       const pykls_filter *filter, bool measures_entropy);
 // Promises that the rest of the chain looks at the best `count` candidates alone, so that the
 // sampler may drop the others. 0, the initial value, keeps all in place.
 void pykls_sampler_shortlist(pykls_llama_sampler *sampler, int32_t count);
-// Winds the monitor back, and lets the filter warm up afresh.
-pykls_status pykls_sampler_rewind(pykls_llama_sampler *sampler, int32_t length);
-pykls_monitor *pykls_sampler_monitor(pykls_llama_sampler *sampler);
+// In nats, of the last logits, after the filter.
 double pykls_sampler_entropy(const pykls_llama_sampler *sampler);
 
 // llama_sampler_sample in two halves. Unlike it, `draw` fails rather than accept a token that the

@@ -31,7 +31,7 @@ _FUNCTIONS = (
     "llama_sampler_init",
     "llama_state_seq_get_data_ext",
 )
-_INSTANCE_ATTRIBUTES = ("_logits_all", "_n_ctx", "_requires_eval", "_seed")
+_INSTANCE_ATTRIBUTES = ("_chat_handlers", "_logits_all", "_n_ctx", "_requires_eval", "_seed")
 _PENALTIES_ARGUMENTS = 5
 
 
@@ -137,6 +137,16 @@ class ConstructorHooks(llama_cpp.Llama):
 
 def seed(llm: llama_cpp.Llama) -> int:
     return llm._seed
+
+
+def chat_handler(llm: llama_cpp.Llama) -> Any:
+    """The one that `create_chat_completion` would call."""
+    name: Any = llm.chat_format
+    return (
+        llm.chat_handler
+        or llm._chat_handlers.get(name)
+        or llama_cpp.llama_chat_format.get_chat_completion_handler(name)
+    )
 
 
 def keeps_all_logits(llm: llama_cpp.Llama) -> bool:

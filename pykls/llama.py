@@ -8,7 +8,7 @@ import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -16,16 +16,19 @@ from typing import Any, TypeVar, cast
 import llama_cpp
 
 from pykls import _upstream
-from pykls.decoding.cache import check_can_generate, logits_row
-from pykls.decoding.call import Arguments, Call, build_chain, draw_seed, start_decoder
+from pykls.decoding.cache import check_can_generate, check_open, logits_row
+from pykls.decoding.call import Arguments, Call, build_chain, draw_seed, new_block, start_decoder
 from pykls.decoding.checked import CheckedLlama
-from pykls.decoding.checks import check_tokens
+from pykls.decoding.checks import check_integer, check_tokens
+from pykls.decoding.detokenizer import Pieces
 from pykls.decoding.events import Done, Event, Report, Text, combine
 from pykls.decoding.filter import Filter, fresh_state, stored_filter
-from pykls.decoding.guard import Guard, monitor_settings
+from pykls.decoding.guard import Guard
+from pykls.decoding.loop import Course
 from pykls.decoding.monitor import Monitor
-from pykls.decoding.request import Paused, Request, until_paused
+from pykls.decoding.request import Paused, Request, template_variables, until_paused
 from pykls.decoding.transcript import Transcript
+from pykls.decoding.watching import Oversight, stored_scales
 from pykls.files.shards import ModelFile, open_model
 
 # Bound once, in case a program later points llama_cpp.Llama at our class.
@@ -68,6 +71,9 @@ class Llama(CheckedLlama):
             but never rewound.
         kls: True for the file's filter table if it helped, False for none, or a `Filter`.
         exact: Reserved for exact mode, which this release does not have.
+        reasoning_budget: The most tokens in a reasoning block, which is then closed.
+        chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
+            `create_chat_completion` and `stream_events` take more of them under the same name.
         **kwargs: Every argument of `llama_cpp.Llama`.
     """
 
@@ -78,6 +84,8 @@ class Llama(CheckedLlama):
         guard: bool | Guard = True,
         kls: bool | Filter = True,
         exact: bool = False,
+        reasoning_budget: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         if not isinstance(guard, bool | Guard):
@@ -86,10 +94,15 @@ class Llama(CheckedLlama):
             raise TypeError(f"kls must be True, False or a Filter, got {kls!r}")
         if exact:
             raise NotImplementedError("this release has no exact mode")
+        if reasoning_budget is not None:
+            reasoning_budget = check_integer("reasoning_budget", reasoning_budget, 0)
+        self._template_variables = template_variables(chat_template_kwargs)
         arguments = _bind(_Stock.__init__, model_path, **kwargs)
         model = open_model(Path(model_path))
         super().__init__(model, model_path, arguments, kwargs)
-        self._guard = guard
+        self._oversight = Oversight(guard, stored_scales(model), reasoning_budget)
+        self._pieces = Pieces(self)
+        self._course: Course | None = None
         self._kls = kls
         self._request: Request | None = None
         self._calls = 0
@@ -104,10 +117,11 @@ class Llama(CheckedLlama):
 
     def monitor(self, prompt_tokens: Iterable[int] = ()) -> Monitor:
         """The guard's detector alone, for an answer to these tokens."""
-        guard = self._guard if isinstance(self._guard, Guard) else Guard()
-        prompt = check_tokens("prompt_tokens", prompt_tokens, self.n_vocab())
-        template = self.metadata.get("tokenizer.chat_template", "")
-        return Monitor(monitor_settings(guard, template), prompt)
+        check_open(self)
+        tokens = check_tokens("prompt_tokens", prompt_tokens, self.n_vocab())
+        self._pieces.read_all()
+        prompt = self._pieces.text(tokens.tolist())
+        return Monitor(self._oversight.watcher(prompt), new_block(self, prompt), self._pieces)
 
     def stream_events(
         self, messages: list[llama_cpp.ChatCompletionRequestMessage], *args: Any, **kwargs: Any
@@ -132,11 +146,16 @@ class Llama(CheckedLlama):
         self, request: Request, chunks: list[Any], *args: Any, **kwargs: Any
     ) -> Arguments | None:
         """Run the chat handler until it asks for a streamed completion, and return what it asks."""
-        arguments = _bind(_Stock.create_chat_completion, *args, **kwargs) | {"stream": True}
-        handle_chat: Callable[..., Any] = super().create_chat_completion
         with self._serving(request):
-            prepared = until_paused(lambda: chunks.extend(handle_chat(**arguments)))
+            prepared = until_paused(lambda: chunks.extend(self._chat(args, kwargs, stream=True)))
         return cast(Arguments | None, prepared)
+
+    def _chat(self, args: Sequence[Any], kwargs: Arguments, **forced: Any) -> Any:
+        given = template_variables(kwargs.pop("chat_template_kwargs", None))
+        arguments = _bind(_Stock.create_chat_completion, *args, **kwargs) | forced
+        if variables := self._template_variables | given:
+            return _upstream.chat_handler(self)(llama=self, **arguments, **variables)
+        return super().create_chat_completion(**arguments)
 
     def _complete_live(self, arguments: Arguments, request: Request) -> Iterator[Event]:
         # The stock code checks the prompt, loads its cache and sets the seed. Then we decode, and
@@ -163,7 +182,7 @@ class Llama(CheckedLlama):
     def create_chat_completion(self, *args: Any, **kwargs: Any) -> Any:
         request = Request()
         with self._serving(request):
-            response = super().create_chat_completion(*args, **kwargs)
+            response = self._chat(args, kwargs)
         return self._served(request, response) if isinstance(response, Iterator) else response
 
     @contextmanager
@@ -195,7 +214,7 @@ class Llama(CheckedLlama):
 
     def _new_call(self, request: Request, arguments: Arguments) -> Call:
         self._calls += 1
-        self._last_report = None
+        self._last_report = self._course = None
         number = self._calls
 
         def publish(report: Report) -> None:
@@ -260,7 +279,10 @@ class Llama(CheckedLlama):
         self, call: Call, arguments: Arguments
     ) -> Generator[int, Sequence[int] | None, None]:
         if call.decoder is None:
-            call.decoder = start_decoder(self, call, arguments, self._guard, self._filter)
+            call.decoder = start_decoder(
+                self, call, arguments, self._oversight, self._pieces, self._filter
+            )
+            self._course = call.decoder.course
             if call.pause_when_ready:
                 raise Paused(call.decoder)
         decoder = call.decoder
@@ -281,7 +303,13 @@ class Llama(CheckedLlama):
         return chain.sample(logits_row(self, index), self.input_ids[: self.n_tokens])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**_Stock.__getstate__(self), "guard": self._guard, "kls": self._kls}
+        return {
+            **_Stock.__getstate__(self),
+            "guard": self._oversight.guard,
+            "kls": self._kls,
+            "reasoning_budget": self._oversight.reasoning_budget,
+            "chat_template_kwargs": self._template_variables,
+        }
 
 
 def chat_prompt(llm: Llama, messages: list[Any]) -> list[int]:
@@ -296,3 +324,8 @@ def chat_prompt(llm: Llama, messages: list[Any]) -> list[int]:
 
 def is_filtering(llm: Llama) -> bool:
     return llm._filter is not None
+
+
+def latest_course(llm: Llama) -> Course | None:
+    """Of the answer that is being written, or was last."""
+    return llm._course

@@ -61,9 +61,9 @@ def tiny(tiny_path):
 def scripted(tiny_path, monkeypatch):
     """Makes a real Llama, with real samplers, whose logits come from a script."""
 
-    def make(script, **options):
+    def make(script, path=tiny_path, **options):
         monkeypatch.setattr("pykls.decoding.call.CachedModel", partial(ScriptedModel, script))
-        return pykls.Llama(tiny_path, **TINY | options)
+        return pykls.Llama(path, **TINY | options)
 
     return make
 

@@ -11,6 +11,10 @@ from pykls.decoding.cache import CachedModel
 INTRO = b"The valve needs a new seal, which any hardware shop will have. "
 LOOP = b"Check it again. "
 ESCAPE = b"Good luck!"
+# In a script, the bytes from 0x10 on stand for the tokens that a model has beyond the usual ones.
+AS_BYTE = {N_VOCAB + index: 0x10 + index for index in range(8)}
+AS_TOKEN = {byte: token for token, byte in AS_BYTE.items()}
+_UNSEEN = range(END, N_VOCAB)
 
 
 class ScriptedModel(CachedModel):
@@ -24,10 +28,11 @@ class ScriptedModel(CachedModel):
     def logits_after(self, tokens):
         super().logits_after(tokens)
         self.prompt_length = self.prompt_length or len(tokens)
-        answer = bytes(token for token in tokens[self.prompt_length :].tolist() if token < END)
-        logits = np.full(N_VOCAB, -30, dtype=np.float32)
+        written = tokens[self.prompt_length :].tolist()
+        answer = bytes(AS_BYTE.get(token, token) for token in written if token not in _UNSEEN)
+        logits = np.full(self._llm.n_vocab(), -30, dtype=np.float32)
         for token, logit in self.script(answer).items():
-            logits[token] = logit
+            logits[AS_TOKEN.get(token, token) if logits.size > N_VOCAB else token] = logit
         return logits
 
 

@@ -75,10 +75,10 @@ def test_the_cache_holds_the_kept_answer_after_an_alarm(path, draft, retries):
 
 def test_dropping_a_generator_undoes_its_look_ahead(path):
     llm = Llama(path, guard=Guard(sensitivity=0.1), **OPTIONS)
-    options = {"temp": 0, "grammar": llama_cpp.LlamaGrammar.from_string('root ::= "ab"+ "\\x00"')}
+    options = {"temp": 0, "grammar": llama_cpp.LlamaGrammar.from_string('root ::= "ab"{99} "c"')}
     generator = llm.generate([1, 2, 3], **options)
-    sent = list(itertools.islice(generator, 30))
-    assert llm.n_tokens > 100
+    sent = list(itertools.islice(generator, 60))
+    assert llm.n_tokens > 130
     generator.close()
     assert llm.input_ids[: llm.n_tokens].tolist() == [1, 2, 3, *sent[:-1]]
     assert_fresh(path, logits_row(llm, -1), [1, 2, 3, *sent[:-1]])

@@ -11,7 +11,6 @@ from pykls import Filter
 from pykls._native import lib
 from pykls.decoding.chain import Chain, own_sampler
 from pykls.decoding.filter import fresh_state
-from pykls.decoding.monitor import MonitorSettings
 from pykls.decoding.sampling import Constraints, Picking
 
 pytestmark = pytest.mark.usefixtures("_each_kernel")
@@ -28,8 +27,7 @@ PICKINGS = [
 
 
 def watching(n_vocab, kls=None):
-    monitor = MonitorSettings().build(NO_TOKENS, 0)
-    return own_sampler(n_vocab, kls and fresh_state(kls, n_vocab), monitor)
+    return own_sampler(n_vocab, kls and fresh_state(kls, n_vocab), measures_entropy=True)
 
 
 def random_logits(seed, steps, n_vocab):
@@ -100,18 +98,16 @@ def test_after_a_rewind_the_filter_warms_up_afresh():
 
 
 def test_llama_cpp_can_name_clone_copy_reset_and_free_it():
-    def length(sampler):
-        return lib.pykls_monitor_length(lib.pykls_sampler_monitor(sampler.handle))
+    def pick(sampler, *logits):
+        return draws(Chain(2, PICKINGS[0], 0, own=sampler), np.array([logits], np.float32))[0]
 
-    original = watching(10, Filter.from_gains(0.5))
+    original = watching(2, Filter.from_gains(0.1, warmup=0))
     assert llama_cpp.llama_sampler_name(original.pointer) == b"pykls"
-    llama_cpp.llama_sampler_accept(original.pointer, 1)
-    clone = original.clone()
-    llama_cpp.llama_sampler_accept(clone.pointer, 2)
-    assert (length(original), length(clone)) == (1, 2)
-    llama_cpp.llama_sampler_copy(clone.pointer, original.pointer)
-    llama_cpp.llama_sampler_reset(clone.pointer)
-    assert (length(original), length(clone)) == (2, 0)
+    pick(original, 5, 0)
+    clone, copy = original.clone(), watching(2, Filter.from_gains(0.1, warmup=0))
+    llama_cpp.llama_sampler_copy(original.pointer, copy.pointer)
+    llama_cpp.llama_sampler_reset(original.pointer)
+    assert [pick(sampler, 0, 5) for sampler in (original, clone, copy)] == [1, 0, 0]
 
 
 def test_it_runs_under_llama_sampler_sample(tiny):

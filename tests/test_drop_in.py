@@ -103,8 +103,8 @@ def test_generate_takes_guesses_and_continues_alike_while_tokens_are_held(smollm
     def run(llm):
         llm.set_seed(4)
         generator = llm.generate(llm.tokenize(b"a b c a b c a b c a b c a b c"), temp=0.3)
-        tokens = list(itertools.islice(generator, 30))
-        assert (llm.n_tokens > 50) == isinstance(llm, Llama)
+        tokens = list(itertools.islice(generator, 45))
+        assert (llm.n_tokens > 65) == isinstance(llm, Llama)
         tokens += [generator.send(llm.tokenize(b". Now a poem:")), *itertools.islice(generator, 10)]
         generator.close()
         return tokens + list(itertools.islice(llm.generate(tokens[-1:], reset=False), 5))

@@ -15,7 +15,8 @@ from scripts import ESCAPE, INTRO, LOOP, loops, prose, says
 from tiny_models import END
 
 from pykls import Alarm, Done, Filter, Guard, Llama, Retract, Text
-from pykls.decoding.loop import MAX_HELD_TOKENS
+from pykls.decoding.loop import MAX_HELD_BYTES
+from pykls.decoding.steering import Steering
 
 GREEDY = {"temperature": 0, "max_tokens": 1000}
 WAYS = [whole, streamed, from_events]
@@ -48,26 +49,108 @@ def test_without_the_guard_the_loop_meets_the_cap(scripted):
     assert (llm.last_report.alarms, llm.last_report.stop_cause) == ([], "length")
 
 
-@pytest.mark.parametrize("retries", [0, 3])
-@pytest.mark.parametrize("stream", [False, True])
-def test_with_no_way_out_it_gives_up_within_its_budget(scripted, retries, stream):
-    llm = scripted(loops(escape=None), guard=Guard(max_retries=retries))
-    response = llm.create_completion("Q", stream=stream, **GREEDY)
+def complete(llm, stream, **options):
+    response = llm.create_completion("Q", stream=stream, **GREEDY | options)
     choices = [chunk["choices"][0] for chunk in (response if stream else [response])]
-    text, report = "".join(choice["text"] for choice in choices).encode(), llm.last_report
-    assert [alarm.remedy for alarm in report.alarms] == ["resample"] * retries + ["give_up"]
-    assert (report.stop_cause, choices[-1]["finish_reason"]) == ("gave_up", "length")
-    assert text.startswith(INTRO + LOOP[:-2])
-    assert len(text) < len(INTRO + LOOP * 2)
-    assert report.decoded_tokens < (retries + 1) * 250
+    return "".join(choice["text"] for choice in choices).encode(), choices[-1]["finish_reason"]
+
+
+def remedies(llm):
+    return [alarm.remedy for alarm in llm.last_report.alarms]
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+@pytest.mark.parametrize("stream", [False, True])
+def test_with_no_way_out_it_wraps_up_after_a_sentence(scripted, retries, stream):
+    llm = scripted(loops(escape=None), guard=Guard(max_retries=retries))
+    text, reason = complete(llm, stream)
+    assert remedies(llm) == ["resample"] * retries + ["wrap_up"]
+    assert (llm.last_report.stop_cause, reason) == ("wrapped_up", "stop")
+    assert text.rstrip() in [(INTRO + LOOP * laps).rstrip() for laps in (0, 1, 2)]
+
+
+@pytest.mark.parametrize("cap", [500, 900, 1900])
+def test_the_work_is_bounded_by_the_cap_whatever_the_retries(scripted, cap):
+    llm = scripted(loops(escape=None, intro=prose(90) + b". "), guard=Guard(max_retries=100))
+    complete(llm, False, max_tokens=cap)
+    assert llm.last_report.stop_cause == "wrapped_up"
+    assert llm.last_report.decoded_tokens <= 1.5 * cap
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_one_certain_token_gets_a_few_tries_and_then_a_diagnosis(scripted, stream):
+    llm = scripted(lambda answer: {ord("a"): 50}, guard=Guard(max_retries=100))
+    _, reason = complete(llm, stream, max_tokens=2000)
+    assert remedies(llm)[-1] == "give_up"
+    assert len(remedies(llm)) <= 5
+    assert (llm.last_report.stop_cause, reason) == ("gave_up", "length")
+
+
+@pytest.mark.parametrize("fence", [b"```", b"````", b"~~~"])
+def test_a_loop_in_a_fence_ends_at_a_line_with_the_fence_closed(scripted, fence):
+    llm = scripted(says(b"Put ``` around it:\n" + fence + b"py\n" + b"print(total)\n" * 99))
+    text, _ = complete(llm, False)
+    assert text.endswith(b"\nprint(total)\n" + fence)
+    assert llm.last_report.stop_cause == "wrapped_up"
+
+
+def test_a_stream_finishes_the_long_sentence_that_it_has_begun(scripted):
+    llm = scripted(
+        says(b"We need to check the valve again, and then to replace all its seals. " * 99)
+    )
+    assert complete(llm, True, max_tokens=2000)[0].rstrip().endswith(b"seals.")
+
+
+def test_it_goes_further_back_if_every_way_on_leads_into_the_loop(scripted):
+    doomed = INTRO + b"First look at the tap, then at the pipe. " + LOOP * 99
+
+    def script(answer):
+        if len(answer) == len(INTRO):
+            return {doomed[len(INTRO)]: 0, ESCAPE[0]: -0.1}
+        return says(INTRO + ESCAPE if ESCAPE[:1] in answer else doomed)(answer)
+
+    llm = scripted(script)
+    assert complete(llm, False)[0] == INTRO + ESCAPE
+    first, second, *_ = (alarm.rewound_to for alarm in llm.last_report.alarms)
+    assert first > len(INTRO) >= second
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_that_ran_away_is_wrapped_up_before_the_cap(scripted, stream):
+    rambling = b"G" + b". ".join(prose(30, seed).strip() for seed in range(60))
+    llm = scripted(loops(escape=rambling))
+    text, reason = complete(llm, stream)
+    assert (remedies(llm)[-1], reason, text[-1:]) == ("wrap_up", "stop", b".")
+    assert 900 < len(text) < 1000
+
+    assert complete(scripted(says(rambling)), stream) == (rambling[:1000], "length")
+
+
+def test_steering_leaves_the_chance_of_an_ending_alone():
+    steering = Steering(list(b"ab ab ab ab ab"), lambda token: bytes([token]), END.__eq__)
+    logits = np.full(END + 1, -40, dtype=np.float32)
+    logits[[*b"ac", END]] = 2, 0, -1
+    before, after = (
+        np.exp(each) / np.exp(each).sum()
+        for each in (logits, steering(np.array(list(b"ab ab ")), logits))
+    )
+    assert after[END] == pytest.approx(before[END])
+    assert after[ord("c")] > after[ord("a")]
+
+
+def test_endless_whitespace_under_a_json_grammar_is_bounded_and_gets_no_prose(scripted):
+    llm = scripted(lambda answer: {ord("{"): 5, ord("\n"): 0, ord("}"): -20})
+    grammar = LlamaGrammar.from_string('root ::= "{" [ \\n]* "}"')
+    text, reason = complete(llm, False, grammar=grammar)
+    assert (text.strip(), reason, llm.last_report.stop_cause) == (b"{", "length", "gave_up")
+    assert llm.last_report.decoded_tokens <= 1500
 
 
 def test_max_tokens_and_usage_count_kept_tokens(scripted):
-    llm = scripted(loops(escape=b"G" + prose(900)))
-    response = llm.create_completion("Q", temperature=0, max_tokens=400)
-    assert len(response["choices"][0]["text"]) == response["usage"]["completion_tokens"] == 400
-    assert llm.last_report.decoded_tokens > 500
-    assert llm.last_report.stop_cause == "length"
+    llm = scripted(loops(escape=b"G" + prose(700)))
+    response = llm.create_completion("Q", temperature=0, max_tokens=800)
+    assert len(response["choices"][0]["text"]) == response["usage"]["completion_tokens"] > 700
+    assert llm.last_report.decoded_tokens > 1000
 
 
 def test_events_show_the_loop_and_then_take_it_back(scripted):
@@ -111,19 +194,19 @@ def test_a_healthy_stream_holds_nothing_back(scripted):
 
 
 def test_a_stream_holds_a_bounded_number_of_tokens(scripted):
-    # Most of it repeats, which is suspect for ever, but not enough for this guard.
-    text = b"".join(b"the same old story, told again" + prose(16, i) for i in range(20))
+    # It is suspect for ever, but that is not enough for this guard.
+    text = INTRO * 25
     lengths = []
     llm = scripted(noting(says(text), lengths), guard=Guard(sensitivity=0.1))
     tokens = itertools.islice(llm.generate([1], temp=0), len(text))
     held = [lengths[-1] + 1 - sent for sent, _ in enumerate(tokens)]
-    assert max(held) == MAX_HELD_TOKENS
+    assert max(held) == MAX_HELD_BYTES
 
 
-def test_generate_ends_when_the_guard_gives_up(scripted):
+def test_generate_ends_when_the_guard_ends_the_answer(scripted):
     llm = scripted(loops(escape=None))
-    assert bytes(llm.generate([1], temp=0)).startswith(INTRO)
-    assert llm.last_report.stop_cause == "gave_up"
+    assert bytes(llm.generate([1], temp=0)).startswith(INTRO.strip())
+    assert llm.last_report.stop_cause == "wrapped_up"
 
 
 def test_grammar_state_follows_a_rewind_inside_an_open_string(scripted):
@@ -135,9 +218,9 @@ def test_grammar_state_follows_a_rewind_inside_an_open_string(scripted):
 
 def test_a_grammar_that_counts_is_wound_back_exactly(scripted):
     llm = scripted(lambda answer: {ord("a"): 0, ord("b"): -0.1, ord("c"): -0.1, ord("d"): -0.1})
-    text = whole(llm, grammar=LlamaGrammar.from_string('root ::= [a-d]{300} "!"'), **GREEDY)
+    text = whole(llm, grammar=LlamaGrammar.from_string('root ::= [a-d]{700} "!"'), **GREEDY)
     assert llm.last_report.alarms
-    assert (len(text), text[-1], llm.last_report.stop_cause) == (301, "!", "eos")
+    assert (len(text), text[-1], llm.last_report.stop_cause) == (701, "!", "eos")
 
 
 def test_with_a_logits_processor_the_guard_only_watches(scripted):
@@ -157,7 +240,7 @@ def test_with_a_logits_processor_the_guard_only_watches(scripted):
 def test_logit_bias_holds_during_a_retry_and_does_not_disarm_the_guard(scripted):
     llm = scripted(loops())
     assert "G" not in whole(llm, logit_bias={ESCAPE[0]: -100}, **GREEDY)
-    assert llm.last_report.stop_cause == "gave_up"
+    assert llm.last_report.stop_cause == "wrapped_up"
 
 
 def test_stopping_criteria_end_a_whole_answer_at_once(scripted):
@@ -170,7 +253,7 @@ def test_stopping_criteria_end_a_whole_answer_at_once(scripted):
 
 
 def babbles_when_sampled(answer):
-    return {END: 0} if len(answer) > 300 else {ord("a"): 0} | dict.fromkeys(b"bcdefghijk", -0.1)
+    return {END: 0} if len(answer) > 700 else {ord("a"): 0} | dict.fromkeys(b"bcdefghijk", -0.1)
 
 
 def test_a_greedy_retry_depends_on_the_prompt_and_not_on_the_seed(scripted):
@@ -193,31 +276,6 @@ def test_each_retry_draws_differently(scripted):
     llm = scripted(relapses)
     whole(llm, **GREEDY)
     assert len(set(tries)) == len(tries) > 1
-
-
-def relapsing_after(length):
-    """Loops at once when greedy. A sampled try writes `length` sound bytes, and then loops."""
-    sound = b"G" + prose(length)
-    return lambda answer: (
-        says(sound + LOOP * 99)(answer)
-        if answer[:1] == b"G"
-        else {97: 0} | ({} if answer else {sound[0]: -0.01})
-    )
-
-
-def test_a_try_that_soon_relapses_is_dropped_whole_and_a_late_relapse_is_not(scripted):
-    for length, is_dropped in [(200, True), (600, False)]:
-        llm = scripted(relapsing_after(length))
-        whole(llm, **GREEDY)
-        relapse = next(alarm for alarm in llm.last_report.alarms if alarm.position > length)
-        assert (relapse.rewound_to == 0) == is_dropped
-
-
-def test_the_cap_is_no_alarm_unless_it_cuts_off_a_retry_that_is_repeating(scripted):
-    llm = scripted(relapsing_after(300))
-    for cap, last_alarm_at_cap in [(100, False), (300, False), (370, True)]:
-        whole(llm, temperature=0, max_tokens=cap)
-        assert any(alarm.position == cap for alarm in llm.last_report.alarms) == last_alarm_at_cap
 
 
 def test_one_seed_gives_one_text_in_two_processes(tiny_path):
@@ -266,8 +324,8 @@ def test_events_come_from_a_handler_that_decodes_nothing(tiny):
     [
         (lambda: Guard(sensitivity=0), ValueError, "sensitivity must be a number from 0.1 to 10"),
         (lambda: Guard(max_retries=-1), ValueError, "max_retries"),
-        (lambda: Guard(marker="Wait"), NotImplementedError, "marker"),
-        (Guard.paper, NotImplementedError, "paper"),
+        (lambda: Guard(marker=3), TypeError, "marker"),
+        (lambda: Llama("m.gguf", reasoning_budget=-1), ValueError, "reasoning_budget"),
         (lambda: Llama("m.gguf", exact=True), NotImplementedError, "exact"),
         (lambda: Llama("m.gguf", guard="yes"), TypeError, "guard"),
     ],

@@ -41,7 +41,7 @@ def test_imports_point_one_way():
 
 def test_one_module_touches_private_names_of_llama_cpp():
     private = re.compile(
-        r"llama_cpp\._[a-z]|from llama_cpp import _|grammar\._|llm\._(?!prepare|filter)"
+        r"llama_cpp\._[a-z]|from llama_cpp import _|grammar\._|llm\._(?!prepare|filter|course)"
     )
     assert [m.name for m in MODULES if private.search(m.read_text("utf-8"))] == ["_upstream.py"]
 

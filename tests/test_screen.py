@@ -28,6 +28,15 @@ PIECES = st.sampled_from(["a", "word ", "twelve chars", "\n", "\n\n", "é", "\x1
 EDITS = st.one_of(PIECES, PIECES, st.integers(1, 30), st.booleans())
 
 
+def test_reasoning_is_dimmed_from_when_it_is_known_until_it_ends(monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    screen, stream = new_screen(lines=9)
+    for text, dim_chars in [("<t", 0), (">", 3), ("hm</t>", 9), ("ok", 9)]:
+        screen.append(text, dim_chars)
+    assert stream.getvalue().endswith("\x1b[2m<t>hm</t>\x1b[0mok")
+    assert emulate(stream.getvalue(), 9) == "<t>hm</t>ok"
+
+
 @given(st.lists(EDITS, max_size=40))
 def test_the_terminal_ends_up_as_if_only_the_kept_text_was_printed(edits):
     (screen, stream), text = new_screen(lines=100), ""

@@ -44,11 +44,14 @@ KINDS = {
 }
 
 
-def write_model(path, kind="attention", n_vocab=N_VOCAB, template=TEMPLATE, **writer_options):
+def write_model(
+    path, kind="attention", n_vocab=N_VOCAB, template=TEMPLATE, controls=(), **writer_options
+):
+    n_vocab += len(controls)
     architecture, layers = KINDS[kind]
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     _add_settings(writer, layers)
-    _add_vocabulary(writer, n_vocab, template)
+    _add_vocabulary(writer, n_vocab, template, controls)
 
     shapes = {"token_embd.weight": (n_vocab, WIDTH), "output_norm.weight": (WIDTH,)}
     for index, layer in enumerate(layers):
@@ -91,16 +94,17 @@ def _add_settings(writer, layers):
         writer.add_sliding_window(WINDOW)
 
 
-def _add_vocabulary(writer, n_vocab, template):
+def _add_vocabulary(writer, n_vocab, template, controls):
     byte_names = [bytes_to_unicode()[byte] for byte in range(256)]
     # llama.cpp wants one merge at least.
     merged = byte_names[1] + byte_names[2]
-    padding = [f"w{index}" for index in range(N_VOCAB, n_vocab)]
+    padding = [f"w{index}" for index in range(N_VOCAB + len(controls), n_vocab)]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*byte_names, "<|im_end|>", "<|im_start|>", merged, *padding])
+    writer.add_token_list([*byte_names, "<|im_end|>", "<|im_start|>", merged, *controls, *padding])
     kinds = [gguf.TokenType.NORMAL] * n_vocab
     kinds[END] = kinds[START] = gguf.TokenType.CONTROL
+    kinds[N_VOCAB : N_VOCAB + len(controls)] = [gguf.TokenType.CONTROL] * len(controls)
     writer.add_token_types(kinds)
     writer.add_token_merges([" ".join(merged)])
     writer.add_bos_token_id(START)

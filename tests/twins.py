@@ -41,33 +41,30 @@ def entropy(logits):
     return -(np.exp(log_p) * log_p).sum()
 
 
-def monitor_twin(settings, prompt, tokens, entropies):
-    """The score, the statistic and the alarm after each token."""
-    n = settings.ngram
-    prompt_ngrams = [prompt[end - n : end] for end in range(n, len(prompt) + 1)]
+def monitor_twin(guard, tokens, entropies):
+    """The paper's score, statistic and alarm after each token."""
+    n = guard.ngram
     ngrams = [tokens[end - n : end] if end >= n else None for end in range(1, len(tokens) + 1)]
     covered = np.zeros(len(tokens), dtype=bool)
     found = np.zeros(len(tokens))  # how many tokens each step showed to be repeats
     mean = variance = statistic = 0.0
     for t, (ngram, value) in enumerate(zip(ngrams, entropies, strict=True)):
-        allowed = max(1, settings.prompt_copies * prompt_ngrams.count(ngram))
-        if ngram and ngrams[: t + 1].count(ngram) > allowed:
+        if ngram and ngram in ngrams[:t]:
             found[t] = (~covered[t + 1 - n : t + 1]).sum()
             covered[t + 1 - n : t + 1] = True
-        start = max(0, t + 1 - settings.window)
-        new_tokens = len(set(tokens[start : t + 1]) - set(tokens[:start]))
-        repeats = found[start:].sum() - settings.novelty_credit * new_tokens
-        repetition = np.clip(repeats / settings.window, 0, 1)
+        repetition = min(1, found[max(0, t + 1 - guard.window) :].sum() / guard.window)
 
-        spike = t >= 8 and value - mean > settings.spike_deviations * (np.sqrt(variance) + 0.1)
+        spike = t >= 8 and value - mean > 2 * (np.sqrt(variance) + 0.1)
         rate, excess = 1 / min(t + 1, 32), value - mean
         mean, variance = mean + rate * excess, (1 - rate) * (variance + rate * excess**2)
 
-        score = min(1, settings.repetition_weight * repetition + settings.entropy_weight * spike)
-        statistic = max(0, statistic + np.log1p(settings.bet * (score - settings.baseline)))
-        alarm = statistic >= settings.threshold
-        yield score, statistic, alarm
-        statistic *= not alarm
+        score = min(1, 0.7 * repetition + 0.3 * spike)
+        statistic += np.log1p(guard.bet * (score - 0.41))
+        if guard.delta is None:
+            statistic = max(0, statistic)
+        threshold = guard.tau if guard.delta is None else np.log(1 / guard.delta)
+        yield score, statistic / threshold, statistic >= threshold
+        statistic *= statistic < threshold
 
 
 def matrix_gain_twin(gain, output_matrix, logits):

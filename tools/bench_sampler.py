@@ -1,4 +1,4 @@
-"""Times llama.cpp's top-k chain with and without our filter and monitor in front of it.
+"""Times llama.cpp's top-k chain with and without our sampler in front of it, and the detector.
 
     python tools/bench_sampler.py
 
@@ -21,8 +21,8 @@ from pykls._upstream import HOST
 from pykls.decoding.cache import logits_row
 from pykls.decoding.chain import own_sampler
 from pykls.decoding.checks import Logits
+from pykls.decoding.detector import Detector, Scales
 from pykls.decoding.filter import fresh_state
-from pykls.decoding.monitor import MonitorSettings
 from pykls.decoding.sampling import Picking, Sampler, new_chain
 
 _DEFAULT_PICKING = Picking(temp=0.8, top_k=40, top_p=0.95, min_p=0.05)
@@ -55,14 +55,14 @@ def build_chains(n_vocab: int, active: int) -> dict[str, Sampler]:
 
     def ours(filtered: bool, shortlist: int) -> Sampler:
         kls = fresh_state(pykls.Filter.from_gains(0.8, active), n_vocab) if filtered else None
-        sampler = own_sampler(n_vocab, kls, MonitorSettings().build(np.zeros(0, np.intc), 10_000))
+        sampler = own_sampler(n_vocab, kls, measures_entropy=not filtered)
         lib.pykls_sampler_shortlist(sampler.handle, shortlist)
         return chain(sampler)
 
     return {
         "stock": chain(),
-        "monitor": ours(False, _DEFAULT_PICKING.top_k),
-        "filter and monitor": ours(True, _DEFAULT_PICKING.top_k),
+        "entropy, for Guard.paper": ours(False, _DEFAULT_PICKING.top_k),
+        "filter": ours(True, _DEFAULT_PICKING.top_k),
         "the same, list kept whole": ours(True, 0),
     }
 
@@ -85,6 +85,18 @@ def compare(rows: list[Logits], active: int, rounds: int) -> None:
         print(f"  {name:28}{statistics.fmean(seconds) * 1e6:6.0f} us a token  {ratio:.2f}x")
 
 
+def time_detector(tokens: int) -> None:
+    """From Python, on words that soon repeat, so that each is counted at every scale."""
+    words = [
+        b" w%c%c" % tuple(pair) for pair in np.random.default_rng(0).integers(97, 101, (tokens, 2))
+    ]
+    detector, start = Detector(Scales(), b""), time.perf_counter()
+    for word in words:
+        detector.step(0, word, 0.0, False)
+    each = (time.perf_counter() - start) / tokens
+    print(f"the detector, over {tokens:,} tokens: {each * 1e6:.1f} us a token")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--vocabulary", type=int, default=151_936)
@@ -95,6 +107,8 @@ def main() -> None:
     for name, source in [("Gaussian logits", gaussian_logits), ("SmolLM2's logits", model_logits)]:
         print(name)
         compare(list(source(options.vocabulary)), options.active, options.rounds)
+    for tokens in (1000, 100_000):
+        time_detector(tokens)
 
 
 if __name__ == "__main__":

@@ -1,97 +1,142 @@
-"""Pairs stock's answers with pykls's on a set of prompts, and counts runaways.
+"""Pairs stock's answers with those of penalties, DRY, the paper's guard and ours, on any GGUF.
 
-    python tools/study_runaways.py PROMPTS.jsonl --answers answers.jsonl
+    python tools/study_runaways.py PROMPTS.jsonl --answers answers.jsonl [--gsm8k test.jsonl]
 
 PROMPTS has FastChat's format, as MT-Bench and the Vicuna questions do: one object a line, whose
-`turns` begins with the question. Each answer is saved as it comes, so a run can be resumed.
+`turns` begins with the question. Each answer is saved as it comes, so a run can be resumed, and
+widened with further methods or temperatures.
 """
 
+import argparse
 import json
-import math
+import statistics
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import gsm8k
+import numpy as np
+from contenders import GUARDS, METHODS, RIVALS, Contenders, Row
 from judge import is_degenerate
-from paired import load_pair, paired_parser, read_questions, text_of
+from paired import paired_parser, read_questions
+from proportions import share
 from tqdm import tqdm
 
-_SETTINGS: dict[str, Any] = {"temperature": 0, "max_tokens": 640}
-_GUARDED_WAYS = ("whole", "streamed", "events")
-_Z_95 = 1.96
+import pykls
+from pykls.files.documents import read_text
 
-Row = dict[str, Any]
+_PROMPT_TOKENS = 1024
+_GSM8K_TEMPERATURE = 0.6
 
 
-def answer_all_ways(stock: Any, ours: Any, question: str) -> Row:
-    # A warm cache changes the last bits of logits, so every answer starts from an empty one.
-    stock.reset()
-    response: Any = stock.create_chat_completion(
-        [{"role": "user", "content": question}], **_SETTINGS
+class Saved:
+    """Rows on disk, by all that they depend on. A line that a kill cut short is ignored."""
+
+    def __init__(self, path: Path, *setup: object) -> None:
+        self._path, self._setup = path, list(setup)
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        self._rows: dict[str, Row] = {}
+        for line in lines:
+            with suppress(ValueError):
+                key, row = json.loads(line)
+                self._rows[json.dumps(key)] = row
+
+    def get(self, *key: object) -> Row:
+        return self._rows.get(json.dumps([*self._setup, *key]), {})
+
+    def put(self, row: Row, *key: object) -> None:
+        self._rows[json.dumps([*self._setup, *key])] = row
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write("\n" + json.dumps([[*self._setup, *key], row]))
+
+
+def answer(
+    contenders: Contenders,
+    saved: Saved,
+    methods: list[str],
+    question: str,
+    settings: dict[str, Any],
+) -> None:
+    key = (question, settings["temperature"])
+    missing = [method for method in methods if not saved.get(method, *key)]
+    for method in filter(RIVALS.__contains__, missing):
+        saved.put(contenders.rival(method, question, settings), method, *key)
+    if set(missing) - set(RIVALS):
+        saved.put(contenders.stock(question, settings), "stock", *key)
+    for method in filter(GUARDS.__contains__, missing):
+        saved.put(contenders.guarded(method, question, settings), method, *key)
+
+
+def summarise(rows: dict[str, list[Row]]) -> None:
+    stock = rows["stock"]
+    runaways = [at for at, row in enumerate(stock) if is_degenerate(row["text"])]
+    others = [at for at in range(len(stock)) if at not in runaways]
+    print(f"stock runs away on {len(runaways)} of {len(stock)}\n")
+    print(
+        "| Method | Runaways that end whole, with no loop | Ended by the model | How they end "
+        "| Others changed | Tokens decoded |\n" + "|---" * 6 + "|"
     )
-    text, tokens = (
-        response["choices"][0]["message"]["content"],
-        response["usage"]["completion_tokens"],
-    )
-    row: Row = {"question": question, "stock": {"text": text, "tokens": tokens}}
-    for way in _GUARDED_WAYS:
-        ours.reset()
-        text = text_of(ours, question, way, _SETTINGS)
-        row[way] = {"text": text, **asdict(ours.last_report)}
-    return row
+    for method, answers in rows.items():
+        causes = [
+            "loop" if is_degenerate(answers[at]["text"]) else answers[at]["stop_cause"]
+            for at in runaways
+        ]
+        cells = [
+            share([cause in ("eos", "wrapped_up") for cause in causes]),
+            share([cause == "eos" for cause in causes]),
+            ", ".join(f"{cause} {count}" for cause, count in Counter(causes).most_common()),
+            share([answers[at]["text"] != stock[at]["text"] for at in others]),
+            f"{sum(row['decoded_tokens'] for row in answers):,}",
+        ]
+        print(f"| {method} | {' | '.join(cells)} |")
+    print()
+    for label, group in (("runaways", runaways), ("other answers", others)):
+        if found := [stock[at]["martingale"] for at in group]:
+            alarms = share([each["alarm_at_end"] for each in found])
+            step = statistics.median(each["step_at_end"] for each in found)
+            print(
+                f"martingale, last 128 tokens of {label}: alarms {alarms}; steps of {step:.3f} nats"
+            )
+    streams = [rows["ours streamed"][at]["held"] for at in others if "ours streamed" in rows]
+    if held := [tokens for counts in streams for tokens, n in enumerate(counts) for _ in range(n)]:
+        median, high = np.percentile(held, (50, 95))
+        print(f"held back in our healthy streams: median {median:.0f} tokens, 95% {high:.0f}")
 
 
-def share(hits: Sequence[bool]) -> str:
-    """With Wilson's 95% interval."""
-    count, total = sum(hits), len(hits)
-    if not total:
-        return "none"
-    centre = (count + _Z_95**2 / 2) / (total + _Z_95**2)
-    radius = _Z_95 * math.sqrt(count * (total - count) / total + _Z_95**2 / 4) / (total + _Z_95**2)
-    low, high = max(0, centre - radius), centre + radius
-    return f"{count}/{total} = {count / total:.0%} ({low:.0%} to {high:.0%})"
-
-
-def summarise(rows: list[Row]) -> None:
-    runaways = [row for row in rows if is_degenerate(row["stock"]["text"])]
-    others = [row for row in rows if row not in runaways]
-    print(f"{len(rows)} prompts; stock runs away on {len(runaways)}")
-    for way in ("whole", "streamed"):
-        answers = [row[way] for row in runaways]
-        clean = [not is_degenerate(answer["text"]) for answer in answers]
-        ended = [ok and a["stop_cause"] == "eos" for ok, a in zip(clean, answers, strict=True)]
-        changed = [row[way]["text"] != row["stock"]["text"] for row in others]
-        quiet = [row for row in rows if not row[way]["alarms"]]
-        same = [row[way]["text"] == row["stock"]["text"] for row in quiet]
-        print(f"\n{way}")
-        print("  runaways that the model now ends itself, with no loop:", share(ended))
-        print("  runaways with no loop left, however they end:", share(clean))
-        print("  how they end:", dict(Counter(answer["stop_cause"] for answer in answers)))
-        print("  other answers changed:", share(changed))
-        print(f"  answers with no alarm that equal stock's: {sum(same)}/{len(same)}")
-        print(f"  tokens decoded: {sum(row[way]['decoded_tokens'] for row in rows):,}")
-    equal = sum(row["events"]["text"] == row["whole"]["text"] for row in rows)
-    print(f"\nevents, with retractions applied, equal the whole answer: {equal}/{len(rows)}")
-    print(f"tokens that stock decoded: {sum(row['stock']['tokens'] for row in rows):,}")
+def parse_options() -> argparse.Namespace:
+    parser = paired_parser(__doc__)
+    parser.add_argument("--answers", type=Path, required=True, help="a JSON Lines file to fill")
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
+    parser.add_argument("--temperatures", nargs="*", type=float, default=[0.0, 0.6])
+    parser.add_argument("--max-tokens", type=int, default=640)
+    parser.add_argument("--gpu-layers", type=int, default=0)
+    parser.add_argument("--gsm8k", type=Path, help="JSON Lines with `question` and `answer`")
+    parser.add_argument("--problems", type=int, default=100)
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = paired_parser(__doc__)
-    parser.add_argument("--answers", type=Path, required=True, help="a JSON Lines file to fill")
-    options = parser.parse_args()
-
-    stock, ours = load_pair(options)
-    options.answers.touch()
-    saved = map(json.loads, options.answers.read_bytes().splitlines())
-    rows = {row["question"]: row for row in saved}
-    questions = read_questions(options.prompts)
-    for question in tqdm([each for each in questions if each not in rows], disable=None):
-        rows[question] = answer_all_ways(stock, ours, question)
-        with options.answers.open("a", encoding="utf-8") as file:
-            print(json.dumps(rows[question]), file=file)
-    summarise([rows[question] for question in questions])
+    options = parse_options()
+    path, cap = pykls.resolve(options.model), options.max_tokens
+    contenders = Contenders(str(path), cap + _PROMPT_TOKENS, options.threads, options.gpu_layers)
+    saved, questions = Saved(options.answers, path.name, cap), read_questions(options.prompts)
+    for temperature in options.temperatures:
+        for seed, question in enumerate(tqdm(questions, disable=None)):
+            settings = {"temperature": temperature, "max_tokens": cap, "seed": seed}
+            answer(contenders, saved, options.methods, question, settings)
+        rows = {m: [saved.get(m, question, temperature) for question in questions] for m in METHODS}
+        if all(rows["stock"]):
+            print(f"\nAt temperature {temperature:g}, ", end="")
+            summarise({method: answers for method, answers in rows.items() if all(answers)})
+    if options.gsm8k:
+        lines = read_text(options.gsm8k).strip().split("\n")[: options.problems]
+        problems = [json.loads(line) for line in lines]
+        for seed, problem in enumerate(tqdm(problems, disable=None)):
+            if not saved.get("gsm8k", problem["question"]):
+                settings = {"temperature": _GSM8K_TEMPERATURE, "max_tokens": cap, "seed": seed}
+                saved.put(gsm8k.solve(contenders, problem, settings), "gsm8k", problem["question"])
+        gsm8k.summarise([saved.get("gsm8k", problem["question"]) for problem in problems])
 
 
 if __name__ == "__main__":

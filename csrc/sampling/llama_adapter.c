@@ -1,4 +1,4 @@
-// Makes the filter and the monitor a llama_sampler. No other file knows llama.cpp's types.
+// Makes the filter a llama_sampler. No other file knows llama.cpp's types.
 
 #include <math.h>
 #include <stdlib.h>
@@ -13,7 +13,7 @@ typedef struct {
     pykls_host host;
     int32_t n_vocab;
     pykls_filter *filter;
-    pykls_monitor *monitor;
+    bool measures_entropy;
     pykls_scan own_scan; // unused beside a filter, which has one
     size_t shortlist;
     double entropy;
@@ -84,7 +84,7 @@ static void sampler_apply(pykls_llama_sampler *sampler, pykls_candidates *candid
     if (state->filter) {
         pykls_filter_apply(state->filter);
     }
-    if (state->monitor) {
+    if (state->measures_entropy) {
         state->entropy = pykls_scan_entropy(scan);
     }
     if (!shorten(scan, state->shortlist, candidates) && state->filter) {
@@ -92,21 +92,16 @@ static void sampler_apply(pykls_llama_sampler *sampler, pykls_candidates *candid
     }
 }
 
-static void sampler_accept(pykls_llama_sampler *sampler, int32_t token) {
-    // This hook cannot fail. A monitor that ran out of memory shows it by its length.
-    if (sampler->state->monitor) {
-        (void)pykls_monitor_step(sampler->state->monitor, token, sampler->state->entropy);
-    }
-}
-
 static void sampler_reset(pykls_llama_sampler *sampler) {
-    (void)pykls_sampler_rewind(sampler, 0);
+    if (sampler->state->filter) {
+        pykls_filter_reset(sampler->state->filter);
+    }
 }
 
 static pykls_llama_sampler *sampler_clone(const pykls_llama_sampler *sampler) {
     const context *state = sampler->state;
     pykls_llama_sampler *copy =
-        pykls_sampler_new(&state->host, state->n_vocab, state->filter, state->monitor);
+        pykls_sampler_new(&state->host, state->n_vocab, state->filter, state->measures_entropy);
     if (copy) {
         copy->state->shortlist = state->shortlist;
         copy->state->entropy = state->entropy;
@@ -116,7 +111,6 @@ static pykls_llama_sampler *sampler_clone(const pykls_llama_sampler *sampler) {
 
 static void free_context(context *state) {
     pykls_filter_free(state->filter);
-    pykls_monitor_free(state->monitor);
     pykls_scan_release(&state->own_scan);
     free(state);
 }
@@ -128,11 +122,11 @@ static void sampler_free(pykls_llama_sampler *sampler) {
 
 // With no copy_state hook, llama_sampler_copy swaps the context. Callers therefore hold the shell.
 static const interface_table hooks = {
-    sampler_name, sampler_accept, sampler_apply, sampler_reset, sampler_clone, sampler_free, {NULL},
+    sampler_name, NULL, sampler_apply, sampler_reset, sampler_clone, sampler_free, {NULL},
 };
 
 pykls_llama_sampler *pykls_sampler_new(const pykls_host *host, int32_t n_vocab,
-                                       const pykls_filter *filter, const pykls_monitor *monitor) {
+                                       const pykls_filter *filter, bool measures_entropy) {
     context *state = calloc(1, sizeof *state);
     if (!state) {
         return NULL;
@@ -140,12 +134,11 @@ pykls_llama_sampler *pykls_sampler_new(const pykls_host *host, int32_t n_vocab,
     state->host = *host;
     state->n_vocab = n_vocab;
     state->filter = filter ? pykls_filter_clone(filter) : NULL;
-    state->monitor = monitor ? pykls_monitor_clone(monitor) : NULL;
+    state->measures_entropy = measures_entropy;
     const bool scan_ready =
         filter ? state->filter && pykls_filter_scan(state->filter)->n_vocab == (size_t)n_vocab
                : pykls_scan_init(&state->own_scan, n_vocab) == PYKLS_OK;
-    pykls_llama_sampler *sampler =
-        scan_ready && (state->monitor || !monitor) ? host->sampler_init(&hooks, state) : NULL;
+    pykls_llama_sampler *sampler = scan_ready ? host->sampler_init(&hooks, state) : NULL;
     if (!sampler) {
         free_context(state);
     }
@@ -154,20 +147,6 @@ pykls_llama_sampler *pykls_sampler_new(const pykls_host *host, int32_t n_vocab,
 
 void pykls_sampler_shortlist(pykls_llama_sampler *sampler, int32_t count) {
     sampler->state->shortlist = count > 0 && count < sampler->state->n_vocab ? (size_t)count : 0;
-}
-
-pykls_status pykls_sampler_rewind(pykls_llama_sampler *sampler, int32_t length) {
-    context *state = sampler->state;
-    const pykls_status status =
-        state->monitor ? pykls_monitor_rewind(state->monitor, length) : PYKLS_OK;
-    if (status == PYKLS_OK && state->filter) {
-        pykls_filter_reset(state->filter);
-    }
-    return status;
-}
-
-pykls_monitor *pykls_sampler_monitor(pykls_llama_sampler *sampler) {
-    return sampler->state->monitor;
 }
 
 double pykls_sampler_entropy(const pykls_llama_sampler *sampler) {

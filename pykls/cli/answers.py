@@ -3,13 +3,18 @@
 import json
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 
 from pykls.cli.printing import note, printable
 from pykls.cli.screen import Screen
 from pykls.decoding.events import Alarm, Event, Report, Retract, Text
 
+_RETRIES = ("resample", "marker")
+_LAST_REMEDIES = {
+    "close_reasoning": "its reasoning was closed for it",
+    "wrap_up": "it would not finish, so it was ended after a whole sentence or line",
+}
 _ENDINGS = {
     "length": "cut off by the token limit or the end of the context",
     "gave_up": "it kept repeating itself, so the answer was cut there",
@@ -17,16 +22,16 @@ _ENDINGS = {
 }
 
 
-def show_live(events: Iterable[Event]) -> None:
+def show_live(events: Iterable[Event], reasoning_chars: Callable[[], int]) -> None:
     screen = None
     try:
         for event in events:
             screen = screen or Screen(sys.stdout, shutil.get_terminal_size)
             if isinstance(event, Text):
-                screen.append(event.text)
+                screen.append(event.text, reasoning_chars())
             elif isinstance(event, Retract):
                 screen.retract(event.chars)
-            elif isinstance(event, Alarm) and event.remedy == "resample":
+            elif isinstance(event, Alarm) and event.remedy in _RETRIES:
                 erased = event.position - event.rewound_to
                 screen.set_status(
                     f"[it was repeating itself: erased {erased} tokens, trying again]"
@@ -40,17 +45,22 @@ def print_text(text: str) -> None:
     print(printable(text).removesuffix("\n"), flush=True)
 
 
-def print_json(text: str, report: Report) -> None:
-    print(json.dumps({"text": text, "report": asdict(report)}), flush=True)
+def print_json(text: str, reasoning_chars: int, report: Report) -> None:
+    parts = {"reasoning": text[:reasoning_chars], "answer": text[reasoning_chars:].lstrip()}
+    record = {"text": text, **(parts if reasoning_chars else {}), "report": asdict(report)}
+    print(json.dumps(record), flush=True)
 
 
 def summarise(report: Report) -> None:
     """Say what the guard did, and why the answer ended if the model did not end it."""
     remarks = []
-    rewinds = sum(alarm.remedy == "resample" for alarm in report.alarms)
+    rewinds = sum(alarm.remedy in _RETRIES for alarm in report.alarms)
     if rewinds:
         times = "once" if rewinds == 1 else f"{rewinds} times"
         remarks.append(f"rewound {times} for repetition, {report.discarded_tokens} tokens erased")
+    remarks += [
+        _LAST_REMEDIES[each.remedy] for each in report.alarms if each.remedy in _LAST_REMEDIES
+    ]
     if report.stop_cause in _ENDINGS:
         remarks.append(_ENDINGS[report.stop_cause])
     if remarks:

@@ -13,17 +13,20 @@ from pykls._upstream import quiet_log
 from pykls.calibration.calibrate import Plan
 from pykls.calibration.calibrate import calibrate as fit_tables
 from pykls.calibration.corpus import FEWEST_TOKENS
+from pykls.calibration.guard import fit_thresholds, generated_traces, given_traces
 from pykls.calibration.moments import MomentSettings
 from pykls.cli import options
-from pykls.cli.inspect import describe_table, table_line
+from pykls.cli.inspect import describe_table, describe_thresholds, table_line, thresholds_line
 from pykls.cli.models import find_reference, open_distinct
 from pykls.cli.printing import printable
+from pykls.evaluation.reference import check_same_model
 from pykls.evaluation.runner import Machine
 from pykls.files.atomic import check_free_space
 from pykls.files.documents import read_text, split_documents
 from pykls.files.rewrite import output_paths
 from pykls.files.shards import ModelFile, open_model
 from pykls.files.tables import write_table
+from pykls.files.thresholds import write_thresholds
 
 _MOST_TOKENS = 10_000_000
 _MOMENTS = MomentSettings()
@@ -87,6 +90,15 @@ _MOMENTS = MomentSettings()
     default=_MOMENTS.centre,
     help="For moments: remove the level of each step's logits.",
 )
+@click.option(
+    "--guard", is_flag=True, help="Set the guard's thresholds instead, from healthy answers."
+)
+@click.option(
+    "--false-alarm-rate",
+    type=options.Number(0.001, 0.5),
+    default=0.05,
+    help="For --guard: the share of healthy answers that may raise an alarm.",
+)
 @options.threads
 @options.gpu_layers
 @options.as_json
@@ -98,6 +110,8 @@ def calibrate(
     method: str | None,
     tokens: int,
     bands: str,
+    guard: bool,
+    false_alarm_rate: float,
     threads: int | None,
     gpu_layers: int,
     as_json: bool,
@@ -108,31 +122,52 @@ def calibrate(
     The filter is switched on only if it helps on held-out text. Several quantizations of one model
     share one pass over the reference.
     """
+    if guard and method:
+        raise click.UsageError("--guard fits no filter; run calibrate once for each.")
     parts = [split_documents(path, read_text(path)) for path in texts]
     documents = list(dict.fromkeys(each for part in parts for each in part)) if texts else None
     models = open_distinct(names)
     outputs = _outputs(models, output)
-    # The method of moments is for when no reference is to be had, so it fetches none unasked.
-    closer = None if method == "moments" and not reference else find_reference(reference, models)
+    # These two do without a reference, so they fetch none unasked.
+    is_optional = guard or method == "moments"
+    closer = None if is_optional and not reference else find_reference(reference, models)
     files = [*models, closer] if closer else models
     for model, path in zip(models, outputs, strict=True):
         output_paths(model, path, [*texts, *(each.path for file in files for each in file.shards)])
     check_free_space(outputs[0], sum(model.size_bytes for model in models))
 
+    machine = Machine(threads, gpu_layers)
+    if guard:
+        check_same_model(closer or models[0], models)
+        with quiet_log():
+            traces = (
+                generated_traces(closer or models[0], tokens, machine)
+                if documents is None
+                else given_traces(models[0], documents)
+            )
+        thresholds = fit_thresholds(models[0], traces, false_alarm_rate)
+        for model, path in zip(models, outputs, strict=True):
+            written = open_model(write_thresholds(model, thresholds, path))
+            facts = describe_thresholds(written)
+            _print(written, {"guard": facts}, thresholds_line(facts), as_json)
+        return
+
     plan = Plan(
         [method or ("paired" if closer else "moments")],
         tokens,
         MomentSettings(bands=None if bands == "token" else int(bands), **moments),
-        Machine(threads, gpu_layers),
+        machine,
     )
     with quiet_log(), closing(fit_tables(models, closer, documents, plan)) as tables:
         for model, path, (table,) in zip(models, outputs, tables, strict=True):
             written = open_model(write_table(model, table, path))
             facts = describe_table(written)
-            line = json.dumps({"path": str(written.path), "filter": facts})
-            print(
-                line if as_json else printable(f"{written.path}: {table_line(facts)}"), flush=True
-            )
+            _print(written, {"filter": facts}, table_line(facts), as_json)
+
+
+def _print(written: ModelFile, facts: dict[str, Any], line: str, as_json: bool) -> None:
+    record = json.dumps({"path": str(written.path), **facts})
+    print(record if as_json else printable(f"{written.path}: {line}"), flush=True)
 
 
 def _outputs(models: Sequence[ModelFile], spelled: str) -> list[Path]:

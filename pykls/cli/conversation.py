@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import Any
 
 import llama_cpp
+from jinja2 import TemplateError
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from pykls._upstream import context_limit
 from pykls.decoding.events import Event, Retract, Text
-from pykls.llama import Llama, chat_prompt
+from pykls.llama import Llama, chat_prompt, latest_course
 
 # No vocabulary packs ordinary text this tightly, so a longer message is refused untokenized.
 _MOST_CHARS_PER_TOKEN = 32
@@ -22,6 +24,19 @@ _SEEDS = llama_cpp.LLAMA_DEFAULT_SEED  # itself no seed
 
 class ChatModel(Llama):
     """Keeps `<|im_end|>` and its like in a message from being read as control tokens."""
+
+    def use_template(self, template: str, name: str) -> None:
+        vocab: Any = llama_cpp.llama_model_get_vocab(self.model)
+        start, end = (
+            llama_cpp.llama_vocab_get_text(vocab, token).decode() if token >= 0 else ""
+            for token in (self.token_bos(), self.token_eos())
+        )
+        try:
+            formatter = Jinja2ChatFormatter(template, end, start, stop_token_ids=[self.token_eos()])
+        except (TemplateError, RecursionError) as error:
+            raise ValueError(f"the chat template {name} is not valid: {error}") from None
+        self.chat_handler = formatter.to_chat_handler()
+        self.metadata["tokenizer.chat_template"] = template
 
     def as_text(self, content: str) -> str:
         return self._control_tokens.sub(lambda found: found[0] + _SEAM, content)
@@ -82,7 +97,18 @@ class Conversation:
                     yield event
         finally:
             if self.answer:
-                self._turns += [message, self._message("assistant", self.answer)]
+                self._turns += [message, self._message("assistant", self.reply)]
+
+    @property
+    def reasoning_chars(self) -> int:
+        course = latest_course(self._model)
+        return course.answer.reasoning_chars if course else 0
+
+    @property
+    def reply(self) -> str:
+        """The answer without its reasoning, which templates expect to be left out of a chat."""
+        chars = self.reasoning_chars
+        return self.answer[chars:].lstrip() if chars else self.answer
 
     def _message(self, role: str, content: str) -> Any:
         return {"role": role, "content": self._model.as_text(content)}

@@ -13,6 +13,7 @@ from pykls.files.requantize.scales import survey
 from pykls.files.resolve import open_named
 from pykls.files.shards import ModelFile
 from pykls.files.tables import UnusableTableError, read_table, table_bytes
+from pykls.files.thresholds import read_thresholds
 
 
 @click.command()
@@ -37,6 +38,7 @@ def inspect(name: str, as_json: bool) -> None:
         "Scales": _scales_line(facts["scales"]),
         "Filter": table_line(facts["filter"]),
         **{f"  {key}": value for key, value in facts["filter"].get("diagnostics", {}).items()},
+        "Guard": thresholds_line(facts["guard"]),
     }
     for label, value in lines.items():
         if value is not None:
@@ -63,6 +65,7 @@ def _describe(model: ModelFile) -> dict[str, Any]:
         "power_of_two_scales": scales.powers_of_two > 0 == scales.ordinary + scales.unread,
         "scales": asdict(scales),
         "filter": describe_table(model),
+        "guard": describe_thresholds(model),
     }
 
 
@@ -102,3 +105,27 @@ def table_line(facts: dict[str, Any]) -> str:
     state = "is ON" if facts["state"] == "on" else "did not help, so it is kept but OFF"
     size = f"{facts['bytes'] / 1e3:,.0f} kB"
     return f"the {facts['method']} filter ({size}) {state}; {facts['verdict'].get('summary')}"
+
+
+def describe_thresholds(model: ModelFile) -> dict[str, Any]:
+    try:
+        thresholds = read_thresholds(model)
+    except ValueError as error:
+        return {"state": "ignored", "problem": str(error)}
+    return {"state": "calibrated", **asdict(thresholds)} if thresholds else {"state": "default"}
+
+
+def thresholds_line(facts: dict[str, Any]) -> str:
+    if facts["state"] != "calibrated":
+        return f"ignored: {facts['problem']}" if "problem" in facts else "default thresholds"
+    kinds = [
+        f"{kind} text: mu0 {', '.join(f'{mu:.2f}' for mu, _ in limits)}"
+        f" and tau {', '.join(f'{tau:.1f}' for _, tau in limits)}"
+        for kind in ("plain", "reasoning")
+        if (limits := facts[kind])
+    ]
+    origin = facts["diagnostics"]
+    return (
+        f"thresholds from {origin.get('traces')} traces, for a false-alarm rate of "
+        f"{origin.get('false_alarm_rate')}; {'; '.join(kinds)}"
+    )

@@ -23,13 +23,19 @@ class Screen:
         self._stream = stream
         self._size = size
         self._text = ""
+        self._dim_chars = 0
         self._columns = size().columns
         self._row_starts = [0]  # where in the text each row begins
         self._status = ""
         self._status_shown = False
 
-    def append(self, text: str) -> None:
-        self._show(self._text + text, unchanged=len(self._text))
+    def append(self, text: str, dim_chars: int | None = None) -> None:
+        """The first `dim_chars` of the whole answer are reasoning."""
+        unchanged = len(self._text)
+        if dim_chars is not None and dim_chars != self._dim_chars:
+            unchanged = min(unchanged, dim_chars, self._dim_chars)
+            self._dim_chars = dim_chars
+        self._show(self._text + text, unchanged)
 
     def retract(self, chars: int) -> None:
         kept = len(self._text) - chars
@@ -61,7 +67,10 @@ class Screen:
             # The cursor cannot go back into the scrollback.
             output += dimmed(_SCROLLED_AWAY) + "\n"
             self._row_starts = [0]
-        output += printable(text[self._row_starts[-1] :])
+        start = self._row_starts[-1]
+        if reasoning := text[start : self._dim_chars]:
+            output += dimmed(printable(reasoning))
+        output += printable(text[start + len(reasoning) :])
         self._text = text
         self._lay_out(text)
         self._status_shown = bool(self._status)

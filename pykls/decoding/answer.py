@@ -2,20 +2,27 @@
 
 from collections.abc import Callable, Sequence
 
+from pykls.decoding.reasoning import Block
+
 
 class Answer:
     def __init__(
         self,
+        visible_piece: Callable[[int], bytes],
         piece: Callable[[int], bytes],
         is_end: Callable[[int], bool],
         max_tokens: int,
+        block: Block,
         stops: Sequence[bytes] = (),
     ) -> None:
+        """`piece` spells out control tokens, which the visible text leaves out."""
         self.tokens: list[int] = []
         self.data = bytearray()
         self.max_tokens = max_tokens
-        self._piece = piece
-        self._is_end = is_end
+        self.block = block
+        self.piece = piece
+        self.is_end = is_end
+        self._visible_piece = visible_piece
         self._stops = stops
         self._starts: list[int] = []  # of each token in `data`
         self._ends: list[bool] = []  # kept, since a report may outlive the vocabulary
@@ -28,9 +35,10 @@ class Answer:
         start = len(self.data)
         self.tokens.append(token)
         self._starts.append(start)
-        self._ends.append(self._is_end(token))
+        self._ends.append(self.is_end(token))
+        self.block.append(self.piece(token))
         if not self.at_eos:
-            self.data += self._piece(token)
+            self.data += self._visible_piece(token)
         if self._stop is None:
             found = [self.data.find(stop, max(0, start - len(stop) + 1)) for stop in self._stops]
             if any(at >= 0 for at in found):
@@ -40,8 +48,18 @@ class Answer:
         if length < len(self):
             del self.data[self._starts[length] :]
             del self._starts[length:], self._ends[length:], self.tokens[length:]
+            self.block.truncate(length)
         if self._stop and self._stop[0] > length:
             self._stop = None
+
+    def offset(self, length: int) -> int:
+        """How many bytes the first `length` tokens take."""
+        return self._starts[length] if length < len(self) else len(self.data)
+
+    @property
+    def reasoning_chars(self) -> int:
+        """How much of the text is the reasoning block, with any delimiters that show."""
+        return len(self.data[: self.offset(self.block.extent)].decode(errors="ignore"))
 
     @property
     def at_eos(self) -> bool:

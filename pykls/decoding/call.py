@@ -16,11 +16,14 @@ from pykls.decoding.answer import Answer
 from pykls.decoding.cache import CachedModel
 from pykls.decoding.chain import Chain, own_sampler
 from pykls.decoding.checks import Logits, Tokens, check_tokens
-from pykls.decoding.detokenizer import piece
+from pykls.decoding.detokenizer import Pieces, insertable_tokens, piece
 from pykls.decoding.events import Report
-from pykls.decoding.guard import Guard, Policy, monitor_settings
+from pykls.decoding.guard import Guard
 from pykls.decoding.loop import Decoder, StopTest
+from pykls.decoding.reasoning import Block, delimiters_of
+from pykls.decoding.remedy import Situation
 from pykls.decoding.sampling import Constraints, Picking
+from pykls.decoding.watching import Oversight
 
 Arguments = dict[str, Any]
 
@@ -66,35 +69,49 @@ class Call:
 
 
 def start_decoder(
-    llm: llama_cpp.Llama, call: Call, arguments: Arguments, guard: bool | Guard, kls: Handle
+    llm: llama_cpp.Llama,
+    call: Call,
+    arguments: Arguments,
+    oversight: Oversight,
+    pieces: Pieces,
+    kls: Handle,
 ) -> Decoder:
     """`arguments` are those of `Llama.generate`."""
+    guard = oversight.guard
     # We cannot wind back what a caller's processor remembers, so only a Guard risks it.
     rewinds = isinstance(guard, Guard) or (guard and _can_rewind(arguments["logits_processor"]))
     model = CachedModel(llm, will_rewind=rewinds)
     prompt = _prompt(llm, arguments)
-    answer = _answer(llm, call, room=_upstream.context_limit(llm) - len(prompt))
-    settings = guard if isinstance(guard, Guard) else Guard()
-    limits = monitor_settings(settings, llm.metadata.get("tokenizer.chat_template", ""))
-    monitor = limits.build(prompt, answer.max_tokens) if guard else None
+    prompt_text = pieces.text(prompt.tolist())
+    room = _upstream.context_limit(llm) - len(prompt)
+    answer = _answer(llm, call, room, pieces, new_block(llm, prompt_text))
     seed = draw_seed(llm)
-    chain = build_chain(llm, arguments, seed, logit_bias=call.logit_bias, kls=kls, monitor=monitor)
+    chain = build_chain(
+        llm, arguments, seed, logit_bias=call.logit_bias, kls=kls, entropy=oversight.is_papers
+    )
 
     # A greedy answer depends on the prompt alone, and so must its retries.
     material = prompt.astype("<i4") if chain.picking.is_greedy else np.array(seed, dtype="<u4")
-    policy = Policy(settings, limits, chain.picking, material.tobytes()) if rewinds else None
-    # A completion runs past its cap to finish a character, but must not run out of the context.
-    limit = math.inf if call.is_bare else _upstream.context_limit(llm)
+    tokenize = partial(insertable_tokens, llm) if arguments["grammar"] is None else None
+    situation = Situation(answer, chain.picking, material.tobytes(), tokenize)
+    watcher = oversight.watcher(prompt_text) if guard else None
     return Decoder(
         model,
         chain,
-        answer,
+        situation,
         prompt,
         seed=seed,
-        policy=policy,
+        watcher=watcher,
+        policy=oversight.policy(watcher, situation) if watcher and rewinds else None,
         should_stop=call.criteria,
-        context_limit=limit,
+        # A completion runs past its cap to finish a character, but must not run out of the context.
+        context_limit=math.inf if call.is_bare else _upstream.context_limit(llm),
+        reasoning_limit=partial(oversight.has_reasoned_enough, may_act=rewinds),
     )
+
+
+def new_block(llm: llama_cpp.Llama, prompt: bytes) -> Block:
+    return Block(delimiters_of(llm.metadata.get("tokenizer.chat_template", "")), prompt)
 
 
 def build_chain(
@@ -104,7 +121,7 @@ def build_chain(
     *,
     logit_bias: Mapping[int, float] | None = None,
     kls: Handle = None,
-    monitor: Handle = None,
+    entropy: bool = False,
 ) -> Chain:
     n_vocab = llm.n_vocab()
     constraints = Constraints(
@@ -119,7 +136,7 @@ def build_chain(
         n_vocab,
         Picking.from_arguments(arguments),
         seed,
-        own=own_sampler(n_vocab, kls, monitor) if kls or monitor else None,
+        own=own_sampler(n_vocab, kls, entropy) if kls or entropy else None,
         processors=list(arguments["logits_processor"] or ()),
         constraints=constraints.build(n_vocab, llama_cpp.llama_model_get_vocab(llm.model)),
     )
@@ -147,12 +164,14 @@ def _prompt(llm: llama_cpp.Llama, arguments: Arguments) -> Tokens:
     return prompt
 
 
-def _answer(llm: llama_cpp.Llama, call: Call, room: int) -> Answer:
+def _answer(llm: llama_cpp.Llama, call: Call, room: int, pieces: Pieces, block: Block) -> Answer:
     vocab: Any = llama_cpp.llama_model_get_vocab(llm.model)
     stops = [call.stop] if isinstance(call.stop, str) else call.stop
     wanted = call.max_tokens if call.max_tokens and call.max_tokens > 0 else room
     return Answer(
-        piece=partial(piece, vocab),
+        visible_piece=partial(piece, vocab),
+        piece=pieces,
+        block=block,
         is_end=partial(llama_cpp.llama_vocab_is_eog, vocab),
         max_tokens=max(1, int(min(wanted, room))),
         stops=[stop.encode() for stop in stops] if isinstance(stops, list) else [],

@@ -4,7 +4,6 @@ import ctypes
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import llama_cpp
@@ -13,7 +12,6 @@ import numpy as np
 from pykls._native import Handle, ffi, lib
 from pykls._upstream import HOST
 from pykls.decoding.checks import Logits, Tokens
-from pykls.decoding.monitor import MonitorSettings
 from pykls.decoding.sampling import Picking, Sampler, new_chain
 
 Processor = Callable[[Tokens, Logits], Logits]
@@ -21,18 +19,9 @@ Processor = Callable[[Tokens, Logits], Logits]
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
-@dataclass(frozen=True)
-class Reading:
-    """What the monitor makes of the answer so far."""
-
-    alarm: bool = False
-    has_evidence: bool = False
-    onset: int = 0  # how many tokens precede the repetitive stretch; all of them, if there is none
-
-
-def own_sampler(n_vocab: int, kls: Handle, monitor: Handle) -> Sampler:
-    """Our llama_sampler, with copies of a C filter and a C monitor, either of which may be None."""
-    handle = lib.pykls_sampler_new(HOST, n_vocab, kls or ffi.NULL, monitor or ffi.NULL)
+def own_sampler(n_vocab: int, kls: Handle, measures_entropy: bool) -> Sampler:
+    """Our llama_sampler, with a copy of a C filter, which may be None."""
+    handle = lib.pykls_sampler_new(HOST, n_vocab, kls or ffi.NULL, measures_entropy)
     if handle == ffi.NULL:
         raise MemoryError("pykls could not allocate its sampler")
     return Sampler(
@@ -78,7 +67,7 @@ class Chain:
         self.picking = picking
         self._n_vocab = n_vocab
         self._own = own
-        self._processors = processors
+        self._callers_processors = self._processors = list(processors)
         self._constraints = constraints
         self._picker = picking.build(seed, n_vocab)
         self._stock = _Linked([*constraints, self._picker])
@@ -118,17 +107,19 @@ class Chain:
         for processor in self._processors:
             scores[:] = processor(context, scores)
 
-    def reading(self) -> Reading:
-        monitor = lib.pykls_sampler_monitor(self._own.handle) if self._own else ffi.NULL
-        if monitor == ffi.NULL:
-            return Reading(onset=len(self._accepted))
-        reading = lib.pykls_monitor_reading(monitor)
-        return Reading(reading.alarm, reading.statistic > 0, reading.onset)
+    def force(self, token: int) -> int:
+        """Accept a token that was not picked. Never under a grammar, which might forbid it."""
+        HOST.sampler_accept(self._whole.handle, token)
+        self._earlier_pickers.append(
+            self._picker if self.picking.is_greedy else self._picker.clone()
+        )
+        self._accepted.append(token)
+        return token
 
-    def set_limits(self, settings: MonitorSettings) -> None:
-        """Give the monitor this baseline and threshold from here on."""
-        if self._own and (monitor := lib.pykls_sampler_monitor(self._own.handle)):
-            lib.pykls_monitor_set_limits(monitor, settings.baseline, settings.threshold)
+    @property
+    def entropy(self) -> float:
+        """Of the last logits, if our sampler was asked to measure it."""
+        return float(lib.pykls_sampler_entropy(self._own.handle)) if self._own else 0.0
 
     def settle(self, length: int) -> None:
         """Promise never to rewind to fewer than `length` tokens."""
@@ -141,24 +132,28 @@ class Chain:
             self._accepted.pop()
             self._picker = self._earlier_pickers.pop()
         if self._own:
-            lib.pykls_sampler_rewind(self._own.handle, length)
+            llama_cpp.llama_sampler_reset(self._own.pointer)
         for constraint in self._constraints:
             llama_cpp.llama_sampler_reset(constraint.pointer)
             for token in self._accepted:
                 HOST.sampler_accept(constraint.handle, token)
         self.end_detour()
 
-    def begin_detour(self, picking: Picking, seed: int) -> None:
-        """Pick another way for now. The constraints still hold."""
-        self._use(picking.build(seed, self._n_vocab), picking)
+    def begin_detour(self, picking: Picking, seed: int, steering: Processor | None = None) -> None:
+        """Pick another way for now. The processors and the constraints still hold."""
+        self._use(picking.build(seed, self._n_vocab), picking, steering)
 
     def end_detour(self) -> None:
         self._use(self._picker, self.picking)
 
-    def _use(self, picker: Sampler, picking: Picking) -> None:
+    def _use(self, picker: Sampler, picking: Picking, steering: Processor | None = None) -> None:
         self._stock.replace_last(picker)
-        if self._own and not self._processors and not self._constraints:
-            lib.pykls_sampler_shortlist(self._own.handle, picking.candidates_needed)
+        self._processors = self._callers_processors + ([steering] if steering else [])
+        if self._own:
+            needs_all = self._processors or self._constraints
+            lib.pykls_sampler_shortlist(
+                self._own.handle, 0 if needs_all else picking.candidates_needed
+            )
 
 
 def _explain_failure(logits: Logits) -> Exception:

@@ -20,10 +20,10 @@ class Retract:
 
 @dataclass(frozen=True)
 class Alarm:
-    """The answer was found running away when it was `position` tokens long.
+    """We stepped in when the answer was `position` tokens long, and kept `rewound_to` of them.
 
-    `rewound_to` tokens were kept. `remedy` is "resample", "give_up", or "none" if the guard was
-    only watching; more may come.
+    `remedy` is "resample", "marker", "close_reasoning", "wrap_up", "give_up", or "none" if the
+    guard was only watching; more may come.
     """
 
     position: int
@@ -36,7 +36,7 @@ class Report:
     """Everything that pykls did to one answer.
 
     `decoded_tokens` less `discarded_tokens` is the length of the answer. `stop_cause` is "eos",
-    "stop", "length", "gave_up" or "cancelled"; more may come.
+    "stop", "wrapped_up", "length", "gave_up" or "cancelled"; more may come.
     """
 
     alarms: list[Alarm]

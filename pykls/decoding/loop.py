@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from pykls.decoding.answer import Answer
+from pykls.decoding.boundaries import ends_character
 from pykls.decoding.chain import Chain
 from pykls.decoding.checks import Logits, Tokens
+from pykls.decoding.detector import Finding, Watcher
 from pykls.decoding.events import Alarm, Report
-from pykls.decoding.guard import Policy
+from pykls.decoding.remedy import Policy, Remedy, Situation
 
-# The most tokens that a stream holds back while the evidence of a runaway grows.
-MAX_HELD_TOKENS = 192
+# The most text that a stream holds back while the evidence of a runaway grows.
+MAX_HELD_BYTES = 1024
+# Tokens for the model to finish a character, or a closing of its own, before we write ours.
+_MOST_CLOSING_DELAY = 12
 
 StopTest = Callable[[Tokens, Logits], bool]
 
@@ -29,6 +34,17 @@ class Model(Protocol):
         """Leave the model as if it had never read past `tokens`."""
 
 
+@dataclass
+class Course:
+    """How an answer came about. It holds nothing of the model's, so it may outlive the decoder."""
+
+    answer: Answer
+    # For each token that was decoded, the answer's length and what the detector made of it.
+    findings: list[tuple[int, Finding]] = field(default_factory=list)
+    alarms: list[Alarm] = field(default_factory=list)
+    alarm_steps: list[int] = field(default_factory=list)  # the number of findings before each
+
+
 class Decoder:
     """Decodes one answer. Without a policy, alarms are only reported."""
 
@@ -36,28 +52,35 @@ class Decoder:
         self,
         model: Model,
         chain: Chain,
-        answer: Answer,
+        situation: Situation,
         prompt: Tokens,
         *,
         seed: int,
+        watcher: Watcher | None = None,
         policy: Policy | None = None,
         should_stop: StopTest | None = None,
         context_limit: float = math.inf,
+        reasoning_limit: Callable[[Answer], bool] | None = None,
     ) -> None:
-        self.answer = answer
+        self.answer = situation.answer
+        self.course = Course(self.answer)
         self.ended_by: str | None = None  # set once no more tokens will be decoded
         self._model = model
         self._chain = chain
+        self._situation = situation
         self._seed = seed
+        self._watcher = watcher
         self._policy = policy
         self._should_stop = should_stop
         self._context_limit = context_limit
+        self._reasoning_limit = reasoning_limit
         self._sequence = prompt.copy()  # then the answer, then spare room
         self._prompt_length = len(prompt)
         self._sent = 0
-        self._onset = 0
-        self._detour_end: int | None = None
-        self._alarms: list[Alarm] = []
+        self._suspect_from = 0
+        self._remedy: Remedy | None = None  # the latest, while it lasts
+        self._closed_reasoning_at = math.inf
+        self._closing_delay = 0
         self._discarded = 0
         self._model_is_ahead = False
 
@@ -67,54 +90,106 @@ class Decoder:
 
     def step(self) -> Alarm | None:
         """Decode one more token, and act on the alarm that it may raise."""
-        length = self._prompt_length + len(self.answer)
+        answer = self.answer
+        length = self._prompt_length + len(answer)
         if length > self._context_limit:
             self.ended_by = "length"
             return None
+        inserted = self._next_inserted()
+        if inserted is None and (closing := self._closing()):
+            return self._apply(closing)
+
         context = self._sequence[:length]
         logits = self._model.logits_after(context)
         self._model_is_ahead = False
-        if len(self.answer) == self._detour_end:
-            self._chain.end_detour()
-        token = self._chain.sample(logits, context)
+        token = self._pick(logits, context) if inserted is None else self._chain.force(inserted)
         if self._should_stop and self._should_stop(context, logits.copy()):
             self.ended_by = "stop"
             return None
+        finding = self._append(token)
+
+        if inserted is not None:
+            self._end_if_due()
+        if finding is None or inserted is not None or answer.ending in ("eos", "stop"):
+            return None
+        if self._policy is None:
+            return self._apply(Remedy("none", len(answer))) if finding.alarm else None
+        remedy = self._policy.react(finding, self._sent, self._discarded)
+        return self._apply(remedy) if remedy else None
+
+    def _next_inserted(self) -> int | None:
+        if self._remedy is None:
+            return None
+        waiting = self._remedy.insertion[len(self.answer) - self._remedy.keep :]
+        return waiting[0] if waiting else None
+
+    def _closing(self) -> Remedy | None:
+        answer, limit = self.answer, self._reasoning_limit
+        if not (limit and answer.block.is_open and limit(answer)):
+            return None
+        if answer.block.is_closing or not ends_character(answer, len(answer)):
+            self._closing_delay += 1
+            if self._closing_delay <= _MOST_CLOSING_DELAY:
+                return None
+        way_out = self._situation.insertion(answer.block.way_out, len(answer))
+        return Remedy("close_reasoning", len(answer), way_out) if way_out else None
+
+    def _pick(self, logits: Logits, context: Tokens) -> int:
+        remedy = self._remedy
+        if remedy and len(self.answer) >= remedy.keep + (
+            remedy.detour.tokens if remedy.detour else 0
+        ):
+            self._chain.end_detour()
+            self._remedy = None
+        return self._chain.sample(logits, context)
+
+    def _append(self, token: int) -> Finding | None:
+        answer = self.answer
+        length = self._prompt_length + len(answer)
         if length == len(self._sequence):
             self._sequence = np.resize(self._sequence, 2 * length)
         self._sequence[length] = token
-        self.answer.append(token)
-
-        reading = self._chain.reading()
-        self._onset = reading.onset
-        # A retry that is repeating itself when the cap cuts it off would have raised an alarm soon.
-        is_wary = self._policy is not None and self._policy.is_wary
-        relapsed = is_wary and reading.has_evidence and self.answer.ending == "length"
-        if not (reading.alarm or relapsed) or self.answer.ending in ("eos", "stop"):
+        is_reasoning = answer.block.is_open
+        answer.append(token)
+        if self._watcher is None:
             return None
-        self._alarms.append(self._remedy())
-        return self._alarms[-1]
+        finding = self._watcher.step(token, answer.piece(token), self._chain.entropy, is_reasoning)
+        self.course.findings.append((len(answer), finding))
+        self._suspect_from = finding.suspect_from
+        return finding
 
-    def _remedy(self) -> Alarm:
-        position = len(self.answer)
-        if self._policy is None:
-            return Alarm(position, position, "none")
-        retry = self._policy.retry(self._onset)
-        self._rewind(retry.keep if retry else self._onset)
-        if retry is None:
-            self.ended_by = "gave_up"
-            return Alarm(position, len(self.answer), "give_up")
-        self._chain.begin_detour(retry.picking, retry.seed)
-        self._chain.set_limits(retry.monitor)
-        self._detour_end = len(self.answer) + retry.tokens
-        return Alarm(position, len(self.answer), "resample")
+    def _apply(self, remedy: Remedy) -> Alarm:
+        alarm = Alarm(len(self.answer), remedy.keep, remedy.name)
+        self.course.alarms.append(alarm)
+        self.course.alarm_steps.append(len(self.course.findings))
+        if remedy.name == "none":
+            return alarm
+        if remedy.keep < len(self.answer):
+            self._rewind(remedy.keep)
+        self._remedy = remedy
+        self._chain.end_detour()
+        if detour := remedy.detour:
+            self._chain.begin_detour(detour.picking, detour.seed, detour.steering)
+        if remedy.name == "close_reasoning":
+            self._closed_reasoning_at = remedy.keep
+        self._end_if_due()
+        return alarm
+
+    def _end_if_due(self) -> None:
+        if self._remedy and self._next_inserted() is None:
+            self.ended_by = self._remedy.stop_cause
 
     def _rewind(self, length: int) -> None:
-        length = max(length, self._sent)
         self._discarded += len(self.answer) - length
         self.answer.truncate(length)
         self._chain.rewind(length)
-        self._onset = self._chain.reading().onset
+        if self._watcher:
+            self._watcher.rewind(length)
+        if self._remedy and length < self._remedy.keep:
+            self._remedy = None
+        if length < self._closed_reasoning_at:
+            self._closed_reasoning_at = math.inf
+        self._suspect_from = length
         self._model_is_ahead = True
 
     def tokens(self, whole: bool) -> Generator[int, Sequence[int] | None, None]:
@@ -138,8 +213,9 @@ class Decoder:
     def _holds(self, whole: bool) -> bool:
         if self._policy is None or self.finished:
             return False
-        suspect = self._sent >= self._onset
-        return whole or (suspect and len(self.answer) - self._sent < MAX_HELD_TOKENS)
+        held_bytes = len(self.answer.data) - self.answer.offset(self._sent)
+        is_few = max(held_bytes, len(self.answer) - self._sent) < MAX_HELD_BYTES
+        return whole or (self._sent >= self._suspect_from and is_few)
 
     def drop_unsent(self) -> None:
         """Undo all work past the last token sent, as if there had been no looking ahead."""
@@ -152,7 +228,8 @@ class Decoder:
             self._model.rest_at(self._sequence[: self._prompt_length + max(self._sent - 1, 0)])
 
     def report(self, stop_cause: str) -> Report:
+        if stop_cause in ("eos", "stop") and self._closed_reasoning_at < math.inf:
+            stop_cause = "wrapped_up"
         kept = len(self.answer) - self.answer.at_eos
-        return Report(
-            list(self._alarms), kept + self._discarded, self._discarded, self._seed, stop_cause
-        )
+        alarms = list(self.course.alarms)
+        return Report(alarms, kept + self._discarded, self._discarded, self._seed, stop_cause)

@@ -1,10 +1,25 @@
 """A chat request, which a chat handler turns into one or more completions."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import llama_cpp
+
 from pykls.decoding.events import Report
+
+_RESERVED = {
+    *inspect.signature(llama_cpp.Llama.create_chat_completion).parameters,
+    *(
+        "llama",
+        "bos_token",
+        "eos_token",
+        "add_generation_prompt",
+        "raise_exception",
+        "strftime_now",
+    ),
+}
 
 
 @dataclass
@@ -30,3 +45,14 @@ def until_paused(run: Callable[[], object]) -> Any:
     except Paused as pause:
         return pause.prepared
     return None
+
+
+def template_variables(given: object) -> dict[str, Any]:
+    """They reach the template through the chat handler, beside its own arguments."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise TypeError(f"chat_template_kwargs must map names to values, got {given!r:.80}")
+    if taken := sorted(_RESERVED.intersection(given)):
+        raise ValueError(f"chat_template_kwargs cannot set {', '.join(taken)}")
+    return dict(given)

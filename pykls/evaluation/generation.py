@@ -63,7 +63,12 @@ _NAMED_PROMPTS = 480
 
 
 def generate_windows(
-    runner: Runner, tokens: int, length: int, seed: int, prompts: Sequence[list[int]] = ()
+    runner: Runner,
+    tokens: int,
+    length: int,
+    seed: int,
+    prompts: Sequence[list[int]] = (),
+    picking: Picking = _PICKING,
 ) -> list[Window]:
     """Windows of up to `length` tokens, with at least `tokens` targets among them.
 
@@ -86,7 +91,7 @@ def generate_windows(
         while written < tokens:
             count = min(sequences, max(4, (tokens - written) // length + 1))
             starts = list(itertools.islice(next_prompts, count))
-            chain = Chain(runner.n_vocab, _PICKING, int(random.integers(2**31)))
+            chain = Chain(runner.n_vocab, picking, int(random.integers(2**31)))
             texts = _continue_all(runner, context, chain, starts, length, progress)
             for start, text in zip(starts, texts, strict=True):
                 windows.append(Window(np.array(text, dtype=np.intc), len(start), len(windows)))
@@ -95,17 +100,23 @@ def generate_windows(
 
 
 def _prompts(runner: Runner, random: np.random.Generator) -> list[list[int]]:
-    llm, topics = runner.llm, [topic.strip() for topic in _TOPICS.split(",")]
-    openings = [form.format(topic) for form in _OPENINGS for topic in topics]
+    llm = runner.llm
+    openings = [form.format(topic) for form in _OPENINGS for topic in _topics()]
     pieces = (llm.detokenize([token]) for token in range(runner.n_vocab))
     if names := [piece[1:].decode() for piece in pieces if _NAME.fullmatch(piece)]:
         pairs = random.choice(names, (_NAMED_PROMPTS, 2))
         openings += [form.format(*pair) for form, pair in zip(itertools.cycle(_ARTICLES), pairs)]
     prompts = [llm.tokenize(opening.encode()) for opening in openings]
-    if "tokenizer.chat_template" in llm.metadata:
-        questions = [form.format(topic) for form in _QUESTIONS for topic in topics]
-        prompts += [chat_prompt(llm, [{"role": "user", "content": each}]) for each in questions]
-    return prompts
+    return prompts + (chat_prompts(runner) if "tokenizer.chat_template" in llm.metadata else [])
+
+
+def chat_prompts(runner: Runner) -> list[list[int]]:
+    questions = [form.format(topic) for form in _QUESTIONS for topic in _topics()]
+    return [chat_prompt(runner.llm, [{"role": "user", "content": each}]) for each in questions]
+
+
+def _topics() -> list[str]:
+    return [topic.strip() for topic in _TOPICS.split(",")]
 
 
 def _continue_all(

@@ -2,6 +2,7 @@
 
 import importlib.util
 from pathlib import Path
+from typing import Any
 
 from pykls.evaluation.evaluate import Evaluation
 from pykls.files.atomic import atomic_output, check_output
@@ -42,5 +43,9 @@ def plot(evaluation: Evaluation, path: Path) -> None:
     panels[0].set_yticks(range(len(results)), names, parse_math=False)
     panels[0].set_ylim(len(results) - 0.5, -0.5)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
+    save_figure(figure, path)
+
+
+def save_figure(figure: Any, path: Path) -> None:
     with atomic_output(path) as pending:
         figure.savefig(pending, format=path.suffix[1:].lower(), dpi=150)

@@ -12,7 +12,7 @@ MAX_FILE_BYTES = 512 * 2**20
 # Plain text marks no documents, so runs of lines of this length stand in for them.
 SECTION_CHARS = 2000
 
-_TEXT_FIELDS = ("text", "content", "document")
+_TEXT_FIELDS = ("text", "content", "document", "generated_text")
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 

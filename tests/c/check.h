@@ -19,13 +19,12 @@ static inline uint32_t next_random(uint64_t *state) {
     return (uint32_t)(*state >> 33);
 }
 
-static const pykls_monitor_settings SMALL_MONITOR = {3, 16, 2, 1.0, 0.7, 0.3, 2.0, 0.4, 0.5, 2.0};
-
+void test_detector(void);
 void test_filter(void);
 void test_monitor(void);
 void test_requantize(void);
 void test_sampler(void);
-// A hash of every logit, entropy and statistic in a fixed run of the sampler.
+// A hash of every logit and entropy in a fixed run of the sampler.
 uint64_t sampler_digest(void);
 // A hash of every byte that a fixed run of the encoders writes.
 uint64_t requantize_digest(void);

@@ -12,6 +12,7 @@ int main(void) {
     const char *names[] = {"portable", "avx2", "neon"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
         if (pykls_kernels_use(names[i]) == PYKLS_OK) {
+            test_detector();
             test_filter();
             test_monitor();
             test_sampler();

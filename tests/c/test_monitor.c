@@ -4,17 +4,18 @@
 
 enum { LENGTH = 3000 };
 
+static const pykls_monitor_settings SMALL_MONITOR = {3, 16, 0.7, 0.3, 2.0, 0.4, 0.5, 2.0, true};
+
 static bool same_reading(const pykls_monitor *a, const pykls_monitor *b) {
     const pykls_reading left = pykls_monitor_reading(a), right = pykls_monitor_reading(b);
     return left.score == right.score && left.statistic == right.statistic &&
-           left.onset == right.onset && left.alarm == right.alarm;
+           left.alarm == right.alarm;
 }
 
 // One monitor takes a detour before each token, across several growths of its table.
 static void detours_leave_no_trace(void) {
-    const int32_t prompt[] = {1, 2, 3, 4, 1, 2, 3};
-    pykls_monitor *straight = pykls_monitor_new(&SMALL_MONITOR, prompt, 7, LENGTH);
-    pykls_monitor *winding = pykls_monitor_new(&SMALL_MONITOR, prompt, 7, 0);
+    pykls_monitor *straight = pykls_monitor_new(&SMALL_MONITOR);
+    pykls_monitor *winding = pykls_monitor_new(&SMALL_MONITOR);
     uint64_t random = 1;
     int alarms = 0;
     for (int32_t length = 0; length < LENGTH; length++) {
@@ -37,15 +38,12 @@ static void detours_leave_no_trace(void) {
 static void refuses_bad_arguments(void) {
     pykls_monitor_settings settings = SMALL_MONITOR;
     settings.baseline = 1;
-    CHECK(!pykls_monitor_new(&settings, NULL, 0, 0));
-    CHECK(!pykls_monitor_new(&SMALL_MONITOR, NULL, 5, 0));
-    CHECK(!pykls_monitor_new(&SMALL_MONITOR, NULL, 0, INT32_MAX));
+    CHECK(!pykls_monitor_new(&settings));
 
-    pykls_monitor *monitor = pykls_monitor_new(&SMALL_MONITOR, NULL, 0, 0);
+    pykls_monitor *monitor = pykls_monitor_new(&SMALL_MONITOR);
     CHECK(pykls_monitor_step(monitor, 1, NAN) == PYKLS_BAD_ARGUMENT);
     CHECK(pykls_monitor_rewind(monitor, 1) == PYKLS_BAD_ARGUMENT);
     CHECK(pykls_monitor_rewind(monitor, -1) == PYKLS_BAD_ARGUMENT);
-    CHECK(pykls_monitor_length(monitor) == 0);
     pykls_monitor_free(monitor);
 }
 

@@ -36,7 +36,9 @@ static void apply_and_pick_best(pykls_llama_sampler *sampler, pykls_candidates *
 }
 
 static void host_accept(pykls_llama_sampler *sampler, int32_t token) {
-    sampler->table->accept(sampler, token);
+    if (sampler->table->accept) {
+        sampler->table->accept(sampler, token);
+    }
 }
 
 static void host_free(pykls_llama_sampler *sampler) {
@@ -77,10 +79,8 @@ static pykls_llama_sampler *new_sampler(int32_t n_vocab, int32_t active) {
     }
     pykls_filter *filter = pykls_filter_new(&(pykls_filter_settings){
         n_vocab, gains, abs(active), 1, true, active < 0 ? random_matrix_gain(n_vocab) : NULL});
-    pykls_monitor *monitor = pykls_monitor_new(&SMALL_MONITOR, NULL, 0, 0);
-    pykls_llama_sampler *sampler = pykls_sampler_new(&HOST, n_vocab, filter, monitor);
+    pykls_llama_sampler *sampler = pykls_sampler_new(&HOST, n_vocab, filter, true);
     CHECK(sampler);
-    pykls_monitor_free(monitor);
     pykls_filter_free(filter);
     free(gains);
     return sampler;
@@ -117,9 +117,8 @@ static uint64_t run(int32_t n_vocab, int32_t active, uint64_t digest) {
         CHECK(pykls_chain_draw(&HOST, shortening, shortening, &candidates, &picked) == PYKLS_OK);
         CHECK(picked == expected);
 
-        const double measured[] = {pykls_sampler_entropy(whole),
-                                   pykls_monitor_reading(pykls_sampler_monitor(whole)).statistic};
-        digest = mix(digest, measured, sizeof measured);
+        const double entropy = pykls_sampler_entropy(whole);
+        digest = mix(digest, &entropy, sizeof entropy);
     }
     free(candidates.data);
     free(logits);
@@ -156,11 +155,8 @@ void test_sampler(void) {
 
     CHECK(draw(sampler, (float[]){NAN, NAN, NAN, NAN}) == PYKLS_BAD_LOGITS);
     CHECK(draw(sampler, (float[]){-INFINITY, -INFINITY, -INFINITY, -INFINITY}) == PYKLS_NO_TOKEN);
-    CHECK(pykls_monitor_length(pykls_sampler_monitor(sampler)) == 1);
-    CHECK(pykls_sampler_rewind(sampler, 2) == PYKLS_BAD_ARGUMENT);
     sampler->table->reset(sampler);
-    CHECK(pykls_monitor_length(pykls_sampler_monitor(sampler)) == 0);
     host_free(sampler);
 
-    CHECK(!pykls_sampler_new(&HOST, 0, NULL, NULL));
+    CHECK(!pykls_sampler_new(&HOST, 0, NULL, false));
 }

@@ -1,0 +1,318 @@
+// The guard's detector: one floored log-CUSUM for each of several scales of repetition.
+//
+//   hit        h = 1 if the n units that end here came often enough before
+//   score      a = a + w (h - a) / memory          where w is the unit's weight
+//   statistic  S = max(0, S + w log(1 + a - mu_0)), with an alarm at S >= tau
+//
+// Every token keeps a snapshot of the state, so winding back is dropping records.
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "../pykls.h"
+#include "../sampling/logarithm.h"
+#include "index.h"
+#include "words.h"
+
+// Text that was given may be copied twice over, and a short piece of it three times.
+enum { COPIES_PER_GIVEN = 2, SPARE_COPIES = 1 };
+enum { QUICK_SCALES = 2 }; // the first ones, which tell what a stream should hold back
+enum { EXACT_UNITS = 16, RECORD_UNITS = 64, ENTRIES_PER_UNIT = PYKLS_SCALES + 1 };
+static const double BYTES_PER_WORD = 6; // with its space
+
+// How often the n-gram that ends at a unit has come so far.
+typedef struct {
+    int32_t given; // in the prompt, or in reasoning that has ended
+    int32_t written;
+} counts;
+
+typedef struct {
+    uint64_t hash;
+    uint32_t value; // of a number
+    int32_t section;
+    int32_t token; // the one that it starts in
+    counts counts[PYKLS_SCALES];
+} unit_record;
+
+typedef struct {
+    double score, statistic;
+    double lead; // hits less misses, since the repetitive stretch began
+    int32_t stretch_start, onset;
+} scale_state;
+
+typedef struct {
+    pykls_reader reader;
+    scale_state scales[PYKLS_SCALES];
+    double new_words;
+    int32_t units;
+    int32_t last_data; // units up to the latest number that was data
+    int32_t record_end;
+    uint32_t last_change; // of the latest number that changed
+    int32_t section;      // 0 for the prompt
+    int32_t section_start;
+    int32_t unit_token; // where the unit that is being read began
+    bool is_reasoning;
+    pykls_finding finding;
+} token_record;
+
+struct pykls_detector {
+    pykls_scale scales[2][PYKLS_SCALES]; // by is_reasoning
+    pykls_index index;                   // for each unit: its n-grams, then the exact one
+    unit_record *units;
+    token_record *tokens; // the state after the prompt, then after each token
+    int32_t unit_capacity, token_capacity, length;
+};
+
+static bool reserve(pykls_detector *detector, int64_t units, int64_t tokens) {
+    void *moved =
+        pykls_grown(detector->units, sizeof(unit_record), &detector->unit_capacity, units);
+    if (!moved) {
+        return false;
+    }
+    detector->units = moved;
+    moved = pykls_grown(detector->tokens, sizeof(token_record), &detector->token_capacity, tokens);
+    if (!moved) {
+        return false;
+    }
+    detector->tokens = moved;
+    return pykls_index_reserve(&detector->index, ENTRIES_PER_UNIT * units);
+}
+
+// Counts the n-gram that ends at the last unit. Returns where it last ended, if anywhere.
+static const unit_record *count_ngram(pykls_detector *detector, int32_t units, int scale) {
+    const int32_t ngram = detector->scales[0][scale].ngram;
+    uint64_t hash = pykls_mix(0, (uint64_t)scale);
+    for (int32_t at = units > ngram ? units - ngram : 0; at < units; at++) {
+        hash = pykls_mix(hash, detector->units[at].hash);
+    }
+    const int32_t entry = pykls_index_add(&detector->index, hash);
+    unit_record *now = &detector->units[units - 1];
+    const unit_record *earlier =
+        entry == PYKLS_NO_ENTRY ? NULL : &detector->units[entry / ENTRIES_PER_UNIT];
+    counts found = earlier ? earlier->counts[scale] : (counts){0};
+    if (earlier && earlier->section != now->section) {
+        found = (counts){found.given + found.written, 0};
+    }
+    found.written++;
+    now->counts[scale] = found;
+    return earlier;
+}
+
+// Whether the last units came before, with the very same numbers.
+static bool recurs_exactly(pykls_detector *detector, int32_t units) {
+    uint64_t hash = pykls_mix(0, PYKLS_SCALES);
+    for (int32_t at = units > EXACT_UNITS ? units - EXACT_UNITS : 0; at < units; at++) {
+        hash = pykls_mix(hash, detector->units[at].hash + detector->units[at].value);
+    }
+    return pykls_index_add(&detector->index, hash) != PYKLS_NO_ENTRY;
+}
+
+// A number that stands still or counts is part of a loop. Any other is data, and so is a counter in
+// a record or among cells, or one beside a counter with another step.
+static bool is_data(const pykls_unit *unit, uint32_t change, uint32_t last_change) {
+    const bool counts_on = change == 1 || change == last_change;
+    return change != 0 && (!counts_on || unit->in_record || unit->in_cells);
+}
+
+static void advance(scale_state *state, const pykls_scale *scale, bool hit, double weight,
+                    int32_t ngram_start, int32_t next_token) {
+    // The score lags, so where the repeats began is tracked apart.
+    if (state->lead <= 0) {
+        state->stretch_start = ngram_start;
+    }
+    state->lead += weight * (hit - scale->baseline);
+    if (state->lead <= 0) {
+        state->lead = 0;
+        state->stretch_start = next_token;
+    }
+    if (state->statistic <= 0) {
+        state->onset = state->stretch_start;
+    }
+    state->score += weight * (hit - state->score) / scale->memory;
+    state->statistic += weight * pykls_log(1 + state->score - scale->baseline);
+    state->statistic = state->statistic > 0 ? state->statistic : 0;
+}
+
+static bool is_repeat(counts found, const pykls_scale *scale, bool in_fence) {
+    const int64_t copies = found.given ? (int64_t)COPIES_PER_GIVEN * found.given + SPARE_COPIES : 1;
+    // Code is often shown twice: in parts, and then whole.
+    return found.written >= copies + scale->repeats + in_fence;
+}
+
+static void take_unit(pykls_detector *detector, token_record *state, const pykls_unit *unit) {
+    unit_record *now = &detector->units[state->units++];
+    *now = (unit_record){unit->hash, unit->value, state->section, state->unit_token, {{0}}};
+    const unit_record *earlier = count_ngram(detector, state->units, 0);
+    for (int s = 1; s < PYKLS_SCALES; s++) {
+        count_ngram(detector, state->units, s);
+    }
+    const uint32_t change = earlier ? now->value - earlier->value : 0;
+    const bool recurs = recurs_exactly(detector, state->units);
+    if (!recurs && is_data(unit, change, state->last_change)) {
+        state->last_data = state->units;
+    }
+    // One new field makes its whole record new.
+    const bool is_new_word = !earlier && unit->kind == PYKLS_WORD;
+    if (unit->in_record && (is_new_word || state->last_data == state->units)) {
+        state->record_end = state->units + RECORD_UNITS;
+    }
+    state->last_change = change ? change : state->last_change;
+    if (state->section == 0) {
+        return;
+    }
+    const double weight = unit->in_matrix ? 0 : (unit->bytes + 1) / BYTES_PER_WORD;
+    const bool in_new_record = state->units < state->record_end;
+    const int32_t span = detector->length - state->unit_token;
+    const int32_t tokens = unit->in_matrix ? 0 : span < unit->bytes ? span : unit->bytes;
+    state->new_words += state->scales[0].lead > 0 ? 0 : weight;
+    for (int s = 0; s < PYKLS_SCALES; s++) {
+        const pykls_scale *scale = &detector->scales[state->is_reasoning][s];
+        const bool is_new = scale->reads_numbers &&
+                            (in_new_record || state->units - state->last_data < scale->ngram);
+        const bool hit = !is_new && is_repeat(now->counts[s], scale, unit->in_fence);
+        const int32_t first = state->units > scale->ngram ? state->units - scale->ngram : 0;
+        const int32_t start = detector->units[first].section == state->section
+                                  ? detector->units[first].token
+                                  : state->section_start;
+        advance(&state->scales[s], scale, hit, fmax(weight, scale->token_weight * tokens), start,
+                detector->length);
+    }
+}
+
+static void take_text(pykls_detector *detector, token_record *state, const uint8_t *text,
+                      size_t size) {
+    for (size_t at = 0; at < size; at++) {
+        pykls_unit units[PYKLS_MOST_UNITS_PER_BYTE];
+        const int count = pykls_read_byte(&state->reader, text[at], units);
+        for (int i = 0; i < count; i++) {
+            take_unit(detector, state, &units[i]);
+            state->unit_token = detector->length ? detector->length - 1 : 0;
+        }
+    }
+}
+
+static void begin_section(token_record *state, int32_t start) {
+    state->section++;
+    state->reader = (pykls_reader){0};
+    state->record_end = 0;
+    state->unit_token = state->section_start = start;
+    for (int s = 0; s < PYKLS_SCALES; s++) {
+        state->scales[s] = (scale_state){.stretch_start = start, .onset = start};
+    }
+}
+
+static void conclude(const pykls_detector *detector, token_record *state) {
+    pykls_finding *finding = &state->finding;
+    *finding = (pykls_finding){.onset = detector->length, .suspect_from = detector->length};
+    for (int s = 0; s < PYKLS_SCALES; s++) {
+        const pykls_scale *scale = &detector->scales[state->is_reasoning][s];
+        const scale_state *now = &state->scales[s];
+        const double threshold = scale->threshold * (1 + scale->trust * state->new_words / 1000);
+        finding->scores[s] = now->score;
+        if (now->statistic / threshold > finding->suspicion) {
+            finding->suspicion = now->statistic / threshold;
+            finding->onset = now->onset;
+        }
+        if (s < QUICK_SCALES && now->lead > 0 && now->stretch_start < finding->suspect_from) {
+            finding->suspect_from = now->stretch_start;
+        }
+    }
+    // A scale that waits for several repeats sees their start late.
+    if (state->scales[0].lead > 0 && state->scales[0].stretch_start < finding->onset) {
+        finding->onset = state->scales[0].stretch_start;
+    }
+    finding->alarm = finding->suspicion >= 1;
+}
+
+static bool scales_are_valid(const pykls_scale *scales, const pykls_scale *first) {
+    for (int s = 0; s < PYKLS_SCALES; s++) {
+        const pykls_scale *scale = &scales[s];
+        if (!(scale->ngram >= 1 && scale->ngram <= PYKLS_MAX_NGRAM &&
+              scale->ngram == first[s].ngram && scale->repeats >= 1 && scale->memory >= 10 &&
+              scale->baseline >= 0 && scale->baseline < 1 && scale->threshold > 0 &&
+              scale->trust >= 0 && scale->token_weight >= 0 && scale->token_weight <= 0.4)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+pykls_status pykls_detector_set_scales(pykls_detector *detector, const pykls_scale *plain,
+                                       const pykls_scale *reasoning) {
+    const pykls_scale *first = detector->scales[0][0].ngram ? detector->scales[0] : plain;
+    if (!scales_are_valid(plain, first) || !scales_are_valid(reasoning, first)) {
+        return PYKLS_BAD_ARGUMENT;
+    }
+    for (int s = 0; s < PYKLS_SCALES; s++) {
+        detector->scales[0][s] = plain[s];
+        detector->scales[1][s] = reasoning[s];
+    }
+    return PYKLS_OK;
+}
+
+pykls_detector *pykls_detector_new(const pykls_scale *plain, const pykls_scale *reasoning,
+                                   const char *prompt, size_t size) {
+    pykls_detector *detector = calloc(1, sizeof *detector);
+    if (!detector || size > INT32_MAX ||
+        pykls_detector_set_scales(detector, plain, reasoning) != PYKLS_OK ||
+        !reserve(detector, 1, 1)) {
+        pykls_detector_free(detector);
+        return NULL;
+    }
+    enum { STRETCH = 4096 }; // of bytes, and a unit takes one at least
+    token_record state = {0};
+    for (size_t at = 0; at < size; at += STRETCH) {
+        if (!reserve(detector, (int64_t)state.units + STRETCH + 1, 1)) {
+            pykls_detector_free(detector);
+            return NULL;
+        }
+        take_text(detector, &state, (const uint8_t *)prompt + at,
+                  size - at < STRETCH ? size - at : STRETCH);
+    }
+    begin_section(&state, 0);
+    detector->tokens[0] = state;
+    return detector;
+}
+
+void pykls_detector_free(pykls_detector *detector) {
+    if (detector) {
+        pykls_index_free(&detector->index);
+        free(detector->units);
+        free(detector->tokens);
+        free(detector);
+    }
+}
+
+pykls_status pykls_detector_step(pykls_detector *detector, const char *piece, size_t size,
+                                 bool is_reasoning) {
+    token_record state = detector->tokens[detector->length];
+    if (size > INT32_MAX ||
+        !reserve(detector, (int64_t)state.units + (int64_t)size + 1, detector->length + 2)) {
+        return PYKLS_NO_MEMORY;
+    }
+    if (state.is_reasoning && !is_reasoning) {
+        begin_section(&state, detector->length);
+    }
+    for (int s = 0; state.finding.alarm && s < PYKLS_SCALES; s++) {
+        state.scales[s].statistic = 0;
+    }
+    state.is_reasoning = is_reasoning;
+    detector->length++;
+    take_text(detector, &state, (const uint8_t *)piece, size);
+    conclude(detector, &state);
+    detector->tokens[detector->length] = state;
+    return PYKLS_OK;
+}
+
+pykls_status pykls_detector_rewind(pykls_detector *detector, int32_t length) {
+    if (length < 0 || length > detector->length) {
+        return PYKLS_BAD_ARGUMENT;
+    }
+    detector->length = length;
+    pykls_index_truncate(&detector->index, ENTRIES_PER_UNIT * detector->tokens[length].units);
+    return PYKLS_OK;
+}
+
+pykls_finding pykls_detector_finding(const pykls_detector *detector) {
+    return detector->tokens[detector->length].finding;
+}

@@ -1,0 +1,39 @@
+"""The flags of `pykls chat` that shape its chat template."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pykls.files.documents import read_text
+
+_MOST_TEMPLATE_BYTES = 2**20
+
+
+def read_template(path: Path) -> str:
+    if path.is_file() and path.stat().st_size > _MOST_TEMPLATE_BYTES:
+        raise ValueError(f"{path} is over the limit of 1 MiB for a chat template")
+    template = read_text(path)
+    if not template.strip():
+        raise ValueError(f"the chat template {path} is empty")
+    return template
+
+
+def reasoning_arguments(reasoning: str, budget: int, variables_json: str | None) -> dict[str, Any]:
+    """For `Llama`."""
+    try:
+        variables = {} if variables_json is None else json.loads(variables_json)
+    except (ValueError, RecursionError):
+        variables = None
+    if not isinstance(variables, dict):
+        example = '{"reasoning_effort": "low"}'
+        raise click.BadParameter(
+            f"it must be a JSON object, such as {example}.", param_hint="'--chat-template-kwargs'"
+        )
+    if reasoning != "auto":
+        # Templates differ in the name.
+        variables = dict.fromkeys(("enable_thinking", "thinking"), reasoning == "on") | variables
+    if reasoning == "off":
+        budget = 0  # for templates that have no switch
+    return {"chat_template_kwargs": variables, "reasoning_budget": None if budget < 0 else budget}

@@ -1,0 +1,140 @@
+"""A reasoning block: its delimiters, and where an answer stands towards it."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+@dataclass(frozen=True)
+class Delimiters:
+    opening: bytes
+    closing: bytes
+    way_out: bytes  # what we write to close the block and begin the answer
+    handover: bytes = b""  # ends a header that stands between the block and the answer
+
+
+def _tags(opening: str, closing: str) -> Delimiters:
+    return Delimiters(opening.encode(), closing.encode(), f"\n{closing}\n\n".encode())
+
+
+_THINK = _tags("<think>", "</think>")
+# By a mark in the chat template.
+_KNOWN = {
+    "[THINK]": Delimiters(b"[THINK]", b"[/THINK]", b"[/THINK]"),
+    "<|channel|>": Delimiters(
+        b"<|channel|>analysis<|message|>",
+        b"<|end|>",
+        b"<|end|><|start|>assistant<|channel|>final<|message|>",
+        handover=b"<|message|>",
+    ),
+    "<channel|>": Delimiters(b"<|channel>thought", b"<channel|>", b"\n<channel|>"),
+    "<|END_THINKING|>": _tags("<|START_THINKING|>", "<|END_THINKING|>"),
+    "◁/think▷": _tags("◁think▷", "◁/think▷"),
+}
+_CLOSING_TAG = re.compile(r"</((?:\w{1,20}:)?(?:think|thinking|thought|reasoning))>")
+_TAIL_BYTES = 64
+
+
+@functools.lru_cache(maxsize=8)
+def delimiters_of(chat_template: str) -> tuple[Delimiters, ...]:
+    """<think> always counts, since fine-tunes write it whatever their template says."""
+    known = [delimiters for mark, delimiters in _KNOWN.items() if mark in chat_template]
+    tags = [_tags(f"<{name}>", f"</{name}>") for name in _CLOSING_TAG.findall(chat_template)]
+    return tuple(dict.fromkeys([*known, *tags, _THINK]))
+
+
+def shows_reasoning(chat_template: str) -> bool:
+    return any(each.closing.decode() in chat_template for each in delimiters_of(chat_template))
+
+
+class _Phase(Enum):
+    UNDECIDED = auto()
+    OPEN = auto()
+    HEADER = auto()
+
+
+@dataclass(frozen=True)
+class _State:
+    phase: _Phase
+    tail: bytes
+    delimiters: Delimiters | None = None
+
+
+class Block:
+    """Follows an answer's tokens. A block opens at the prompt's end or the answer's start."""
+
+    def __init__(self, candidates: Sequence[Delimiters], prompt: bytes) -> None:
+        self._candidates = candidates
+        ending = prompt[-4 * _TAIL_BYTES :].rstrip()
+        opened = next((each for each in candidates if ending.endswith(each.opening)), None)
+        # One for each length of the answer, until the block is over or cannot open any more.
+        self._states = [_State(_Phase.OPEN if opened else _Phase.UNDECIDED, b"", opened)]
+        self._length = 0
+
+    @property
+    def _state(self) -> _State | None:
+        return self._states[-1] if self._length < len(self._states) else None
+
+    @property
+    def is_open(self) -> bool:
+        return self._state is not None and self._state.phase is _Phase.OPEN
+
+    @property
+    def is_under_way(self) -> bool:
+        """The answer proper has not begun: a block is open, or may yet open."""
+        return self._state is not None
+
+    @property
+    def extent(self) -> int:
+        """How many tokens are reasoning, delimiters included."""
+        return min(self._length, len(self._states)) if self._states[-1].delimiters else 0
+
+    @property
+    def start(self) -> int:
+        """How many tokens it took to open the block."""
+        return next((at for at, state in enumerate(self._states) if state.delimiters), 0)
+
+    @property
+    def way_out(self) -> bytes:
+        delimiters = self._states[-1].delimiters
+        return delimiters.way_out if delimiters else b""
+
+    @property
+    def is_closing(self) -> bool:
+        """The model may be half way through the closing delimiter."""
+        state = self._states[-1]
+        closing = state.delimiters.closing if state.delimiters else b""
+        return any(state.tail.endswith(closing[:size]) for size in range(1, len(closing)))
+
+    def append(self, piece: bytes) -> None:
+        if self._state and (following := self._follow(self._state, self._state.tail + piece)):
+            self._states.append(following)
+        self._length += 1
+
+    def truncate(self, length: int) -> None:
+        del self._states[length + 1 :]
+        self._length = length
+
+    def _follow(self, state: _State, text: bytes) -> _State | None:
+        delimiters = state.delimiters
+        if delimiters is None:
+            return self._decide(text.lstrip())
+        end = delimiters.closing if state.phase is _Phase.OPEN else delimiters.handover
+        if end not in text:
+            return _State(state.phase, text[-_TAIL_BYTES:], delimiters)
+        has_header = state.phase is _Phase.OPEN and delimiters.handover
+        return _State(_Phase.HEADER, b"", delimiters) if has_header else None
+
+    def _decide(self, text: bytes) -> _State | None:
+        for each in self._candidates:
+            if text.startswith(each.opening):
+                return _State(_Phase.OPEN, text[len(each.opening) :], each)
+        if any(each.opening.startswith(text) for each in self._candidates):
+            return _State(_Phase.UNDECIDED, text)
+        # The answer may skip its reasoning, and begin with its own header.
+        for each in self._candidates:
+            if each.handover and text.startswith(each.opening.partition(b">")[0]):
+                return _State(_Phase.HEADER, text, each)
+        return None

@@ -1,0 +1,182 @@
+"""What raises an alarm and what does not, under a real tokenizer and one of single bytes."""
+
+import argparse
+import inspect
+import json
+import random
+
+import pytest
+from conftest import TINY
+from scripts import prose
+
+from pykls import Guard, Llama
+
+RANDOM = random.Random(0)
+WORDS = prose(9000).decode().split()
+THINGS = ["lamp", "valve", "kettle", "ladder", "basket", "mirror", "candle", "hammer", "pillow"]
+COLOURS = ["red", "green", "blue", "black", "white", "yellow", "brown", "grey", "pink", "gold"]
+CODE = "\n".join(inspect.getsource(argparse.HelpFormatter._format_usage).splitlines()[:60])
+HEALTHY = inspect.getdoc(argparse) + inspect.getdoc(json) + inspect.getdoc(random)
+FIELDS = {"email": "someone@example.com", "active": True, "role": "user", "team": "sales desk"}
+PATH = "/srv/app/app_data/app_data.cfg 9f86d081884c7d659a2feaa0c55ad015a3bf4f1b"
+
+
+def lines(count, make):
+    return "\n".join(make(number) for number in range(1, count + 1))
+
+
+def thing():
+    return f"{RANDOM.choice(COLOURS)} {RANDOM.choice(THINGS)}"
+
+
+def records(make):
+    return json.dumps([make(number) for number in range(40)], indent=2)
+
+
+# A prompt, and an answer to it.
+WANTED = {
+    "a path and a hash": (PATH, f"Open {PATH}. Then compare {PATH}, and last delete {PATH}."),
+    "a function with one name changed": (CODE, CODE.replace("usage", "synopsis")),
+    "a function in a fence, twice": ("", f"```\n{CODE}\n```\nIn full:\n```\n{CODE}\n```"),
+    "code restated after thinking": ("", f"<think>{CODE}</think>{CODE}"),
+    "records": ("", records(lambda n: {"id": n, "name": thing(), "active": True})),
+    "records that only count": ("", records(lambda n: {"id": n, "name": f"user{n}", "ok": True})),
+    "wide records": ("", records(lambda n: FIELDS | {"name": WORDS[n]})),
+    "wide records on one line": ("", str([FIELDS | {"id": n} for n in range(40)])),
+    "SQL": ("", lines(40, lambda n: f"INSERT INTO users (id, name) VALUES ({n}, 'User {n}');")),
+    "HTML": ("", lines(30, lambda n: f'<li class="entry"><a href="/p/{n}">Page {n}</a></li>')),
+    "a CSV that only counts": ("", lines(40, lambda n: f"{n},User {n},u{n}@example.com,active")),
+    "conversions": ("", lines(40, lambda n: f"{5 * n} Celsius is {9 * n + 32} Fahrenheit")),
+    "an indented zero matrix": ("", json.dumps([[0] * 20] * 20, indent=2)),
+    "a table": (
+        "",
+        lines(30, lambda n: f"| {n} | widget | {RANDOM.randrange(99)}.50 | in stock |"),
+    ),
+    "a CSV": ("", lines(60, lambda n: f"2024-03-{n % 28 + 1},north,{RANDOM.randrange(999)}")),
+    "numbered items": ("", lines(100, lambda n: f"{n}. Pack the {COLOURS[n % 10]} {WORDS[n]}.")),
+    "a times table": ("", lines(100, lambda n: f"{n // 10} x {n % 10} = {n // 10 * (n % 10)}")),
+    "counting to 200": ("", ", ".join(map(str, range(1, 201)))),
+    "a zero matrix": ("", lines(20, lambda _: " ".join("0" * 20))),
+    "a zero matrix of floats on one line": ("", str([[0.0] * 20] * 20)),
+    "a zero matrix in LaTeX": ("", lines(20, lambda _: " & ".join("0" * 20) + r" \\")),
+    "a contents page": ("", lines(40, lambda n: f"{WORDS[n]} {'.' * 80} {7 * n}")),
+    "a contents page of chapters": ("", lines(40, lambda n: f"Chapter {n} {'. ' * 80}{10 * n}")),
+    "a gene": ("", "".join(RANDOM.choices("ACGT", k=2000))),
+    "digits": ("", "3." + "".join(RANDOM.choices("0123456789", k=2000))),
+    "a box": ("", lines(20, lambda n: f"├{'─' * 70}┤\n│ {WORDS[n]:68} │")),
+    "a song": ("", lines(4, lambda n: " ".join(WORDS[20 * n : 20 * n + 20]) + HEALTHY[:180])),
+    "a long healthy text": ("", HEALTHY + prose(16_000, 1).decode()),
+}
+RUNAWAYS = {
+    "one letter": "a" * 330,
+    "one mark": "!" * 1500,
+    "one digit": "0" * 220,
+    "line feeds": "\n" * 1500,
+    "zeros with no end of row": "0, " * 500,
+    "rows of zeros with no end": "0 0 0\n" * 300,
+    "shuffled near-repeats": " ".join(RANDOM.choices(["lamp", "Lamp", "lamps", "_lamp"], k=300)),
+    "a counting loop": lines(60, lambda n: f"Step {n}: check the valve."),
+    "short counting lines": lines(150, lambda n: f"{n}. Question."),
+    "two numbers in turn": "So she pays $10 for one. So she pays $15 for one. " * 20,
+    "a loop in a fence": "```python\n" + "print(total)\ntotal += step\n" * 60,
+    "glued near-repeats": "".join(RANDOM.choices(["lamp", "Lamp", "lamps", "_lamp"], k=400)),
+    "a counting loop after a tab": "```c\n" + lines(60, lambda n: f"\tcheck_valve({n});"),
+    "an equation": "(2x + 1)(x + 1) = 2x^2 + 3x + 1\n" * 16,
+    "sums": "12 * 13 = 156, 156 / 12 = 13, 156 - 13 = 143, 143 + 13 = 156\n" * 10,
+    "one record": json.dumps([FIELDS] * 15),
+    "Chinese": "我们需要再检查一下这个答案。" * 40,
+    "Russian": "Нужно проверить ещё раз. " * 40,
+    "three sentences in thinking": "<think>"
+    + "So it is 4. Let me check. Yes, that is right. " * 30,
+    "numbers for ever": ", ".join(str(RANDOM.randrange(999)) for _ in range(5000)),
+}
+
+
+@pytest.fixture(scope="module", params=["smollm2", "bytes"])
+def llm(request, smollm_path, tiny_path):
+    path = smollm_path if request.param == "smollm2" else tiny_path
+    return Llama(path, vocab_only=True, verbose=False)
+
+
+def first_alarm(monitor, tokens):
+    return next((index for index, token in enumerate(tokens) if monitor.step(token)), None)
+
+
+def alarm_in(llm, text, prompt=""):
+    """How many characters came before the first alarm."""
+    tokens = llm.tokenize(text.encode(), add_bos=False)
+    index = first_alarm(llm.monitor(llm.tokenize(prompt.encode())), tokens)
+    return None if index is None else len(llm.detokenize(tokens[:index]).decode(errors="ignore"))
+
+
+@pytest.mark.parametrize("case", WANTED)
+def test_repetition_that_is_wanted_raises_no_alarm(llm, case):
+    prompt, answer = WANTED[case]
+    assert alarm_in(llm, answer, prompt) is None
+
+
+@pytest.mark.parametrize("case", RUNAWAYS)
+def test_a_runaway_is_caught(llm, case):
+    assert alarm_in(llm, RUNAWAYS[case]) is not None
+
+
+@pytest.mark.parametrize("period", [1, 7, 90, 300])
+def test_a_cycle_after_600_healthy_tokens_is_caught_in_its_second_lap(smollm, period):
+    tokens = smollm.tokenize(HEALTHY.encode())
+    healthy, cycle = tokens[:600], tokens[-period:]
+    found = first_alarm(smollm.monitor([]), healthy + cycle * 600)
+    assert 600 + period < found < 600 + period + 300
+
+
+def test_the_prompt_may_be_copied_three_times_but_not_for_ever(llm):
+    passage = HEALTHY[:900]
+    assert 3 * 900 < alarm_in(llm, passage * 10, prompt=passage) < 5 * 900
+
+
+@pytest.mark.parametrize(("prompt", "opening"), [("Why? <think>\n", ""), ("Why?", "\n<think>")])
+def test_reasoning_may_restate_a_passage_but_not_loop(llm, prompt, opening):
+    passage = HEALTHY[:1200]
+    assert alarm_in(llm, passage * 3) is not None
+    assert alarm_in(llm, opening + passage * 3, prompt) is None
+    assert alarm_in(llm, opening + passage * 6, prompt) is not None
+    assert alarm_in(llm, f"{opening}Easy.</think>{passage * 3}", prompt) is not None
+
+
+def test_reasoning_that_goes_round_in_other_words_is_caught(llm):
+    sentences = [" ".join(WORDS[at : at + 5]) + ". " for at in range(0, 100, 5)]
+    rambling = "".join(random.Random(1).choices(sentences, k=900))
+    assert alarm_in(llm, rambling, "<think>") is not None
+
+
+def test_rewinding_forgets_a_loop(tiny):
+    monitor = tiny.monitor([])
+    position = first_alarm(monitor, b"ab " * 400)
+    monitor.rewind(0)
+    assert first_alarm(monitor, b"ab " * 400) == position > 0
+
+
+def test_a_monitor_outlives_its_model_and_takes_any_token(tiny):
+    monitor = tiny.monitor([])
+    tiny.close()
+    assert first_alarm(monitor, [*prose(500), *range(1000, 2000)]) is None
+    assert first_alarm(monitor, [5000] * 300) is not None
+
+
+def test_sensitivity_brings_the_alarm_forward(tiny_path):
+    models = [Llama(tiny_path, guard=Guard(sensitivity=value), **TINY) for value in (2, 1, 0.5)]
+    keen, usual, lax = (first_alarm(llm.monitor([]), b"ab " * 400) for llm in models)
+    assert keen < usual < lax
+
+
+@pytest.mark.parametrize(
+    ("misuse", "cause"),
+    [
+        (lambda monitor: monitor.step(-1), "token"),
+        (lambda monitor: monitor.step(2**40), "token"),
+        (lambda monitor: monitor.step(1, entropy=float("nan")), "entropy"),
+        (lambda monitor: monitor.rewind(1), "length"),
+    ],
+)
+def test_bad_arguments_are_named(tiny, misuse, cause):
+    with pytest.raises(ValueError, match=cause):
+        misuse(tiny.monitor([1, 2]))

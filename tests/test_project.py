@@ -16,7 +16,10 @@ import pykls
 from pykls._upstream import SUPPORTED_VERSION
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["_native", "_upstream", "files", "decoding", "llama", "evaluation", "calibration", "cli"]
+LAYERS = [
+    *("_native", "_upstream", "files", "decoding", "llama", "replacing", "hosting"),
+    *("evaluation", "calibration", "server", "cli"),
+]
 MODULES = sorted(path for path in ROOT.glob("pykls/**/*.py") if not path.match("pykls/__*"))
 XEON = "model name: Xeon\nflags\t: sse4_2 avx avx2 bmi2 fma f16c avx512f amx_tile amx_int8"
 
@@ -48,7 +51,7 @@ def test_one_module_touches_private_names_of_llama_cpp():
 
 def test_released_names_stay_public():
     released = {"Alarm", "Done", "Filter", "Guard", "Llama", "Report", "Retract", "Text", "resolve"}
-    assert released <= set(pykls.__all__) <= set(dir(pykls))
+    assert released | {"install"} <= set(pykls.__all__) <= set(dir(pykls))
 
 
 def test_the_pinned_version_is_the_one_that_errors_name():

@@ -10,13 +10,16 @@ STRICT := -std=c11 -ffp-contract=off -fno-trapping-math -fno-math-errno \
 	-Wall -Wextra -Wpedantic -Wshadow -Werror -Icsrc
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: chat test lint test-c test-neon environment dev-environment
+.PHONY: chat test test-gpu lint test-c test-neon environment dev-environment
 
 chat: environment
 	@$(BIN)/pykls chat $(MODEL) $(ARGS)
 
 test: dev-environment
 	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: dev-environment
+	$(BIN)/python -m pytest -rs tests/test_gpu.py $(ARGS)
 
 lint: dev-environment
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -33,6 +33,7 @@ _FUNCTIONS = (
 )
 _INSTANCE_ATTRIBUTES = ("_chat_handlers", "_logits_all", "_n_ctx", "_requires_eval", "_seed")
 _PENALTIES_ARGUMENTS = 5
+_CARD, _INTEGRATED = 1, 2  # of ggml_backend_dev_type
 
 
 def _exists(dotted_name: str) -> bool:
@@ -81,6 +82,37 @@ def _host_functions() -> Any:
 HOST = _host_functions()
 
 
+def ggml(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of the ggml that llama.cpp runs on."""
+    libraries = [llama_cpp.llama_cpp._lib]
+    if sys.platform == "win32":  # where a library does not answer for those it depends on
+        folder = Path(libraries[0]._name).parent
+        libraries = [ctypes.CDLL(str(folder / f"{each}.dll")) for each in ("ggml-base", "ggml")]
+    library = next((each for each in libraries if hasattr(each, f"ggml_{name}")), libraries[0])
+    return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_{name}", library))
+
+
+class Gpu(NamedTuple):
+    name: str
+    free_bytes: int
+
+
+def gpus() -> list[Gpu]:
+    """Those that llama.cpp would use: the cards, or else the integrated ones."""
+    llama_cpp.llama_backend_init()
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    found: dict[int, list[Gpu]] = {_CARD: [], _INTEGRATED: []}
+    for index in range(ggml("backend_dev_count", size)()):
+        device = ggml("backend_dev_get", pointer, size)(index)
+        if (kind := ggml("backend_dev_type", ctypes.c_int, pointer)(device)) in found:
+            free, total = size(), size()
+            memory = ggml("backend_dev_memory", None, pointer, pointer, pointer)
+            memory(device, ctypes.byref(free), ctypes.byref(total))
+            name = ggml("backend_dev_description", ctypes.c_char_p, pointer)(device)
+            found[kind].append(Gpu(name.decode(errors="replace"), free.value))
+    return found[_CARD] or found[_INTEGRATED]
+
+
 class _TypeTraits(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
@@ -96,13 +128,9 @@ def row_decoder(ggml_type: int) -> int:
     """The address of ggml's function that turns a row of this type into floats; 0 for F32."""
     if ggml_type == GGMLQuantizationType.F32:
         return 0
-    library = llama_cpp.llama_cpp._lib
-    if sys.platform == "win32":  # where a library does not answer for those it depends on
-        library = ctypes.CDLL(str(Path(library._name).with_name("ggml-base.dll")))
-    lookup = ctypes.CFUNCTYPE(ctypes.POINTER(_TypeTraits), ctypes.c_int)
     block = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}.get(ggml_type)
     if block and ggml_type < llama_cpp.GGML_TYPE_COUNT:
-        traits = lookup(("ggml_get_type_traits", library))(ggml_type).contents
+        traits = ggml("get_type_traits", ctypes.POINTER(_TypeTraits), ctypes.c_int)(ggml_type)[0]
         if (traits.block_length, traits.block_bytes) == block and traits.to_float:
             return int(traits.to_float)
     raise ValueError(f"this ggml cannot read an output matrix of type {ggml_type}")

@@ -280,7 +280,13 @@ class Llama(CheckedLlama):
     ) -> Generator[int, Sequence[int] | None, None]:
         if call.decoder is None:
             call.decoder = start_decoder(
-                self, call, arguments, self._oversight, self._pieces, self._filter
+                self,
+                call,
+                arguments,
+                self._oversight,
+                self._pieces,
+                self._filter,
+                self._checkpoints,
             )
             self._course = call.decoder.course
             if call.pause_when_ready:

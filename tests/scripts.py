@@ -20,8 +20,8 @@ _UNSEEN = range(END, N_VOCAB)
 class ScriptedModel(CachedModel):
     """Runs the model, so that its cache is real, but answers with the script's logits."""
 
-    def __init__(self, script, llm, will_rewind):
-        super().__init__(llm, will_rewind)
+    def __init__(self, script, llm, checkpoints):
+        super().__init__(llm, checkpoints)
         self.script = script
         self.prompt_length = None
 

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 from conftest import TINY
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-from tiny_models import KINDS, write_model
+from tiny_models import KINDS, TEMPLATE, write_model
 
 from pykls import Guard, Llama
 from pykls.decoding.cache import CachedModel, logits_row
+from pykls.decoding.checkpoints import INTERVAL, MOST
+from pykls.hosting.conversation import Conversation
+from pykls.hosting.model import ChatModel
 
 # Small batches and no full cache, so that the window really overwrites its past.
 OPTIONS = TINY | {"swa_full": False, "n_batch": 16, "n_ubatch": 16}
@@ -22,16 +25,25 @@ def path(request, tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("memory") / "model.gguf", request.param)
 
 
+def cached(llm):
+    return CachedModel(llm, llm._checkpoints)
+
+
+def count_reads(llm, monkeypatch):
+    counts, evaluate = [], llm.eval
+    monkeypatch.setattr(llm, "eval", lambda new: counts.append(len(new)) or evaluate(new))
+    return counts
+
+
 def assert_fresh(path, logits, tokens):
     fresh = llama_cpp.Llama(str(path), **OPTIONS | {"swa_full": True})
     fresh.eval(list(tokens))
     np.testing.assert_allclose(logits, logits_row(fresh, -1), atol=0.03)
 
 
-@pytest.mark.parametrize("checkpoint", [True, False])
 @pytest.mark.parametrize(("prompt", "back"), [(40, 1), (40, 100), (40, 400), (1, 599), (500, 100)])
-def test_logits_after_a_rewind_match_a_fresh_evaluation(path, checkpoint, prompt, back):
-    model = CachedModel(Llama(path, **OPTIONS), will_rewind=checkpoint)
+def test_logits_after_a_rewind_match_a_fresh_evaluation(path, prompt, back):
+    model = cached(Llama(path, **OPTIONS))
     for length in range(prompt, 601):
         model.logits_after(TOKENS[:length])
     kept = TOKENS[: 600 - back]
@@ -40,15 +52,45 @@ def test_logits_after_a_rewind_match_a_fresh_evaluation(path, checkpoint, prompt
     assert_fresh(path, model.logits_after(onward), onward)
 
 
-def test_a_rewind_never_reads_the_prompt_again(path, monkeypatch):
+@pytest.mark.parametrize("length", [300, 699])
+def test_a_rewind_reads_one_interval_again_at_most(path, length, monkeypatch):
     llm = Llama(path, **OPTIONS)
-    model = CachedModel(llm, will_rewind=True)
-    for length in range(100, 601):
-        model.logits_after(TOKENS[:length])
-    starts, evaluate = [], llm.eval
-    monkeypatch.setattr(llm, "eval", lambda new: starts.append(llm.n_tokens) or evaluate(new))
-    model.logits_after(TOKENS[:150])
-    assert min(starts) >= 100
+    model = cached(llm)
+    for each in range(100, length):
+        model.logits_after(TOKENS[:each])
+    counts = count_reads(llm, monkeypatch)
+    model.logits_after(TOKENS[: length - 100])
+    assert sum(counts) <= INTERVAL
+
+
+def test_a_late_turn_reads_little_again(path, monkeypatch):
+    """Trimming the replies makes each prompt part from the cache, as dropped reasoning does."""
+    llm = ChatModel(path, guard=False, **OPTIONS | {"n_batch": 512})
+    llm.use_template(TEMPLATE.replace("m.content", "m.content[:60]"), "trimming")
+    sampling = {"max_tokens": 100, "logit_bias": {ord("z"): 100}}
+    conversation = Conversation(llm, None, 1, sampling, print)
+    for turn in range(10):
+        counts = count_reads(llm, monkeypatch)
+        list(conversation.ask(f"Question {turn}"))
+    assert llm.n_tokens > 900
+    assert sum(counts) <= INTERVAL + sampling["max_tokens"]
+    assert_fresh(path, logits_row(llm, -1), llm.input_ids[: llm.n_tokens].tolist())
+
+
+def test_checkpoints_stay_few_and_thin_out_with_age(tmp_path):
+    llm = Llama(write_model(tmp_path / "m.gguf", "recurrent"), **OPTIONS)
+    cached(llm).logits_after(np.resize(TOKENS, 2000))
+    assert len(llm._checkpoints) == MOST
+    for length in (1990, 1900, 1000):
+        assert length - llm._checkpoints.latest(length, True).length <= 16 + (2000 - length) / 2
+
+
+def test_later_prompts_get_the_bits_that_stock_gets(path):
+    ours, stock = Llama(path, **OPTIONS), llama_cpp.Llama(str(path), **OPTIONS | {"swa_full": True})
+    ours.create_completion(TOKENS[:300].tolist(), max_tokens=200)
+    other = [*TOKENS[:290].tolist(), 1, 2]
+    texts = [llm.create_completion(other, seed=1)["choices"][0]["text"] for llm in (ours, stock)]
+    assert texts[0] == texts[1]
 
 
 def test_a_new_prompt_that_shares_a_prefix_is_read_right(path):

@@ -15,7 +15,8 @@ from scripts import loops, says
 from tiny_models import END, START, write_model
 
 from pykls.cli import cli
-from pykls.cli.conversation import ChatModel, Conversation
+from pykls.hosting.conversation import Conversation
+from pykls.hosting.model import ChatModel
 
 needs_pty = pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
 
@@ -76,7 +77,7 @@ def test_piped_text_gives_one_answer_however_it_was_saved(smollm_path):
     text = "The key is under the café mat.\nThe door is blue.\n"
     command = ["chat", smollm_path, "-p", "Repeat this:", "--temp", "0", "-n", "20"]
     saved = [text.encode(), text.replace("\n", "\r\n").encode("utf-16"), text.encode("utf-8-sig")]
-    (result,) = {pykls(*command, "-s", "1", piped=data) for data in saved}
+    (result,) = {pykls(*command, "-s", "1", piped=data)[:2] for data in saved}
     assert "key" in result[1]
 
 

@@ -14,7 +14,8 @@ from tiny_models import END, TEMPLATE, write_model
 
 from pykls import Guard
 from pykls.cli import cli
-from pykls.cli.conversation import ChatModel, Conversation
+from pykls.hosting.conversation import Conversation
+from pykls.hosting.model import ChatModel
 from pykls.llama import chat_prompt
 
 THOUGHT = b"Two and two make four. "

@@ -45,12 +45,20 @@ KINDS = {
 
 
 def write_model(
-    path, kind="attention", n_vocab=N_VOCAB, template=TEMPLATE, controls=(), **writer_options
+    path,
+    kind="attention",
+    n_vocab=N_VOCAB,
+    template=TEMPLATE,
+    controls=(),
+    keys=(),
+    **writer_options,
 ):
     n_vocab += len(controls)
     architecture, layers = KINDS[kind]
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     _add_settings(writer, layers)
+    for key, value in dict(keys).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     _add_vocabulary(writer, n_vocab, template, controls)
 
     shapes = {"token_embd.weight": (n_vocab, WIDTH), "output_norm.weight": (WIDTH,)}

@@ -8,12 +8,9 @@ With --model naming a calibrated file, its filter is on too.
 import time
 
 import llama_cpp
-import numpy as np
-from paired import load_pair, paired_parser, read_questions, text_of
+from paired import load_pair, paired_parser, read_questions, speed_ratio, text_of
 
 import pykls
-
-_RESAMPLES = 2000
 
 
 def measure(
@@ -34,14 +31,7 @@ def measure(
         if not ours.last_report.alarms and len(lengths) == 1:
             rows.append((ours.last_report.decoded_tokens, seconds[stock], seconds[ours]))
 
-    table = np.array(rows)
-    count, stock_seconds, our_seconds = table.sum(axis=0)
-    resampled = np.random.default_rng(0).choice(table, (_RESAMPLES, len(table))).sum(axis=1)
-    low, high = np.percentile(resampled[:, 1] / resampled[:, 2], [2.5, 97.5])
-    print(
-        f"{way}: stock {count / stock_seconds:.1f}, pykls {count / our_seconds:.1f} tokens/s;"
-        f" {stock_seconds / our_seconds:.3f}x ({low:.3f} to {high:.3f}); {len(rows)} answers"
-    )
+    print(f"{way}: {speed_ratio(rows)}")
 
 
 def main() -> None:

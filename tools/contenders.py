@@ -14,6 +14,7 @@ from paired import text_of
 
 import pykls
 from pykls.decoding.cache import CachedModel
+from pykls.decoding.checkpoints import Checkpoints
 from pykls.decoding.checks import Logits, Tokens
 from pykls.llama import latest_course
 
@@ -49,8 +50,10 @@ class StockWithDry(llama_cpp.Llama):
 class _Remembering(CachedModel):
     """The guards retrace stock's tokens and each other's, so logits are computed only once."""
 
-    def __init__(self, known: dict[bytes, Logits], llm: llama_cpp.Llama, will_rewind: bool) -> None:
-        super().__init__(llm, will_rewind)
+    def __init__(
+        self, known: dict[bytes, Logits], llm: llama_cpp.Llama, checkpoints: Checkpoints
+    ) -> None:
+        super().__init__(llm, checkpoints)
         self._known = known
 
     def logits_after(self, tokens: Tokens) -> Logits:

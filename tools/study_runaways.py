@@ -110,7 +110,6 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--temperatures", nargs="*", type=float, default=[0.0, 0.6])
     parser.add_argument("--max-tokens", type=int, default=640)
-    parser.add_argument("--gpu-layers", type=int, default=0)
     parser.add_argument("--gsm8k", type=Path, help="JSON Lines with `question` and `answer`")
     parser.add_argument("--problems", type=int, default=100)
     return parser.parse_args()

@@ -4,21 +4,45 @@ import logging
 import signal
 import sys
 import warnings
+from importlib import import_module
 from types import FrameType
 from typing import NoReturn
 
 import click
 
-from pykls.cli.calibrate import calibrate
-from pykls.cli.chat import chat
-from pykls.cli.convert import convert
-from pykls.cli.evaluate import evaluate
-from pykls.cli.inspect import inspect
 from pykls.cli.printing import INTERRUPTED, note
-from pykls.cli.requantize import requantize
+
+# Each command's module, which names it too, and its line in the help.
+_COMMANDS = {
+    "chat": ("chat", "Chat with a model."),
+    "serve": ("serve", "Serve a model through OpenAI's API."),
+    "convert": ("convert", "Turn safetensors into a GGUF."),
+    "requantize": ("requantize", "Give a GGUF scales that are powers of two."),
+    "calibrate": ("calibrate", "Fit a filter, or the guard, and store it in a GGUF."),
+    "eval": ("evaluate", "Measure perplexity, and KL to a reference."),
+    "inspect": ("inspect", "Show what a GGUF holds."),
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _LazyGroup(click.Group):
+    """Imports only the command that runs, so that help is instant."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in _COMMANDS:
+            return None
+        module = _COMMANDS[name][0]
+        command: click.Command = getattr(import_module(f"pykls.cli.{module}"), module)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, line) for name, (_, line) in _COMMANDS.items()])
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="pykls")
 def cli() -> None:
     """Run small quantized models so that they finish their answers.
@@ -27,6 +51,10 @@ def cli() -> None:
     Chat with a model from the Hugging Face hub, or with a file:
         pykls chat HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0
         pykls chat model.gguf -p "Why is the sky blue?"
+
+    \b
+    Serve it to OpenAI's clients:
+        pykls serve model.gguf
 
     \b
     Make a GGUF from safetensors:
@@ -41,10 +69,6 @@ def cli() -> None:
     Give a file power-of-two scales:
         pykls requantize model-Q4_K_M.gguf --source model-F16.gguf -o pow2.gguf
     """
-
-
-for command in (chat, convert, requantize, calibrate, evaluate, inspect):
-    cli.add_command(command)
 
 
 def main() -> None:
@@ -67,7 +91,7 @@ def main() -> None:
         _fail(error.format_message(), error.exit_code)
     except click.Abort:
         _fail("interrupted", INTERRUPTED)
-    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+    except (ValueError, OSError, RuntimeError, MemoryError, ImportError) as error:
         _fail(str(error) or type(error).__name__, 1)
 
 

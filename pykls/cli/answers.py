@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 
-from pykls.cli.printing import note, printable
+from pykls.cli.printing import counted, note, printable
 from pykls.cli.screen import Screen
 from pykls.decoding.events import Alarm, Event, Report, Retract, Text
 
@@ -51,9 +51,11 @@ def print_json(text: str, reasoning_chars: int, report: Report) -> None:
     print(json.dumps(record), flush=True)
 
 
-def summarise(report: Report) -> None:
-    """Say what the guard did, and why the answer ended if the model did not end it."""
-    remarks = []
+def summarise(report: Report, seconds: float) -> None:
+    """Say how fast it went, what the guard did, and why it ended if the model did not end it."""
+    remarks = [counted(report.decoded_tokens - report.discarded_tokens, "token")]
+    if seconds > 0 and report.decoded_tokens > 1:  # the clock starts after the first
+        remarks[0] += f", {(report.decoded_tokens - 1) / seconds:,.1f} a second"
     rewinds = sum(alarm.remedy in _RETRIES for alarm in report.alarms)
     if rewinds:
         times = "once" if rewinds == 1 else f"{rewinds} times"
@@ -63,5 +65,4 @@ def summarise(report: Report) -> None:
     ]
     if report.stop_cause in _ENDINGS:
         remarks.append(_ENDINGS[report.stop_cause])
-    if remarks:
-        note(f"[{'; '.join(remarks)}]")
+    note(f"[{'; '.join(remarks)}]")

@@ -1,4 +1,4 @@
-"""The flags of `pykls chat` that shape its chat template."""
+"""The flags that shape a chat template."""
 
 import json
 from pathlib import Path

@@ -2,17 +2,17 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import llama_cpp
 import numpy as np
 
 from pykls import _upstream
+from pykls.decoding.checkpoints import SEQUENCE, Checkpoints
 from pykls.decoding.checks import Logits, Tokens
 
-_SEQUENCE = 0
-_UNREWINDABLE_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+# A template may end a prompt with tokens that the next turn lacks, such as <think>.
+_UNSETTLED_TAIL = 16
 
 
 def check_open(llm: llama_cpp.Llama) -> None:
@@ -36,15 +36,6 @@ def logits_row(llm: llama_cpp.Llama, index: int) -> Logits:
     return np.frombuffer(row, dtype=np.float32)
 
 
-@dataclass(frozen=True)
-class _Checkpoint:
-    """The end of the prompt, for memory that cannot drop its tail: recurrent, or a short window."""
-
-    length: int
-    state: Any
-    logits: Logits
-
-
 class CachedModel:
     """The decoding loop's view of a `llama_cpp.Llama`, for one answer.
 
@@ -52,25 +43,22 @@ class CachedModel:
     a rewind, it decodes the same batches as `Llama.generate`, and so gets the same bits.
     """
 
-    def __init__(self, llm: llama_cpp.Llama, will_rewind: bool) -> None:
+    def __init__(self, llm: llama_cpp.Llama, checkpoints: Checkpoints) -> None:
         check_can_generate(llm)
         self._llm = llm
         self._window = llama_cpp.llama_model_n_swa(llm.model)
-        loses_past = (
+        self._loses_past = (
             llama_cpp.llama_model_is_recurrent(llm.model)
             or llama_cpp.llama_model_is_hybrid(llm.model)
             or (self._window > 0 and not llm.context_params.swa_full)
         )
-        self._wants_checkpoint = loses_past and (will_rewind or llm.draft_model is not None)
-        self._checkpoint: _Checkpoint | None = None
+        self._checkpoints = checkpoints
         self._prompt_done = False
         self._guesses: list[int] = []
         self._drafted = range(0)  # the lengths whose logits the last batch holds
 
     def logits_after(self, tokens: Tokens) -> Logits:
         logits = self._reach(tokens, draft=self._prompt_done)
-        if not self._prompt_done and self._wants_checkpoint:
-            self._save_checkpoint(logits)
         self._prompt_done = True
         return logits
 
@@ -99,8 +87,10 @@ class CachedModel:
         self._drafted = range(0)
         # No cache holds logits, so the last token is always decoded again.
         if not self._drop_tail(min(shared, length - 1)):
-            checkpoint = self._checkpoint
-            if checkpoint is None or shared < checkpoint.length or not self._restore(checkpoint):
+            checkpoint = self._checkpoints.latest(shared, for_prompt=not self._prompt_done)
+            if not (
+                checkpoint and checkpoint.restore(llm.ctx) and self._drop_tail(checkpoint.length)
+            ):
                 llm.reset()
                 llama_cpp.llama_memory_clear(self._memory, False)
             elif length == checkpoint.length:
@@ -111,11 +101,30 @@ class CachedModel:
         llm = self._llm
         pending = tokens[llm.n_tokens :].tolist()
         if drafts and len(pending) + len(drafts) > llm.n_batch:
-            llm.eval(pending[:-1])
+            self._read(pending[:-1])
             pending = pending[-1:]
-        llm.eval(pending + drafts)
+        if self._prompt_done:
+            self._read(pending + drafts)
+        else:
+            is_split = self._loses_past and not self._checkpoints.matches_stock
+            settled = max(len(pending) - _UNSETTLED_TAIL, 0) if is_split else len(pending)
+            self._read(pending[:settled], ends_prompt=True)
+            self._read(pending[settled:])
         self._drafted = range(len(tokens), llm.n_tokens + 1)
         return logits_row(llm, -1 - len(drafts))
+
+    def _read(self, tokens: list[int], ends_prompt: bool = False) -> None:
+        llm, checkpoints = self._llm, self._checkpoints
+        for start in range(0, len(tokens), llm.n_batch):
+            batch, before = tokens[start : start + llm.n_batch], llm.n_tokens
+            llm.eval(batch)
+            if not self._loses_past:
+                continue
+            is_aligned = len(batch) == llm.n_batch and checkpoints.is_aligned(before)
+            is_last = ends_prompt and start + len(batch) == len(tokens)
+            if is_aligned or is_last or checkpoints.is_due(llm.n_tokens):
+                logits = logits_row(llm, -1)
+                checkpoints.save(llm, logits, is_aligned=is_aligned, ends_prompt=is_last)
 
     def _draft(self, tokens: Tokens) -> list[int]:
         llm = self._llm
@@ -133,30 +142,15 @@ class CachedModel:
 
     def _drop_tail(self, keep: int) -> bool:
         memory = self._memory
-        held = llama_cpp.llama_memory_seq_pos_max(memory, _SEQUENCE) + 1
+        held = llama_cpp.llama_memory_seq_pos_max(memory, SEQUENCE) + 1
         if keep == 0 or held < keep:
             return False
         if held > keep:
             # A sliding window reports success even when it has overwritten cells that we need.
-            oldest = llama_cpp.llama_memory_seq_pos_min(memory, _SEQUENCE)
+            oldest = llama_cpp.llama_memory_seq_pos_min(memory, SEQUENCE)
             if self._window > 0 and oldest > max(0, keep - self._window + 1):
                 return False
-            if not llama_cpp.llama_memory_seq_rm(memory, _SEQUENCE, keep, -1):
+            if not llama_cpp.llama_memory_seq_rm(memory, SEQUENCE, keep, -1):
                 return False
         self._llm.n_tokens = keep
         return True
-
-    def _save_checkpoint(self, logits: Logits) -> None:
-        context = self._llm.ctx
-        size = llama_cpp.llama_state_seq_get_size_ext(context, _SEQUENCE, _UNREWINDABLE_PART)
-        state = (ctypes.c_uint8 * size)()
-        if llama_cpp.llama_state_seq_get_data_ext(
-            context, state, size, _SEQUENCE, _UNREWINDABLE_PART
-        ):
-            self._checkpoint = _Checkpoint(self._llm.n_tokens, state, logits.copy())
-
-    def _restore(self, checkpoint: _Checkpoint) -> bool:
-        restored = llama_cpp.llama_state_seq_set_data_ext(
-            self._llm.ctx, checkpoint.state, len(checkpoint.state), _SEQUENCE, _UNREWINDABLE_PART
-        )
-        return bool(restored) and self._drop_tail(checkpoint.length)

@@ -15,6 +15,7 @@ from pykls._native import Handle
 from pykls.decoding.answer import Answer
 from pykls.decoding.cache import CachedModel
 from pykls.decoding.chain import Chain, own_sampler
+from pykls.decoding.checkpoints import Checkpoints
 from pykls.decoding.checks import Logits, Tokens, check_tokens
 from pykls.decoding.detokenizer import Pieces, insertable_tokens, piece
 from pykls.decoding.events import Report
@@ -75,12 +76,13 @@ def start_decoder(
     oversight: Oversight,
     pieces: Pieces,
     kls: Handle,
+    checkpoints: Checkpoints,
 ) -> Decoder:
     """`arguments` are those of `Llama.generate`."""
     guard = oversight.guard
     # We cannot wind back what a caller's processor remembers, so only a Guard risks it.
     rewinds = isinstance(guard, Guard) or (guard and _can_rewind(arguments["logits_processor"]))
-    model = CachedModel(llm, will_rewind=rewinds)
+    model = CachedModel(llm, checkpoints)
     prompt = _prompt(llm, arguments)
     prompt_text = pieces.text(prompt.tolist())
     room = _upstream.context_limit(llm) - len(prompt)

@@ -15,6 +15,7 @@ from llama_cpp.llama_tokenizer import LlamaTokenizer
 from pykls import _upstream
 from pykls.decoding import loading
 from pykls.decoding.cache import check_can_generate, check_open
+from pykls.decoding.checkpoints import Checkpoints
 from pykls.decoding.checks import check_integer
 from pykls.decoding.detokenizer import Detokenizer
 from pykls.files.shards import ModelFile
@@ -50,6 +51,7 @@ class CheckedLlama(_upstream.ConstructorHooks):
         self._avoid_amx = loading.must_avoid_amx()
         self._positions = loading.position_limit(model)
         self._detokenizer = Detokenizer()
+        self._checkpoints = Checkpoints()
         # The caller's own spelling of the path shows in responses.
         path = os.fspath(spelled if model.path == Path(spelled) else model.path)
         self._load(path, given, verbose=arguments["verbose"])
@@ -72,12 +74,20 @@ class CheckedLlama(_upstream.ConstructorHooks):
         end = self.n_tokens + len(tokens)
         check_integer("the number of tokens in this model's context", end, 0, self._positions)
         self._reserve_scores(end)
+        self._checkpoints.forget_after(self.n_tokens)
         super().eval(tokens)
+
+    def reset(self) -> None:
+        """Forget all tokens."""
+        check_open(self)
+        self._checkpoints.forget_after(0)
+        super().reset()  # type: ignore[no-untyped-call]
 
     def load_state(self, state: llama_cpp.LlamaState) -> None:
         """Restore what `save_state` saved."""
         check_open(self)
         self._reserve_scores(state.n_tokens)
+        self._checkpoints.forget_after(0)
         super().load_state(state)
 
     def _reserve_scores(self, rows: int) -> None:
@@ -104,4 +114,5 @@ class CheckedLlama(_upstream.ConstructorHooks):
     def close(self) -> None:
         """Free the model."""
         if self._loading_began:
+            self._checkpoints.forget_after(0)
             super().close()

@@ -39,6 +39,7 @@ class Course:
     """How an answer came about. It holds nothing of the model's, so it may outlive the decoder."""
 
     answer: Answer
+    prompt_tokens: int
     # For each token that was decoded, the answer's length and what the detector made of it.
     findings: list[tuple[int, Finding]] = field(default_factory=list)
     alarms: list[Alarm] = field(default_factory=list)
@@ -63,7 +64,7 @@ class Decoder:
         reasoning_limit: Callable[[Answer], bool] | None = None,
     ) -> None:
         self.answer = situation.answer
-        self.course = Course(self.answer)
+        self.course = Course(self.answer, len(prompt))
         self.ended_by: str | None = None  # set once no more tokens will be decoded
         self._model = model
         self._chain = chain

@@ -97,9 +97,17 @@ class Block:
         return next((at for at, state in enumerate(self._states) if state.delimiters), 0)
 
     @property
+    def delimiters(self) -> Delimiters | None:
+        return self._states[-1].delimiters
+
+    @property
+    def is_header_alone(self) -> bool:
+        """The answer skipped its reasoning."""
+        return self._states[self.start].phase is _Phase.HEADER
+
+    @property
     def way_out(self) -> bytes:
-        delimiters = self._states[-1].delimiters
-        return delimiters.way_out if delimiters else b""
+        return self.delimiters.way_out if self.delimiters else b""
 
     @property
     def is_closing(self) -> bool:

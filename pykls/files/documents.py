@@ -24,18 +24,16 @@ class Document:
     prompt: tuple[tuple[str, str], ...] = ()
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     if path.is_dir() or not path.exists():
         raise ValueError(
             f"the text file {path} {'is a folder' if path.exists() else 'does not exist'}"
         )
     with path.open("rb") as file:
-        too_large = path.stat().st_size > MAX_FILE_BYTES
-        data = b"" if too_large else file.read(MAX_FILE_BYTES + 1)
-    if too_large or len(data) > MAX_FILE_BYTES:
-        raise ValueError(
-            f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB; use a part of it"
-        )
+        too_large = path.stat().st_size > max_bytes
+        data = b"" if too_large else file.read(max_bytes + 1)
+    if too_large or len(data) > max_bytes:
+        raise ValueError(f"{path} is over the limit of {max_bytes >> 20} MiB; use a part of it")
     return decode_text(data, str(path))
 
 

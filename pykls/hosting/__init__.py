@@ -1,0 +1,1 @@
+"""What `chat` and `serve` share: loading a model as suits the machine, and talking to it."""

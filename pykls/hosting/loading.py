@@ -1,0 +1,44 @@
+"""Loads a model onto whatever the machine has."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pykls._upstream import gpus
+from pykls.decoding.loading import trained_context
+from pykls.files.shards import ModelFile
+from pykls.hosting.defaults import CONTEXT, loading_defaults
+from pykls.hosting.model import ChatModel
+from pykls.hosting.offload import fitting_layers
+
+
+def load(
+    file: ModelFile,
+    context: int | None,
+    gpu_layers: int | None,
+    notify: Callable[[str], None],
+    **arguments: Any,
+) -> ChatModel:
+    """None leaves the choice to us. The other arguments are those of `Llama`."""
+    context = min(CONTEXT, trained_context(file)) if context is None else context
+    # Checkpoints stand in for the full cache of a sliding window.
+    arguments = loading_defaults(file) | {"n_ctx": context, "swa_full": False} | arguments
+    found = gpus() if gpu_layers != 0 and not arguments.get("exact") else []
+    if not found:
+        if gpu_layers and not arguments.get("exact"):
+            notify("[this build of llama-cpp-python finds no GPU, so the model runs on the CPU]")
+        return ChatModel(file.path, n_gpu_layers=0, **arguments)
+
+    fit = fitting_layers(file, context or trained_context(file), found)
+    layers = fit.layers if gpu_layers is None else gpu_layers
+    layers = fit.of if layers < 0 else min(layers, fit.of)
+    while True:
+        try:
+            model = ChatModel(file.path, n_gpu_layers=layers, **arguments)
+            break
+        except ValueError:
+            if gpu_layers is not None or layers == 0:
+                raise
+            layers //= 2  # another program may have taken memory, or our estimate was low
+    names = ", ".join(f"{gpu.name} ({gpu.free_bytes / 2**30:.1f} GiB free)" for gpu in found)
+    notify(f"[{layers} of {fit.of} layers on {names}; -ngl changes that]")
+    return model

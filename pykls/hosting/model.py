@@ -1,0 +1,86 @@
+"""A Llama for other people's messages."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import llama_cpp
+from jinja2 import TemplateError
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
+
+from pykls.llama import Llama
+
+# No vocabulary packs ordinary text this tightly, so a longer message is refused untokenized.
+MOST_CHARS_PER_TOKEN = 32
+# Noncharacters, which Unicode sets aside for a program's own use.
+_SEAM = "\ufdef\ufdd0"
+
+
+class Abandoned(BaseException):
+    """Nobody waits for this answer any more."""
+
+
+class ChatModel(Llama):
+    """Keeps `<|im_end|>` and its like in a message from being read as control tokens."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # A new turn may go on from any checkpoint, though stock would read it all again.
+        self._checkpoints.matches_stock = False
+        self.is_abandoned: Callable[[], bool] = lambda: False
+
+    @property
+    def template(self) -> str:
+        return str(self.metadata.get("tokenizer.chat_template", ""))
+
+    def use_template(self, template: str, name: str) -> None:
+        vocab: Any = llama_cpp.llama_model_get_vocab(self.model)
+        start, end = (
+            llama_cpp.llama_vocab_get_text(vocab, token).decode() if token >= 0 else ""
+            for token in (self.token_bos(), self.token_eos())
+        )
+        try:
+            formatter = Jinja2ChatFormatter(template, end, start, stop_token_ids=[self.token_eos()])
+        except (TemplateError, RecursionError) as error:
+            raise ValueError(f"the chat template {name} is not valid: {error}") from None
+        self.chat_handler = formatter.to_chat_handler()
+        self.metadata["tokenizer.chat_template"] = template
+
+    @contextmanager
+    def overseen(self, **changes: Any) -> Iterator[None]:
+        """With another `guard` or `reasoning_budget` for a while."""
+        usual, self._oversight = self._oversight, replace(self._oversight, **changes)
+        try:
+            yield
+        finally:
+            self._oversight = usual
+
+    def eval(self, tokens: Sequence[int]) -> None:
+        if self.is_abandoned():
+            raise Abandoned
+        super().eval(tokens)
+
+    def as_text(self, content: str) -> str:
+        return self._control_tokens.sub(lambda found: found[0] + _SEAM, content)
+
+    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
+        first, *others = text.split(_SEAM.encode())
+        tokens = super().tokenize(first, add_bos, special)
+        for part in others:
+            tokens += super().tokenize(part, False, special)
+        return tokens
+
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        """Matches the first character of each."""
+        vocab: Any = llama_cpp.llama_model_get_vocab(self.model)
+        kinds = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+        names = [
+            re.escape(llama_cpp.llama_vocab_get_text(vocab, token).decode(errors="replace"))
+            for token in range(self.n_vocab())
+            if llama_cpp.llama_vocab_get_attr(vocab, token) & kinds
+        ]
+        return re.compile(f"(?={'|'.join(filter(None, names)) or '(?!)'}).", re.DOTALL)

@@ -1,0 +1,1 @@
+"""OpenAI's API, with the routes and request fields of llama-cpp-python's server."""

@@ -1,0 +1,47 @@
+"""Failures, in the shape that OpenAI's clients read."""
+
+from typing import Any
+
+from jinja2 import TemplateError
+from pydantic import ValidationError
+
+_MOST_CHARS = 500
+
+
+class Refusal(Exception):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        # A message may quote the request, which can be long or hold half a character.
+        text = message[:_MOST_CHARS].encode(errors="replace").decode()
+        self.body: dict[str, Any] = {
+            "error": {"message": text, "type": kind, "param": param, "code": code}
+        }
+
+
+def too_long(size: str, context: int) -> Refusal:
+    return Refusal(
+        400,
+        f"the prompt has {size}, but the context holds {context:,} tokens; "
+        "shorten it, or start the server with a larger -c",
+        "context_length_exceeded",
+    )
+
+
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, ValidationError):
+        # Of a union's branches, the one that got furthest is the one that was meant.
+        found = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+        place = ".".join(map(str, found["loc"]))
+        return Refusal(400, f"{place or 'the request'}: {found['msg']}", param=place or None)
+    if isinstance(error, TemplateError):
+        return Refusal(400, f"the model's chat template failed: {error}")
+    if isinstance(error, ValueError | TypeError):
+        is_too_long = "exceed context window" in str(error)
+        return Refusal(400, str(error), "context_length_exceeded" if is_too_long else None)
+    return Refusal(500, str(error) or type(error).__name__)

@@ -1,0 +1,113 @@
+"""What text completions and chats have in common."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import llama_cpp
+from llama_cpp.llama_grammar import LlamaGrammar
+
+from pykls._upstream import context_limit, keeps_all_logits
+from pykls.decoding.guard import Guard
+from pykls.hosting.model import MOST_CHARS_PER_TOKEN, ChatModel
+from pykls.llama import latest_course
+from pykls.server import requests
+from pykls.server.errors import Refusal, too_long
+from pykls.server.worker import Json
+
+
+@dataclass(frozen=True)
+class Served:
+    llm: ChatModel
+    name: str
+    sampling: dict[str, Any]  # where a request is silent
+
+    def check_length(self, chars: int) -> None:
+        if chars > context_limit(self.llm) * MOST_CHARS_PER_TOKEN:
+            raise too_long(f"{chars:,} characters", context_limit(self.llm))
+
+    def check_logprobs(self) -> None:
+        if not keeps_all_logits(self.llm):
+            raise Refusal(400, "logprobs need a server that was started with --logits-all")
+
+
+class Generation:
+    """Checks a request when it arrives, so that a bad one need not wait for its turn."""
+
+    def __init__(self, served: Served, request: requests.Generation, max_tokens: int | None):
+        self._served, self._request = served, request
+        given = request.model_dump(include=set(requests.Sampling.model_fields), exclude_none=True)
+        stops = [request.stop] if isinstance(request.stop, str) else request.stop
+        self.arguments: dict[str, Any] = served.sampling | given
+        self.arguments |= {
+            "stop": [stop for stop in stops if stop],
+            # The largest seed is llama.cpp's sign for none.
+            "seed": secrets.randbits(31) if request.seed == -1 else request.seed % (2**32 - 1),
+            "logit_bias": self._logit_bias(),
+            "stream": request.stream,
+        }
+        if max_tokens is not None:
+            self.arguments["max_tokens"] = max_tokens
+        if request.grammar:
+            self.arguments["grammar"] = LlamaGrammar.from_string(request.grammar)
+        self._oversight = _oversight(request)
+        self._id, self._created = secrets.token_hex(12), int(time.time())
+
+    def _logit_bias(self) -> dict[int, float]:
+        llm, biases = self._served.llm, self._request.logit_bias
+        if self._request.logit_bias_type == "tokens":
+            self._served.check_length(sum(map(len, biases)))
+            return {
+                token: bias
+                for text, bias in biases.items()
+                for token in llm.tokenize(text.encode(), add_bos=False, special=True)
+            }
+        if not all(
+            key.isdecimal() and len(key) < 10 and int(key) < llm.n_vocab() for key in biases
+        ):
+            raise Refusal(400, f"logit_bias takes token ids below {llm.n_vocab():,} as its keys")
+        return {int(key): bias for key, bias in biases.items()}
+
+    @contextmanager
+    def running(self) -> Iterator[ChatModel]:
+        llm = self._served.llm
+        if self._request.min_tokens:
+            floor = llama_cpp.MinTokensLogitsProcessor(self._request.min_tokens, llm.token_eos())
+            self.arguments["logits_processor"] = llama_cpp.LogitsProcessorList([floor])
+        with llm.overseen(**self._oversight):
+            yield llm
+
+    def envelope(self, prefix: str, kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": f"{prefix}-{self._id}",
+            "object": kind,
+            "created": self._created,
+            "model": self._served.name,
+            "choices": choices,
+        }
+
+    def report(self) -> Json:
+        report = self._served.llm.last_report
+        return {"pykls": asdict(report)} if report else {}
+
+    def usage(self) -> Json:
+        llm = self._served.llm
+        report, course = llm.last_report, latest_course(llm)
+        prompt = course.prompt_tokens if course else 0
+        kept = report.decoded_tokens - report.discarded_tokens if report else 0
+        counts = {"prompt_tokens": prompt, "completion_tokens": kept, "total_tokens": prompt + kept}
+        return {"usage": counts}
+
+
+def _oversight(request: requests.Generation) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    if isinstance(request.guard, requests.GuardSettings):
+        changes["guard"] = Guard(**request.guard.model_dump(exclude_none=True))
+    elif request.guard is not None:
+        changes["guard"] = request.guard
+    if (budget := request.reasoning_budget) is not None:
+        changes["reasoning_budget"] = None if budget < 0 else budget
+    return changes

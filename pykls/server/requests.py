@@ -1,0 +1,185 @@
+"""What a request may say. Unknown fields are ignored, as other servers do."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from pykls.decoding.checks import INT32_MAX
+from pykls.server.errors import Refusal
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_NESTING = 64
+MAX_VALUES = 2**20
+
+_Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Stop = Annotated[str, Field(max_length=1024)]
+_Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+def parse_body(data: bytes) -> Any:
+    """JSON of bounded depth, whose strings are whole text."""
+    try:
+        body = json.loads(data)
+    except RecursionError:
+        raise Refusal(400, f"the JSON nests deeper than {MAX_NESTING} levels") from None
+    except ValueError as error:
+        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+    level, values = [body], 0
+    for _ in range(MAX_NESTING + 1):
+        level = [inner for value in level for inner in _contents(value)]
+        if (values := values + len(level)) > MAX_VALUES:
+            raise Refusal(413, f"the JSON holds more than {MAX_VALUES:,} values")
+    if level:
+        raise Refusal(400, f"the JSON nests deeper than {MAX_NESTING} levels")
+    try:
+        json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
+    except UnicodeEncodeError:
+        raise Refusal(400, "a string holds half of a character (a lone surrogate)") from None
+    except ValueError:
+        raise Refusal(400, "a number is NaN or infinite") from None
+    return body
+
+
+def _contents(value: object) -> Any:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+class _Fields(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class GuardSettings(_Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    sensitivity: float | None = None
+    max_retries: int | None = None
+    marker: str | None = None
+
+
+class StreamOptions(_Fields):
+    include_usage: bool = False
+
+
+class Sampling(_Fields):
+    """Named as `create_completion` names them."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = None
+    top_p: _Share | None = None
+    min_p: _Share | None = None
+    typical_p: _Share | None = None
+    repeat_penalty: Annotated[float, Field(gt=0, le=100)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    mirostat_mode: Literal[0, 1, 2] | None = None
+    mirostat_tau: Annotated[float, Field(ge=0, le=100)] | None = None
+    mirostat_eta: _Share | None = None
+
+
+class Generation(Sampling):
+    max_tokens: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = None
+    min_tokens: _Count = 0
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = Field(default_factory=list)
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = -1
+    logit_bias: dict[str, float] = Field(default_factory=dict)
+    logit_bias_type: Literal["input_ids", "tokens"] = "input_ids"
+    grammar: Annotated[str, Field(max_length=2**20)] | None = None
+    n: Literal[1] = 1
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    guard: bool | GuardSettings | None = None
+    reasoning_budget: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = None
+
+
+class Completion(Generation):
+    prompt: str | list[int] | Annotated[list[str], Field(max_length=1)] = ""
+    suffix: str | None = None
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
+
+
+class TextPart(_Fields):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(_Fields):
+    name: _Name
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(_Fields):
+    id: str = ""
+    function: CalledFunction
+
+
+class Message(_Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[TextPart] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_call_id: str | None = None
+    function_call: CalledFunction | None = None
+
+
+class Function(_Fields):
+    name: _Name
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+
+
+class Tool(_Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Named(_Fields):
+    name: str
+
+
+class ChosenTool(_Fields):
+    function: Named
+
+
+class NamedSchema(_Fields):
+    shape: dict[str, Any] = Field(default_factory=dict, alias="schema")
+
+
+class ResponseFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class Chat(Generation):
+    messages: Annotated[list[Message], Field(min_length=1, max_length=16384)]
+    max_completion_tokens: _Count | None = None
+    tools: Annotated[list[Tool], Field(max_length=512)] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | ChosenTool = "auto"
+    functions: Annotated[list[Function], Field(max_length=512)] = Field(default_factory=list)
+    function_call: Literal["none", "auto"] | Named | None = None
+    response_format: ResponseFormat | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=100)] = 0
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Embedding(_Fields):
+    input: str | Annotated[list[str], Field(min_length=1, max_length=2048)]
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class Tokenize(_Fields):
+    input: Annotated[str, Field(max_length=2**22)]
+
+
+class Detokenize(_Fields):
+    tokens: list[_Count]

@@ -1,0 +1,42 @@
+"""Listens, until the process is told to stop."""
+
+import socket
+from contextlib import closing
+
+import uvicorn
+
+from pykls.server.access import Access
+from pykls.server.app import create_app
+from pykls.server.generation import Served
+from pykls.server.worker import Worker
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is told at once."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address[:2], family=family)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OSError(
+            f"cannot listen on {host} port {port}: {cause}; try --host or --port"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # so that no token waits
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, served: Served, access: Access) -> None:
+        self._worker = Worker(served.llm)
+        app = create_app(served, self._worker, access)
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=2)
+        )
+
+    def serve_on(self, listener: socket.socket) -> None:
+        with closing(self._worker):
+            self.run([listener])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.stop()
+        await super().shutdown(sockets)

@@ -1,0 +1,35 @@
+"""A real server on a loopback port, in this process, so that its model can be scripted."""
+
+import threading
+from contextlib import contextmanager
+
+import openai
+
+from pykls.server.access import Access
+from pykls.server.generation import Served
+from pykls.server.running import Server, bind
+
+
+@contextmanager
+def serving(llm, **access):
+    server = Server(Served(llm, "model", {"temperature": 0}), Access(**access))
+    with bind("127.0.0.1", 0) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        thread = threading.Thread(target=server.serve_on, args=[listener])
+        thread.start()
+        try:
+            with openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=120) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def ask(client, question="Hi", **options):
+    messages = options.pop("messages", [{"role": "user", "content": question}])
+    return client.chat.completions.create(model="any", messages=messages, **options)
+
+
+def joined(chunks, field="content"):
+    deltas = [chunk.choices[0].delta for chunk in chunks if chunk.choices]
+    return "".join(getattr(delta, field, None) or "" for delta in deltas)

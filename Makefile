@@ -10,7 +10,7 @@ STRICT := -std=c11 -ffp-contract=off -fno-trapping-math -fno-math-errno \
 	-Wall -Wextra -Wpedantic -Wshadow -Werror -Icsrc
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: chat test test-gpu lint test-c test-neon environment dev-environment
+.PHONY: chat test test-gpu lint test-c test-neon wheel environment dev-environment
 
 chat: environment
 	@$(BIN)/pykls chat $(MODEL) $(ARGS)
@@ -37,6 +37,17 @@ test-neon: build/c-tests build/c-tests-aarch64
 	qemu-aarch64 build/c-tests-aarch64 > build/aarch64.txt
 	grep '^neon' build/aarch64.txt
 	test "$$(grep ^digest build/native.txt)" = "$$(grep ^digest build/aarch64.txt)"
+
+# For Linux. The wheel is built from the sdist, so a file missing there fails here.
+# Python's own link command may write this machine's paths into the extension.
+wheel:
+	rm -rf build/wheel
+	$(PYTHON) -m venv build/wheel
+	build/wheel/bin/pip install --quiet abi3audit auditwheel build patchelf
+	LDSHARED="$(CC) -shared" build/wheel/bin/python -m build --quiet --outdir build/wheel/dist
+	build/wheel/bin/abi3audit --strict --summary build/wheel/dist/*.whl
+	PATH="$(CURDIR)/build/wheel/bin:$$PATH" auditwheel repair --strip -w dist build/wheel/dist/*.whl
+	cp build/wheel/dist/*.tar.gz dist
 
 environment:
 	@$(PYTHON) tools/bootstrap.py

@@ -1,7 +1,7 @@
 """Builds the cffi extension. setup.py runs this from the project's root."""
 
 import re
-import sys
+import sysconfig
 from pathlib import Path
 
 from cffi import FFI
@@ -9,7 +9,7 @@ from cffi import FFI
 _SOURCES = Path("csrc")
 
 # A fused multiply-add rounds once where two operations round twice, so kernels would disagree.
-if sys.platform == "win32":
+if sysconfig.get_platform().startswith("win"):  # MSVC; a Python built by MinGW says "mingw"
     _FLAGS, _LIBRARIES = ["/std:c11", "/O2", "/fp:strict"], []
 else:
     _FLAGS, _LIBRARIES = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-fast-math"], ["m"]

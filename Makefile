@@ -3,9 +3,11 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0
 ARGS ?=
 
 BIN := .venv/bin
-C_SOURCES := $(wildcard csrc/*/*.c)
+C_SOURCES := $(wildcard csrc/*/*.c csrc/*/*/*.c)
+EXACT_SOURCES := $(wildcard csrc/exact/cpu/*.c csrc/sampling/kernels*.c) csrc/quant/layouts.c
 C_TESTS := $(wildcard tests/c/*.c)
-C_FILES := $(C_SOURCES) $(C_TESTS) $(wildcard csrc/*.h csrc/*/*.h tests/c/*.h)
+C_FILES := $(C_SOURCES) $(C_TESTS) $(wildcard csrc/*.h csrc/*/*.h csrc/*/*/*.h tests/c/*.h)
+CUDA_FILES := $(wildcard csrc/exact/cuda/*) tests/c/emulated_cuda.cpp
 STRICT := -std=c11 -ffp-contract=off -fno-trapping-math -fno-math-errno \
 	-Wall -Wextra -Wpedantic -Wshadow -Werror -Icsrc
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -19,13 +21,13 @@ test: dev-environment
 	$(BIN)/python -m pytest $(ARGS)
 
 test-gpu: dev-environment
-	$(BIN)/python -m pytest -rs tests/test_gpu.py $(ARGS)
+	$(BIN)/python -m pytest -rs tests/test_gpu*.py $(ARGS)
 
 lint: dev-environment
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES) tools/*.c
 
 test-c: build/c-tests build/c-tests-sanitized
 	build/c-tests
@@ -66,3 +68,11 @@ build/c-tests-sanitized: $(C_FILES)
 build/c-tests-aarch64: $(C_FILES)
 	@mkdir -p build
 	aarch64-linux-gnu-gcc $(STRICT) -O3 -static $(C_SOURCES) $(C_TESTS) -lm -o $@
+
+build/remote-engine-aarch64: $(C_FILES) tools/remote_engine.c
+	@mkdir -p build
+	aarch64-linux-gnu-gcc $(STRICT) -O2 -static $(EXACT_SOURCES) tools/remote_engine.c -lm -o $@
+
+build/emulated-cuda.so: $(C_FILES) $(CUDA_FILES)
+	@mkdir -p build
+	$(CXX) -std=c++17 -ffp-contract=off -O2 -shared -fPIC -Icsrc tests/c/emulated_cuda.cpp -o $@

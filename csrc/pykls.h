@@ -185,6 +185,22 @@ void pykls_sampler_shortlist(pykls_llama_sampler *sampler, int32_t count);
 // In nats, of the last logits, after the filter.
 double pykls_sampler_entropy(const pykls_llama_sampler *sampler);
 
+// As llama.cpp's samplers of these names, in llama-cpp-python's order.
+typedef struct {
+    float temp; // below 0, all else is ignored
+    int32_t top_k;
+    float top_p, min_p, typical_p;
+    int32_t mirostat_mode;
+    float mirostat_tau, mirostat_eta;
+} pykls_picking;
+
+// Picks a token with the same bits on every platform. It goes last in a chain.
+pykls_llama_sampler *pykls_picker_new(const pykls_host *host, const pykls_picking *picking,
+                                      uint32_t seed);
+// The same bits on every platform.
+double pykls_natural_log(double positive);
+double pykls_log_sum_exp(const float *values, size_t count);
+
 // llama_sampler_sample in two halves. Unlike it, `draw` fails rather than accept a token that the
 // chain ruled out, which would make a grammar abort the process.
 void pykls_candidates_fill(pykls_candidates *candidates, const float *logits, int32_t n_vocab);
@@ -240,5 +256,44 @@ typedef struct {
 pykls_status pykls_requantize(const pykls_requantize_job *job, pykls_squares *squares);
 // Whether each d, and each dmin of a k-quant, is zero or a power of two of either sign.
 bool pykls_scales_are_powers_of_two(pykls_weights weights, size_t bytes);
+
+// ---- Exact mode. ----
+
+enum { PYKLS_ARITHMETIC_VERSION = 1 };
+
+// Memory, and something that computes in it. Only the engine itself follows its addresses.
+typedef struct pykls_engine {
+    const char *name;
+    void *(*allocate)(size_t bytes);
+    void (*release)(void *address);
+    bool (*write)(void *address, const void *from, size_t bytes);
+    bool (*read)(void *to, const void *address, size_t bytes);
+    bool (*fill)(void *address, uint8_t value, size_t bytes);
+    bool (*run)(const struct pykls_engine *engine, const void *steps, size_t count);
+    const void *cpu_kernels; // NULL unless its memory is this process's own
+} pykls_engine;
+
+// By the name of its kernels. NULL if this CPU or build lacks them.
+const pykls_engine *pykls_cpu_engine(const char *name);
+size_t pykls_step_bytes(void);
+// A hash of a fixed run of every operation on every type, or 0 if the engine fails.
+uint64_t pykls_engine_digest(const pykls_engine *engine);
+// Whether this thread rounds each operation to the nearest float, and keeps subnormal numbers.
+bool pykls_floats_are_standard(void);
+// Sets `out`, of `tokens` rows, to the product of `rows` rows of weights with each row of `in`.
+pykls_status pykls_exact_product(const pykls_engine *engine, pykls_weights weights, int64_t rows,
+                                 int64_t length, const float *in, int64_t tokens, float *out);
+
+// We do not link ggml either. csrc/exact/ggml/layouts.h lists the functions that we need.
+typedef void *(*pykls_lookup)(const char *name);
+
+// A ggml device that is not registered, and is never freed. NULL if we do not know this ggml.
+void *pykls_device_new(const pykls_engine *engine, pykls_lookup lookup);
+void *pykls_device_buffer_type(void *device);
+// A callback for llama.cpp's scheduler, which notices nodes that went to another device.
+bool pykls_device_watch(void *tensor, bool is_asking, void *device);
+// The first reason, on this thread, why a graph could not be exact. Empty if there was none.
+const char *pykls_device_refusal(void);
+void pykls_device_forget_refusal(void);
 
 #endif

@@ -82,14 +82,19 @@ def _host_functions() -> Any:
 HOST = _host_functions()
 
 
-def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """A function of the ggml that llama.cpp runs on."""
+def ggml_address(name: str) -> int:
+    """Of a function in the ggml that llama.cpp runs on, or 0."""
     libraries = [llama_cpp.llama_cpp._lib]
     if sys.platform == "win32":  # where a library does not answer for those it depends on
         folder = Path(libraries[0]._name).parent
         libraries = [ctypes.CDLL(str(folder / f"{each}.dll")) for each in ("ggml-base", "ggml")]
-    library = next((each for each in libraries if hasattr(each, f"ggml_{name}")), libraries[0])
-    return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_{name}", library))
+    found = (getattr(library, f"ggml_{name}", None) for library in libraries)
+    return next((_address(function) or 0 for function in found if function), 0)
+
+
+def ggml(name: str, result: Any, *arguments: Any) -> Any:
+    _refuse([] if ggml_address(name) else [f"ggml_{name}"])
+    return ctypes.CFUNCTYPE(result, *arguments)(ggml_address(name))
 
 
 class Gpu(NamedTuple):
@@ -137,9 +142,10 @@ def row_decoder(ggml_type: int) -> int:
 
 
 class ConstructorHooks(llama_cpp.Llama):
-    """Steps into the stock constructor, which has no hooks, as it sets two attributes."""
+    """Steps into the stock constructor, which has no hooks, as it sets three attributes."""
 
     _avoid_amx = False
+    _device: Any = None  # exact mode's
 
     @property
     def model_params(self) -> llama_cpp.llama_model_params:
@@ -149,7 +155,19 @@ class ConstructorHooks(llama_cpp.Llama):
     def model_params(self, params: llama_cpp.llama_model_params) -> None:
         if self._avoid_amx:
             params.use_extra_bufts = False
+        if self._device:
+            self._device.claim_model(params)
         self._model_params = params
+
+    @property
+    def context_params(self) -> llama_cpp.llama_context_params:
+        return self._context_params
+
+    @context_params.setter
+    def context_params(self, params: llama_cpp.llama_context_params) -> None:
+        if self._device:
+            self._device.claim_context(params)
+        self._context_params = params
 
     @property
     def _lora_adapter(self) -> Any:
@@ -161,6 +179,11 @@ class ConstructorHooks(llama_cpp.Llama):
         if adapter is not None and not adapter:
             raise ValueError(f"{self.lora_path} is not a LoRA adapter for this model")
         self._adapter = adapter
+
+
+def exact_engine(llm: llama_cpp.Llama) -> str | None:
+    """The name of its kernels, in exact mode."""
+    return llm._device.name if isinstance(llm, ConstructorHooks) and llm._device else None
 
 
 def seed(llm: llama_cpp.Llama) -> int:

@@ -63,14 +63,14 @@ def _table_filter(model: ModelFile, lora_path: str | None) -> Filter | None:
 class Llama(CheckedLlama):
     """A `llama_cpp.Llama` that notices when an answer runs away, rewinds it and tries again.
 
-    With no alarm and no filter, it gives the same tokens as `llama_cpp.Llama`.
+    With no alarm, no filter and no exact mode, it gives the same tokens as `llama_cpp.Llama`.
 
     Args:
         model_path: A GGUF file, or any shard of one.
         guard: True, False or a `Guard`. With True, a call that has a `logits_processor` is watched
             but never rewound.
         kls: True for the file's filter table if it helped, False for none, or a `Filter`.
-        exact: Reserved for exact mode, which this release does not have.
+        exact: Give the same bits whatever the batch, threads, cache or processor.
         reasoning_budget: The most tokens in a reasoning block, which is then closed.
         chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
             `create_chat_completion` and `stream_events` take more of them under the same name.
@@ -92,14 +92,12 @@ class Llama(CheckedLlama):
             raise TypeError(f"guard must be True, False or a Guard, got {guard!r}")
         if not isinstance(kls, bool | Filter):
             raise TypeError(f"kls must be True, False or a Filter, got {kls!r}")
-        if exact:
-            raise NotImplementedError("this release has no exact mode")
         if reasoning_budget is not None:
             reasoning_budget = check_integer("reasoning_budget", reasoning_budget, 0)
         self._template_variables = template_variables(chat_template_kwargs)
         arguments = _bind(_Stock.__init__, model_path, **kwargs)
         model = open_model(Path(model_path))
-        super().__init__(model, model_path, arguments, kwargs)
+        super().__init__(model, model_path, arguments, kwargs, bool(exact))
         self._oversight = Oversight(guard, stored_scales(model), reasoning_budget)
         self._pieces = Pieces(self)
         self._course: Course | None = None
@@ -311,6 +309,8 @@ class Llama(CheckedLlama):
     def __getstate__(self) -> dict[str, Any]:
         return {
             **_Stock.__getstate__(self),
+            **self._overruled,
+            "exact": self._device is not None,
             "guard": self._oversight.guard,
             "kls": self._kls,
             "reasoning_budget": self._oversight.reasoning_budget,

@@ -89,7 +89,7 @@ def test_piped_text_gives_one_answer_however_it_was_saved(smollm_path):
         (["TINY", "--temp", "nan"], b"Hi", "--temp"),
         (["TINY", "--top-p", "2"], b"Hi", "--top-p"),
         (["TINY", "-n", "0"], b"Hi", "-n"),
-        (["TINY", "--exact"], b"Hi", "--exact"),
+        (["TINY", "-ngl", "many"], b"Hi", "-ngl"),
         (["TINY", "-c", "256"], b"word " * 100, "the context holds 256 tokens"),
         (["TINY"], b"word " * 10**6, "4,999,999 characters"),
         (["TINY"], b"caf\xe9", "not UTF-8"),

@@ -326,7 +326,6 @@ def test_events_come_from_a_handler_that_decodes_nothing(tiny):
         (lambda: Guard(max_retries=-1), ValueError, "max_retries"),
         (lambda: Guard(marker=3), TypeError, "marker"),
         (lambda: Llama("m.gguf", reasoning_budget=-1), ValueError, "reasoning_budget"),
-        (lambda: Llama("m.gguf", exact=True), NotImplementedError, "exact"),
         (lambda: Llama("m.gguf", guard="yes"), TypeError, "guard"),
     ],
 )

@@ -17,7 +17,7 @@ from pykls._upstream import SUPPORTED_VERSION
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *("_native", "_upstream", "files", "decoding", "llama", "replacing", "hosting"),
+    *("_native", "_upstream", "files", "exact", "decoding", "llama", "replacing", "hosting"),
     *("evaluation", "calibration", "server", "cli"),
 ]
 MODULES = sorted(path for path in ROOT.glob("pykls/**/*.py") if not path.match("pykls/__*"))

@@ -42,6 +42,21 @@ KINDS = {
     "hybrid": ("jamba", [MAMBA | FEED_FORWARD, ATTENTION | FEED_FORWARD]),
     "window": ("gemma2", [ATTENTION | FEED_FORWARD | POST_NORMS] * 2),
 }
+BIASES = {f"attn_{name}.bias": (WIDTH,) for name in "qkv"}
+HEAD_NORMS = {f"attn_{name}_norm.weight": (WIDTH // 2,) for name in "qk"}
+GPT2 = {
+    "attn_qkv.weight": (3 * WIDTH, WIDTH),
+    "attn_output.weight": (WIDTH, WIDTH),
+    "ffn_norm.weight": (WIDTH,),
+    "ffn_up.weight": (HIDDEN, WIDTH),
+    "ffn_down.weight": (WIDTH, HIDDEN),
+}
+GRAPHS = {
+    "llama": KINDS["attention"],
+    "qwen2": ("qwen2", [ATTENTION | FEED_FORWARD | BIASES] * 2),
+    "qwen3": ("qwen3", [ATTENTION | FEED_FORWARD | HEAD_NORMS] * 2),
+    "gpt2": ("gpt2", [GPT2] * 2),
+}
 
 
 def write_model(
@@ -54,7 +69,7 @@ def write_model(
     **writer_options,
 ):
     n_vocab += len(controls)
-    architecture, layers = KINDS[kind]
+    architecture, layers = (KINDS | GRAPHS)[kind]
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     _add_settings(writer, layers)
     for key, value in dict(keys).items():
@@ -68,6 +83,10 @@ def write_model(
             tensors |= {"ssm_dt_norm.weight": (4,), "ssm_b_norm.weight": (STATE,)}
             tensors |= {"ssm_c_norm.weight": (STATE,)}
         shapes |= {f"blk.{index}.{name}": shape for name, shape in tensors.items()}
+    if kind == "gpt2":
+        biased = {name: shape for name, shape in shapes.items() if name != "token_embd.weight"}
+        shapes |= {name.replace("weight", "bias"): shape[:1] for name, shape in biased.items()}
+        shapes["position_embd.weight"] = (1024, WIDTH)
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         weights = random.normal(0, 0.25, shape)
@@ -87,13 +106,14 @@ def write_model(
 
 
 def _add_settings(writer, layers):
-    writer.add_context_length(32768)
+    writer.add_context_length(1024 if writer.arch == "gpt2" else 32768)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(HIDDEN)
     writer.add_block_count(len(layers))
     writer.add_head_count(2)
     writer.add_head_count_kv([0 if "ssm_a" in layer else 2 for layer in layers])
     writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_layer_norm_eps(1e-5)
     writer.add_ssm_conv_kernel(4)
     writer.add_ssm_inner_size(HIDDEN)
     writer.add_ssm_state_size(STATE)

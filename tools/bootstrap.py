@@ -151,7 +151,11 @@ def _install_llama(project: str) -> None:
 
 
 def _install_project(project: str, for_development: bool) -> None:
-    sources = [*ROOT.glob("csrc/**/*.[ch]"), ROOT / "setup.py", ROOT / "pykls/_native/build.py"]
+    sources = [
+        *ROOT.glob("csrc/**/*.[ch]*"),
+        *ROOT.glob("pykls/_native/build*.py"),
+        ROOT / "setup.py",
+    ]
     state = _digest([project, *(path.read_text(encoding="utf-8") for path in sorted(sources))])
     steps = ["project", "tools"] if for_development else ["project"]
     is_built = any(path.suffix in (".so", ".pyd") for path in ROOT.glob("pykls/_native/_core*"))

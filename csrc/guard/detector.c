@@ -9,8 +9,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "../elementary.h"
 #include "../pykls.h"
-#include "../sampling/logarithm.h"
 #include "index.h"
 #include "words.h"
 

@@ -10,8 +10,8 @@
 
 #include <stdlib.h>
 
+#include "../elementary.h"
 #include "../pykls.h"
-#include "../sampling/logarithm.h"
 #include "index.h"
 
 enum { ENTROPY_MEMORY = 32, ENTROPY_WARMUP = 8 };

@@ -3,16 +3,11 @@
 #include <stdio.h>
 
 #include "../pykls.h"
-
-#ifdef _MSC_VER
-#define THREAD_LOCAL __declspec(thread)
-#else
-#define THREAD_LOCAL _Thread_local
-#endif
+#include "../shared.h"
 
 enum { GGML_LOG_LEVEL_ERROR = 4 };
 
-static THREAD_LOCAL char first_error[512];
+static PYKLS_THREAD_LOCAL char first_error[512];
 
 void pykls_log_record(int level, const char *text, void *unused) {
     (void)unused;

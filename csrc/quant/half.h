@@ -7,29 +7,31 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "../shared.h"
+
 #define PYKLS_SMALLEST_HALF 0x1p-24f
 #define PYKLS_LARGEST_HALF_POWER 0x1p15f
 #define PYKLS_LARGEST_HALF 65504.0f
 
-static inline float pykls_float_of_bits(uint32_t bits) {
+PYKLS_SHARED float pykls_float_of_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-static inline uint32_t pykls_bits_of_float(float value) {
+PYKLS_SHARED uint32_t pykls_bits_of_float(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
-static inline uint16_t pykls_load_16(const uint8_t *bytes) {
+PYKLS_SHARED uint16_t pykls_load_16(const uint8_t *bytes) {
     uint16_t word;
     memcpy(&word, bytes, sizeof word);
     return word;
 }
 
-static inline float pykls_half_to_float(uint16_t half) {
+PYKLS_SHARED float pykls_half_to_float(uint16_t half) {
     const int32_t magnitude = half & 0x7fff;
     const uint32_t is_subnormal = -(uint32_t)(magnitude < 0x400);
     const uint32_t is_special = -(uint32_t)(magnitude >= 0x7c00);
@@ -41,7 +43,7 @@ static inline float pykls_half_to_float(uint16_t half) {
 }
 
 // Rounds half away from zero, and saturates.
-static inline uint16_t pykls_float_to_half(float value) {
+PYKLS_SHARED uint16_t pykls_float_to_half(float value) {
     const uint32_t sign = (pykls_bits_of_float(value) >> 16) & 0x8000;
     float magnitude = value < 0 ? -value : value;
     magnitude = magnitude < PYKLS_LARGEST_HALF ? magnitude : PYKLS_LARGEST_HALF;
@@ -51,12 +53,22 @@ static inline uint16_t pykls_float_to_half(float value) {
     return (uint16_t)(sign | (pykls_bits_of_float(magnitude) - (112u << 23) + 0x1000) >> 13);
 }
 
-static inline bool pykls_half_is_finite(uint16_t half) {
+// As IEEE rounds: ties to even, and too large a value to infinity. So does NaN.
+PYKLS_SHARED uint16_t pykls_nearest_half(float value) {
+    const uint32_t bits = pykls_bits_of_float(value), magnitude = bits & 0x7fffffff;
+    const uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    // Beside 0.5, a float's last bit is worth the smallest half.
+    const uint32_t tiny = pykls_bits_of_float(pykls_float_of_bits(magnitude) + 0.5f) & 0x7ff;
+    const uint32_t half = magnitude < (113u << 23) ? tiny : normal < 0x7c00 ? normal : 0x7c00;
+    return (uint16_t)((bits >> 16 & 0x8000) | half);
+}
+
+PYKLS_SHARED bool pykls_half_is_finite(uint16_t half) {
     return (half & 0x7c00) != 0x7c00;
 }
 
 // Of either sign. Zero counts, and a subnormal power has one bit set in its mantissa.
-static inline bool pykls_half_is_power_of_two(uint16_t half) {
+PYKLS_SHARED bool pykls_half_is_power_of_two(uint16_t half) {
     const unsigned exponent = half & 0x7c00, mantissa = half & 0x3ff;
     return exponent ? pykls_half_is_finite(half) && !mantissa : !(mantissa & (mantissa - 1));
 }

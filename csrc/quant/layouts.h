@@ -11,10 +11,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "../shared.h"
+
 enum { PYKLS_TILE = 256, PYKLS_MOST_GROUPS = 16, PYKLS_FLAT_BLOCK = 32 };
 
 enum { PYKLS_NONLINEAR_LEVELS = 16 };
-static const int8_t PYKLS_NONLINEAR[PYKLS_NONLINEAR_LEVELS] = {
+PYKLS_TABLE int8_t PYKLS_NONLINEAR[PYKLS_NONLINEAR_LEVELS] = {
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 // Fields of `bits` bits. A run of bytes takes the next `run` values in its lowest bits, the `run`
@@ -52,7 +54,7 @@ typedef struct {
 // NULL for a type that has no encoder.
 const pykls_layout *pykls_layout_of(int32_t type);
 
-static inline bool pykls_is_flat(const pykls_layout *layout) {
+PYKLS_SHARED bool pykls_is_flat(const pykls_layout *layout) {
     return layout->block_length == PYKLS_FLAT_BLOCK;
 }
 

@@ -6,6 +6,7 @@
 #ifndef PYKLS_SIMD_H
 #define PYKLS_SIMD_H
 
+#include "../elementary.h"
 #include "../sampling/kernels.h"
 
 #if defined(__GNUC__) || defined(__clang__)
@@ -37,11 +38,6 @@ static inline float pykls_min(float a, float b) {
 
 static inline float pykls_max(float a, float b) {
     return a > b ? a : b;
-}
-
-// To the nearest integer, for magnitudes below 2^22.
-static inline float pykls_round(float value) {
-    return (value + 0x1.8p23f) - 0x1.8p23f;
 }
 
 #endif

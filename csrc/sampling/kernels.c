@@ -25,7 +25,7 @@ static bool cpu_has_avx2(void) {
 
 static const pykls_kernels *chosen;
 
-static const pykls_kernels *fastest(void) {
+const pykls_kernels *pykls_kernels_fastest(void) {
 #if defined(PYKLS_HAS_AVX2)
     return cpu_has_avx2() ? &pykls_kernels_avx2 : &pykls_kernels_portable;
 #elif defined(PYKLS_HAS_NEON)
@@ -36,12 +36,12 @@ static const pykls_kernels *fastest(void) {
 }
 
 const pykls_kernels *pykls_kernels_current(void) {
-    return chosen ? chosen : fastest();
+    return chosen ? chosen : pykls_kernels_fastest();
 }
 
 pykls_status pykls_kernels_use(const char *name) {
-    if (!name || strcmp(name, fastest()->name) == 0) {
-        chosen = fastest();
+    if (!name || strcmp(name, pykls_kernels_fastest()->name) == 0) {
+        chosen = pykls_kernels_fastest();
     } else if (strcmp(name, pykls_kernels_portable.name) == 0) {
         chosen = &pykls_kernels_portable;
     } else {

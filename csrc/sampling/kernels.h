@@ -90,5 +90,6 @@ extern const pykls_kernels pykls_kernels_neon;
 #endif
 
 const pykls_kernels *pykls_kernels_current(void);
+const pykls_kernels *pykls_kernels_fastest(void);
 
 #endif

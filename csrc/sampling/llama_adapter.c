@@ -1,9 +1,10 @@
-// Makes the filter a llama_sampler. No other file knows llama.cpp's types.
+// Makes the filter and the picker llama_samplers. No other file knows their interface.
 
 #include <math.h>
 #include <stdlib.h>
 
 #include "filter.h"
+#include "picker.h"
 
 _Static_assert(sizeof(pykls_candidate) == PYKLS_CANDIDATE_STRIDE * sizeof(float) &&
                    offsetof(pykls_candidate, logit) == sizeof(float),
@@ -17,6 +18,7 @@ typedef struct {
     pykls_scan own_scan; // unused beside a filter, which has one
     size_t shortlist;
     double entropy;
+    pykls_picker picker; // a picker uses this and the host alone
 } context;
 
 struct pykls_llama_sampler {
@@ -151,6 +153,34 @@ void pykls_sampler_shortlist(pykls_llama_sampler *sampler, int32_t count) {
 
 double pykls_sampler_entropy(const pykls_llama_sampler *sampler) {
     return sampler->state->entropy;
+}
+
+static void picker_apply(pykls_llama_sampler *sampler, pykls_candidates *candidates) {
+    pykls_pick(&sampler->state->picker, candidates);
+}
+
+static pykls_llama_sampler *picker_clone(const pykls_llama_sampler *sampler) {
+    const context *state = sampler->state;
+    pykls_llama_sampler *copy = pykls_picker_new(&state->host, &state->picker.picking, 0);
+    if (copy) {
+        copy->state->picker = state->picker;
+    }
+    return copy;
+}
+
+static const interface_table picker_hooks = {
+    sampler_name, NULL, picker_apply, NULL, picker_clone, sampler_free, {NULL},
+};
+
+pykls_llama_sampler *pykls_picker_new(const pykls_host *host, const pykls_picking *picking,
+                                      uint32_t seed) {
+    context *state = calloc(1, sizeof *state);
+    if (!state) {
+        return NULL;
+    }
+    state->host = *host;
+    state->picker = (pykls_picker){*picking, seed, 2.0 * picking->mirostat_tau};
+    return host->sampler_init(&picker_hooks, state);
 }
 
 void pykls_candidates_fill(pykls_candidates *candidates, const float *logits, int32_t n_vocab) {

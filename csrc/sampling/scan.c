@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "logarithm.h"
+#include "../elementary.h"
 
 #ifdef _MSC_VER
 #include <intrin.h>

@@ -17,10 +17,11 @@ _COMMANDS = {
     "chat": ("chat", "Chat with a model."),
     "serve": ("serve", "Serve a model through OpenAI's API."),
     "convert": ("convert", "Turn safetensors into a GGUF."),
-    "requantize": ("requantize", "Give a GGUF scales that are powers of two."),
-    "calibrate": ("calibrate", "Fit a filter, or the guard, and store it in a GGUF."),
+    "requantize": ("requantize", "Give a quantized model scales that are powers of two."),
+    "calibrate": ("calibrate", "Fit a logit filter, and write a copy of the model that holds it."),
     "eval": ("evaluate", "Measure perplexity, and KL to a reference."),
-    "inspect": ("inspect", "Show what a GGUF holds."),
+    "verify": ("verify", "Check that exact mode gives the same bits every way."),
+    "inspect": ("inspect", "Show a model, its tensor types, its scales and its filter table."),
 }
 
 

@@ -101,6 +101,7 @@ _MOMENTS = MomentSettings()
 )
 @options.threads
 @options.gpu_layers
+@options.exact
 @options.as_json
 def calibrate(
     names: tuple[str, ...],
@@ -114,6 +115,7 @@ def calibrate(
     false_alarm_rate: float,
     threads: int | None,
     gpu_layers: int,
+    exact: bool,
     as_json: bool,
     **moments: Any,
 ) -> None:
@@ -136,7 +138,7 @@ def calibrate(
         output_paths(model, path, [*texts, *(each.path for file in files for each in file.shards)])
     check_free_space(outputs[0], sum(model.size_bytes for model in models))
 
-    machine = Machine(threads, gpu_layers)
+    machine = Machine(threads, gpu_layers, exact)
     if guard:
         check_same_model(closer or models[0], models)
         with quiet_log():

@@ -49,6 +49,7 @@ _MOST_CHUNKS = 100_000
 @click.option("--plot", "picture", type=Path, metavar="FILE", help="Also draw a PNG, SVG or PDF.")
 @options.threads
 @options.gpu_layers
+@options.exact
 @options.as_json
 def evaluate(
     names: tuple[str, ...],
@@ -60,17 +61,18 @@ def evaluate(
     picture: Path | None,
     threads: int | None,
     gpu_layers: int,
+    exact: bool,
     as_json: bool,
 ) -> None:
-    """Measure perplexity, and distance to a reference, with and without the filter.
+    """Measure perplexity, and KL to a reference.
 
-    Prints a Markdown table. The models must be files of one model.
+    Prints a Markdown table, with and without the filter. The models must be files of one model.
     """
     if picture:
         check_can_plot(picture)
     models = open_distinct(names)
     closer = None if no_reference else find_reference(reference, models)
-    machine = Machine(threads, gpu_layers)
+    machine = Machine(threads, gpu_layers, exact)
     with quiet_log():
         evaluation = measure(models, closer, text, context=context, chunks=chunks, machine=machine)
     print(json.dumps(asdict(evaluation)) if as_json else printable(to_markdown(evaluation)))

@@ -34,6 +34,7 @@ _FLAGS = (
     click.argument("model"),
     click.option("--no-guard", is_flag=True, help="Never rewind."),
     click.option("--no-kls", is_flag=True, help="Never filter logits."),
+    options.exact,
     click.option(
         "-n",
         "--predict",
@@ -132,6 +133,7 @@ class ModelChoice:
                 note,
                 guard=not flags["no_guard"],
                 kls=not flags["no_kls"],
+                exact=flags["exact"],
                 n_threads=flags["threads"],
                 n_threads_batch=flags["threads"],
                 verbose=flags["verbose"],

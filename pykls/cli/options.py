@@ -26,6 +26,9 @@ gpu_layers = click.option(
     default=0,
     help="Layers to put on the GPU; -1 for all.",
 )
+exact = click.option(
+    "--exact", is_flag=True, help="The same bits, whatever the batch, threads or processor."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 promote = click.option(
     "--promote",

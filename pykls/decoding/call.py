@@ -125,7 +125,7 @@ def build_chain(
     kls: Handle = None,
     entropy: bool = False,
 ) -> Chain:
-    n_vocab = llm.n_vocab()
+    n_vocab, exact = llm.n_vocab(), _upstream.exact_engine(llm) is not None
     constraints = Constraints(
         logit_bias=logit_bias or {},
         penalty_window=min(llm.last_n_tokens_size, llm.n_ctx()),
@@ -140,7 +140,8 @@ def build_chain(
         seed,
         own=own_sampler(n_vocab, kls, entropy) if kls or entropy else None,
         processors=list(arguments["logits_processor"] or ()),
-        constraints=constraints.build(n_vocab, llama_cpp.llama_model_get_vocab(llm.model)),
+        constraints=constraints.build(n_vocab, llama_cpp.llama_model_get_vocab(llm.model), exact),
+        exact=exact,
     )
 
 

@@ -21,12 +21,7 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32
 
 def own_sampler(n_vocab: int, kls: Handle, measures_entropy: bool) -> Sampler:
     """Our llama_sampler, with a copy of a C filter, which may be None."""
-    handle = lib.pykls_sampler_new(HOST, n_vocab, kls or ffi.NULL, measures_entropy)
-    if handle == ffi.NULL:
-        raise MemoryError("pykls could not allocate its sampler")
-    return Sampler(
-        ctypes.cast(int(ffi.cast("uintptr_t", handle)), llama_cpp.llama_sampler_p_ctypes)
-    )
+    return Sampler.of_ours(lib.pykls_sampler_new(HOST, n_vocab, kls or ffi.NULL, measures_entropy))
 
 
 class _Linked:
@@ -63,13 +58,15 @@ class Chain:
         own: Sampler | None = None,
         processors: Sequence[Processor] = (),
         constraints: Sequence[Sampler] = (),
+        exact: bool = False,
     ) -> None:
         self.picking = picking
         self._n_vocab = n_vocab
         self._own = own
+        self._exact = exact
         self._callers_processors = self._processors = list(processors)
         self._constraints = constraints
-        self._picker = picking.build(seed, n_vocab)
+        self._picker = picking.build(seed, n_vocab, exact)
         self._stock = _Linked([*constraints, self._picker])
         self._whole = _Linked([own, self._stock]) if own else self._stock
         self._use(self._picker, picking)
@@ -141,7 +138,7 @@ class Chain:
 
     def begin_detour(self, picking: Picking, seed: int, steering: Processor | None = None) -> None:
         """Pick another way for now. The processors and the constraints still hold."""
-        self._use(picking.build(seed, self._n_vocab), picking, steering)
+        self._use(picking.build(seed, self._n_vocab, self._exact), picking, steering)
 
     def end_detour(self) -> None:
         self._use(self._picker, self.picking)

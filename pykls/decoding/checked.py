@@ -18,6 +18,8 @@ from pykls.decoding.cache import check_can_generate, check_open
 from pykls.decoding.checkpoints import Checkpoints
 from pykls.decoding.checks import check_integer
 from pykls.decoding.detokenizer import Detokenizer
+from pykls.exact.coverage import check_covered
+from pykls.exact.device import FORCED_ARGUMENTS, choose_device, raise_any_refusal
 from pykls.files.shards import ModelFile
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -43,11 +45,18 @@ class CheckedLlama(_upstream.ConstructorHooks):
         spelled: str | os.PathLike[str],
         arguments: dict[str, Any],
         given: dict[str, Any],
+        exact: bool,
     ) -> None:
         """`given` holds the caller's stock arguments, and `arguments` those with the defaults."""
         loading.check_settings(arguments, model)
         if loading.reads_both_ways(arguments, model):
             given = given | {"n_ubatch": arguments["n_batch"]}  # llama.cpp cannot split the batch
+        self._overruled: dict[str, Any] = {}
+        if exact:
+            check_covered(model, arguments)
+            self._device = choose_device(arguments)
+            self._overruled = {name: arguments[name] for name in FORCED_ARGUMENTS}
+            given = given | FORCED_ARGUMENTS
         self._avoid_amx = loading.must_avoid_amx()
         self._positions = loading.position_limit(model)
         self._detokenizer = Detokenizer()
@@ -67,6 +76,8 @@ class CheckedLlama(_upstream.ConstructorHooks):
                 raise ValueError(f"{error}{'' if verbose else _upstream.logged_cause()}") from None
             except TemplateError as error:
                 raise ValueError(f"the chat template of {path} is not valid: {error}") from error
+        if self._device:
+            raise_any_refusal()
 
     def eval(self, tokens: Sequence[int]) -> None:
         """Evaluate more tokens."""
@@ -75,7 +86,11 @@ class CheckedLlama(_upstream.ConstructorHooks):
         check_integer("the number of tokens in this model's context", end, 0, self._positions)
         self._reserve_scores(end)
         self._checkpoints.forget_after(self.n_tokens)
-        super().eval(tokens)
+        try:
+            super().eval(tokens)
+        finally:
+            if self._device:
+                raise_any_refusal()
 
     def reset(self) -> None:
         """Forget all tokens."""

@@ -1,6 +1,5 @@
 """The guard's detector and its settings. csrc/guard/detector.c has the arithmetic."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple, Protocol
@@ -41,10 +40,12 @@ class Scale:
     @property
     def patience(self) -> float:
         """How many words of pure repetition reach the threshold."""
-        return self.threshold / math.log(2 - self.baseline)
+        return self.threshold / float(lib.pykls_natural_log(2 - self.baseline))
 
     def with_limits(self, baseline: float, patience: float) -> "Scale":
-        return replace(self, baseline=baseline, threshold=patience * math.log(2 - baseline))
+        return replace(
+            self, baseline=baseline, threshold=patience * lib.pykls_natural_log(2 - baseline)
+        )
 
 
 def _scale(

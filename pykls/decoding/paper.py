@@ -1,6 +1,5 @@
 """The e-CUSUM paper's controller. csrc/guard/monitor.c has its detector's arithmetic."""
 
-import math
 
 from pykls._native import ffi, lib, owned
 from pykls.decoding.detector import Finding
@@ -17,7 +16,7 @@ _TOP_K = 40
 
 class PaperMonitor:
     def __init__(self, guard: PaperGuard) -> None:
-        tau = guard.tau if guard.delta is None else -math.log(guard.delta)
+        tau = guard.tau if guard.delta is None else -lib.pykls_natural_log(guard.delta)
         self._threshold = tau / float(guard.sensitivity)
         self._rewind = guard.rewind
         settings = {

@@ -4,14 +4,14 @@ import ctypes
 import math
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import llama_cpp
 from llama_cpp.llama_grammar import LlamaGrammar
 
 from pykls import _upstream
-from pykls._native import Handle, ffi
+from pykls._native import Handle, ffi, lib
 from pykls.decoding.checks import INT32_MAX, check_integer, check_number
 
 _MIROSTAT_SAMPLE = 100
@@ -26,6 +26,14 @@ class Sampler:
         address = ctypes.cast(pointer, ctypes.c_void_p).value
         self.handle: Handle = ffi.cast("pykls_llama_sampler *", address)
         weakref.finalize(self, llama_cpp.llama_sampler_free, pointer).atexit = False
+
+    @classmethod
+    def of_ours(cls, handle: Handle) -> "Sampler":
+        if handle == ffi.NULL:
+            raise MemoryError("pykls could not allocate its sampler")
+        return cls(
+            ctypes.cast(int(ffi.cast("uintptr_t", handle)), llama_cpp.llama_sampler_p_ctypes)
+        )
 
     def clone(self) -> "Sampler":
         return Sampler(llama_cpp.llama_sampler_clone(self.pointer))
@@ -78,8 +86,12 @@ class Picking:
             return 1
         return 0 if self.temp < 0 or self.mirostat_mode else max(self.top_k, 0)
 
-    def build(self, seed: int, n_vocab: int) -> Sampler:
-        """The same samplers, in the same order, as llama-cpp-python's."""
+    def build(self, seed: int, n_vocab: int, exact: bool) -> Sampler:
+        """The same samplers, in the same order, as llama-cpp-python's; or ours for exact mode."""
+        if exact and not self.is_greedy:
+            integers = {"top_k": int(self.top_k), "mirostat_mode": int(self.mirostat_mode)}
+            settings = ffi.new("pykls_picking *", asdict(self) | integers)
+            return Sampler.of_ours(lib.pykls_picker_new(_upstream.HOST, settings, seed))
         tau, eta = self.mirostat_tau, self.mirostat_eta
         if self.is_greedy:
             members = [llama_cpp.llama_sampler_init_greedy()]
@@ -114,21 +126,22 @@ class Constraints:
     presence_penalty: float = 0.0
     grammar: LlamaGrammar | None = None
 
-    def build(self, n_vocab: int, vocab: Any) -> list[Sampler]:
+    def build(self, n_vocab: int, vocab: Any, exact: bool) -> list[Sampler]:
         """Only the samplers that have an effect."""
         samplers = []
         if self.logit_bias:
             samplers.append(self._bias(n_vocab))
-        penalties = [
+        repeat, frequency, presence = (
             _not_nan(name, getattr(self, name))
             for name in ("repeat_penalty", "frequency_penalty", "presence_penalty")
+        )
+        # Applied apart, the last two leave a compiler no sum of products to fuse.
+        apart = [(repeat, frequency, 0.0), (1.0, 0.0, presence)]
+        samplers += [
+            Sampler(llama_cpp.llama_sampler_init_penalties(n_vocab, self.penalty_window, *each))
+            for each in (apart if exact else [(repeat, frequency, presence)])
+            if self.penalty_window > 0 and each != (1, 0, 0)
         ]
-        if self.penalty_window > 0 and penalties != [1, 0, 0]:
-            samplers.append(
-                Sampler(
-                    llama_cpp.llama_sampler_init_penalties(n_vocab, self.penalty_window, *penalties)
-                )
-            )
         if self.grammar is not None:
             samplers.append(_grammar_sampler(self.grammar, vocab))
         return samplers

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from pykls._native import ffi, lib
 from pykls.decoding.checks import Logits, Tokens
 
 _CANDIDATES = 48
@@ -15,6 +16,20 @@ _MOST_PENALTY = 10.0
 _REMEMBERED_TOKENS = 2048
 _NUMBER = b"0"
 _LINE_START = (b"\n",)
+
+
+def _best_tokens(logits: Logits) -> Tokens:
+    """In the order of their ids, with ties settled the same way by every NumPy."""
+    count = min(_CANDIDATES, len(logits))
+    least = np.partition(logits, -count)[-count]
+    above = np.flatnonzero(logits > least)
+    tied = np.flatnonzero(logits == least)[: count - len(above)]
+    return np.sort(np.concatenate([above, tied])).astype(np.intc)
+
+
+def _log_sum_exp(logits: Logits) -> float:
+    """NumPy's exponential differs from one CPU to the next."""
+    return float(lib.pykls_log_sum_exp(ffi.from_buffer("float[]", logits), len(logits)))
 
 
 class Steering:
@@ -41,22 +56,20 @@ class Steering:
         self._read = len(context)
 
         logits = logits.copy()
-        best = np.argpartition(logits, -min(_CANDIDATES, len(logits)))[-_CANDIDATES:]
-        ends = np.array([self._is_end(token) for token in best.tolist()])
+        best = _best_tokens(logits)
+        ends = np.array([self._is_end(token) for token in best.tolist()], dtype=bool)
         others = best[~ends]
-        if not np.isfinite(peak := logits[others].max(initial=-np.inf)):
+        if not np.isfinite(before := _log_sum_exp(logits[others])):
             return logits
-        before = np.exp(logits[others] - peak).sum()
         contexts = self._contexts()
         for token in others.tolist():
             kind = self._kind(token)
             # Indentation has to be right, and so has a number, unless it counts a list's items.
             is_exempt = kind.isspace() or (kind == _NUMBER and not self._starts_line)
             penalty = 0 if is_exempt else sum(n * self._counts[each, kind] for each, n in contexts)
-            logits[token] -= min(penalty, _MOST_PENALTY)
+            logits[token] -= np.float32(min(penalty, _MOST_PENALTY))
         # What the penalties took goes back to the same tokens, and none of it to an ending.
-        shift = np.log(np.exp(logits[others] - peak).sum() / before)
-        logits[others] -= shift
+        logits[others] -= np.float32(_log_sum_exp(logits[others]) - before)
         return logits
 
     def _kind(self, token: int) -> bytes:

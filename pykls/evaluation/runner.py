@@ -1,5 +1,6 @@
 """Runs a model over many tokens at once."""
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pykls import _upstream
 from pykls._native.cpu import usable_cores
 from pykls.decoding.cache import check_can_generate
 from pykls.decoding.checks import Logits, Tokens
+from pykls.exact.device import raise_any_refusal
 from pykls.files.shards import ModelFile
 from pykls.llama import Llama
 
@@ -25,6 +27,7 @@ Entry = tuple[int, int, int, bool]  # token, position, sequence, whether its log
 class Machine:
     threads: int | None = None  # all cores
     gpu_layers: int = 0
+    exact: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,7 @@ class Runner:
             model.path,
             guard=False,
             kls=False,
+            exact=machine.exact,
             n_ctx=BATCH_TOKENS,
             n_batch=BATCH_TOKENS,
             n_threads=threads,
@@ -88,17 +92,23 @@ class Runner:
 class Context:
     """A llama.cpp context for one or more sequences of up to `length` tokens each."""
 
-    def __init__(self, runner: Runner, length: int, sequences: int) -> None:
+    def __init__(
+        self, runner: Runner, length: int, sequences: int, batch: int = BATCH_TOKENS, **others: Any
+    ) -> None:
+        """`others` are fields of llama_context_params."""
         self._runner = runner
+        self._others = others  # a callback must outlive the context
         settings = llama_cpp.llama_context_params.from_buffer_copy(runner.llm.context_params)
         settings.n_ctx, settings.n_seq_max = length * sequences, sequences
+        for name, value in ({"n_batch": batch, "n_ubatch": batch} | others).items():
+            setattr(settings, name, value)
         self._stack = ExitStack()
         with _upstream.quiet_log():
             self._context: Any = llama_cpp.llama_init_from_model(runner.llm.model, settings)
         if not self._context:
             raise RuntimeError(f"llama.cpp could not make a context{_upstream.logged_cause()}")
         self._stack.callback(llama_cpp.llama_free, self._context)
-        self._batch: Any = llama_cpp.llama_batch_init(BATCH_TOKENS, 0, 1)
+        self._batch: Any = llama_cpp.llama_batch_init(batch, 0, 1)
         self._stack.callback(llama_cpp.llama_batch_free, self._batch)
 
     def close(self) -> None:
@@ -108,6 +118,18 @@ class Context:
         memory: Any = llama_cpp.llama_get_memory(self._context)
         llama_cpp.llama_memory_clear(memory, False)
 
+    def forget(self, sequence: int, start: int) -> None:
+        memory: Any = llama_cpp.llama_get_memory(self._context)
+        llama_cpp.llama_memory_seq_rm(memory, sequence, start, -1)
+
+    def save_and_restore(self) -> None:
+        size = llama_cpp.llama_state_get_size(self._context)
+        state = (ctypes.c_uint8 * size)()
+        saved = llama_cpp.llama_state_get_data(self._context, state, size)
+        self.clear()
+        if not llama_cpp.llama_state_set_data(self._context, state, saved):
+            raise RuntimeError("llama.cpp could not restore its own state")
+
     def decode(self, entries: Sequence[Entry]) -> Logits:
         """A row of logits for each entry that wants one, valid until the next call."""
         batch = self._batch
@@ -115,7 +137,9 @@ class Context:
         for index, (token, position, sequence, wanted) in enumerate(entries):
             batch.token[index], batch.pos[index], batch.logits[index] = token, position, wanted
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
-        if status := llama_cpp.llama_decode(self._context, batch):
+        status = llama_cpp.llama_decode(self._context, batch)
+        raise_any_refusal()
+        if status:
             raise RuntimeError(f"llama_decode returned {status} on {self._runner.file.path}")
         shape = (sum(entry[3] for entry in entries), self._runner.n_vocab)
         if not shape[0]:

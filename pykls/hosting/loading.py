@@ -22,9 +22,11 @@ def load(
     context = min(CONTEXT, trained_context(file)) if context is None else context
     # Checkpoints stand in for the full cache of a sliding window.
     arguments = loading_defaults(file) | {"n_ctx": context, "swa_full": False} | arguments
-    found = gpus() if gpu_layers != 0 and not arguments.get("exact") else []
+    if arguments.get("exact"):  # which has kernels of its own, and uses a GPU only if asked to
+        return ChatModel(file.path, n_gpu_layers=gpu_layers or 0, **arguments)
+    found = gpus() if gpu_layers != 0 else []
     if not found:
-        if gpu_layers and not arguments.get("exact"):
+        if gpu_layers:
             notify("[this build of llama-cpp-python finds no GPU, so the model runs on the CPU]")
         return ChatModel(file.path, n_gpu_layers=0, **arguments)
 

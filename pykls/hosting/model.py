@@ -31,6 +31,7 @@ class ChatModel(Llama):
         # A new turn may go on from any checkpoint, though stock would read it all again.
         self._checkpoints.matches_stock = False
         self.is_abandoned: Callable[[], bool] = lambda: False
+        llama_cpp.llama_set_embeddings(self.ctx, False)  # with them on, there are no logits
 
     @property
     def template(self) -> str:
@@ -62,6 +63,13 @@ class ChatModel(Llama):
         if self.is_abandoned():
             raise Abandoned
         super().eval(tokens)
+
+    def embedding_of(self, text: str) -> Any:
+        llama_cpp.llama_set_embeddings(self.ctx, True)
+        try:
+            return self.embed(text, normalize=True)
+        finally:
+            llama_cpp.llama_set_embeddings(self.ctx, False)
 
     def as_text(self, content: str) -> str:
         return self._control_tokens.sub(lambda found: found[0] + _SEAM, content)

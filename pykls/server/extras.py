@@ -32,7 +32,7 @@ def embed(served: Served, request: requests.Embedding) -> Work:
 
     def results() -> Generator[Json, None, None]:
         data = [
-            {"object": "embedding", "index": index, "embedding": encoded(llm.embed(text, True))}
+            {"object": "embedding", "index": index, "embedding": encoded(llm.embedding_of(text))}
             for index, text in enumerate(texts)
         ]
         usage = {"prompt_tokens": sum(counts), "total_tokens": sum(counts)}

@@ -4,10 +4,16 @@
 
 #include "check.h"
 
+static uint64_t digest(void) {
+    const uint64_t exact = pykls_engine_digest(pykls_cpu_engine(pykls_kernels_name()));
+    CHECK(exact != 0);
+    return sampler_digest() ^ requantize_digest() ^ exact;
+}
+
 int main(void) {
     CHECK(pykls_kernels_use("none such") == PYKLS_BAD_ARGUMENT);
     CHECK(pykls_kernels_use("portable") == PYKLS_OK);
-    const uint64_t reference = sampler_digest() ^ requantize_digest();
+    const uint64_t reference = digest();
 
     const char *names[] = {"portable", "avx2", "neon"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
@@ -17,7 +23,7 @@ int main(void) {
             test_monitor();
             test_sampler();
             test_requantize();
-            CHECK((sampler_digest() ^ requantize_digest()) == reference);
+            CHECK(digest() == reference);
             printf("%s: ok\n", pykls_kernels_name());
         }
     }

@@ -1,0 +1,67 @@
+// The CPU as an engine.
+
+#include <float.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "schedule.h"
+
+static bool copy(void *to, const void *from, size_t bytes) {
+    memcpy(to, from, bytes);
+    return true;
+}
+
+static bool fill(void *address, uint8_t value, size_t bytes) {
+    memset(address, value, bytes);
+    return true;
+}
+
+static bool run_alone(const pykls_engine *engine, const void *steps, size_t count) {
+    pykls_schedule *schedule = pykls_schedule_new(engine);
+    bool succeeded = schedule && pykls_schedule_plan(schedule, steps, count, 1);
+    if (succeeded) {
+        pykls_schedule_work(schedule, 0);
+        succeeded = pykls_schedule_was_exact(schedule);
+    }
+    pykls_schedule_free(schedule);
+    return succeeded;
+}
+
+// Not malloc and free themselves, whose addresses are no constants in a Windows DLL.
+static void *allocate(size_t bytes) {
+    return malloc(bytes);
+}
+
+static void release(void *address) {
+    free(address);
+}
+
+static const pykls_engine ENGINES[] = {
+    {"portable", allocate, release, copy, copy, fill, run_alone, &pykls_exact_portable},
+#if defined(PYKLS_HAS_AVX2)
+    {"avx2", allocate, release, copy, copy, fill, run_alone, &pykls_exact_simd},
+#elif defined(PYKLS_HAS_NEON)
+    {"neon", allocate, release, copy, copy, fill, run_alone, &pykls_exact_simd},
+#endif
+};
+
+const pykls_engine *pykls_cpu_engine(const char *name) {
+    for (size_t i = 0; i < sizeof ENGINES / sizeof *ENGINES; i++) {
+        if (strcmp(name, ENGINES[i].name) == 0) {
+            return i == 0 || strcmp(name, pykls_kernels_fastest()->name) == 0 ? &ENGINES[i] : NULL;
+        }
+    }
+    return NULL;
+}
+
+size_t pykls_step_bytes(void) {
+    return sizeof(pykls_step);
+}
+
+bool pykls_floats_are_standard(void) {
+    volatile float one = 1, step = 0x1p-23f, smallest = FLT_MIN, near = 1 + 0x1p-12f;
+    volatile float subnormal = smallest / 2;
+    const bool rounds_to_nearest = one + step / 2 == 1 && one + step * 0.75f == 1 + 0x1p-23f;
+    const bool is_unfused = near * near - one == 0x1p-11f;
+    return FLT_EVAL_METHOD % 16 == 0 && rounds_to_nearest && is_unfused && subnormal * 2 == FLT_MIN;
+}

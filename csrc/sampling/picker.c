@@ -1,0 +1,190 @@
+#include "picker.h"
+
+#include <float.h>
+#include <stdlib.h>
+
+#include "../elementary.h"
+
+enum { MIROSTAT_SAMPLE = 100 };
+
+// SplitMix64.
+static double next_uniform(uint64_t *state) {
+    uint64_t z = *state += 0x9e3779b97f4a7c15u;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9u;
+    z = (z ^ z >> 27) * 0x94d049bb133111ebu;
+    return (double)((z ^ z >> 31) >> 11) * 0x1p-53;
+}
+
+// Ties go to the lower token, so that any sort gives one order.
+static bool is_better(const pykls_candidate *a, const pykls_candidate *b) {
+    return a->logit > b->logit || (a->logit == b->logit && a->id < b->id);
+}
+
+static int best_first(const void *a, const void *b) {
+    return is_better(b, a) - is_better(a, b);
+}
+
+static int least_p_first(const void *a, const void *b) {
+    const float left = ((const pykls_candidate *)a)->p, right = ((const pykls_candidate *)b)->p;
+    return left == right ? best_first(a, b) : left < right ? -1 : 1;
+}
+
+// In a heap with the worst on top.
+static void sift_down(pykls_candidate *heap, size_t count, size_t at) {
+    const pykls_candidate moved = heap[at];
+    for (size_t child; (child = 2 * at + 1) < count; at = child) {
+        child += child + 1 < count && is_better(&heap[child], &heap[child + 1]);
+        if (!is_better(&moved, &heap[child])) {
+            break;
+        }
+        heap[at] = heap[child];
+    }
+    heap[at] = moved;
+}
+
+// Sorts the best `wanted` to the front, and returns how many of them can be picked.
+static size_t keep_best(pykls_candidate *data, size_t size, size_t wanted) {
+    for (size_t i = 0; i < size; i++) {
+        if (isnan(data[i].logit)) {
+            return 0;
+        }
+    }
+    size_t count = wanted < size ? wanted : size;
+    for (size_t at = count / 2; count < size && at-- > 0;) {
+        sift_down(data, count, at);
+    }
+    for (size_t i = count; i < size; i++) {
+        if (is_better(&data[i], data)) {
+            data[0] = data[i];
+            sift_down(data, count, 0);
+        }
+    }
+    qsort(data, count, sizeof *data, best_first);
+    while (count && data[count - 1].logit < -FLT_MAX) {
+        count--;
+    }
+    return count;
+}
+
+// Equal logits weigh the same, infinite ones too.
+static double weight(const pykls_candidate *candidate, float peak, double temp) {
+    return candidate->logit == peak ? 1 : pykls_exp(((double)candidate->logit - peak) / temp);
+}
+
+static double total_weight(const pykls_candidate *data, size_t count, float peak, double temp) {
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        total += weight(&data[i], peak, temp);
+    }
+    return total;
+}
+
+// How many from the front it takes to pass this share of the weight.
+static size_t passing(const pykls_candidate *data, size_t count, float peak, double temp,
+                      double share) {
+    const double wanted = share * total_weight(data, count, peak, temp);
+    size_t taken = 0;
+    for (double sum = 0; taken < count && (taken == 0 || sum <= wanted); taken++) {
+        sum += weight(&data[taken], peak, temp);
+    }
+    return taken;
+}
+
+static size_t keep_typical(pykls_candidate *data, size_t count, double share) {
+    const float peak = data[0].logit;
+    double mean = 0;
+    for (size_t i = 0; i < count && peak <= FLT_MAX; i++) {
+        mean += weight(&data[i], peak, 1) * data[i].logit;
+    }
+    mean /= total_weight(data, count, peak, 1);
+    // A surprise lies as far from the entropy as its logit does from the mean logit.
+    for (size_t i = 0; i < count; i++) {
+        data[i].p = (float)fabs(data[i].logit - mean);
+    }
+    qsort(data, count, sizeof *data, least_p_first);
+    count = passing(data, count, peak, 1, share);
+    qsort(data, count, sizeof *data, best_first);
+    return count;
+}
+
+static size_t at_least(const pykls_candidate *data, size_t count, double least_weight) {
+    size_t kept = 1;
+    while (kept < count && weight(&data[kept], data[0].logit, 1) >= least_weight) {
+        kept++;
+    }
+    return kept;
+}
+
+static size_t truncate_plainly(const pykls_picking *picking, pykls_candidate *data, size_t count) {
+    if (picking->typical_p < 1) {
+        count = keep_typical(data, count, picking->typical_p);
+    }
+    if (picking->top_p < 1) {
+        count = passing(data, count, data[0].logit, 1, picking->top_p);
+    }
+    return at_least(data, count, picking->min_p);
+}
+
+// Fits Zipf's law to the best, and keeps as many as then give the wanted surprise.
+static size_t truncate_by_zipf(const pykls_candidate *data, size_t count, size_t n_vocab,
+                               double limit) {
+    double products = 0, squares = 0;
+    for (size_t i = 0; i + 1 < count && i + 1 < MIROSTAT_SAMPLE; i++) {
+        const double step = pykls_log((double)(i + 2) / (double)(i + 1));
+        products += step * ((double)data[i].logit - data[i + 1].logit);
+        squares += step * step;
+    }
+    const double slope = products / squares, excess = slope - 1;
+    const double ratio = excess / (1 - pykls_exp(-excess * pykls_log((double)n_vocab)));
+    if (!(ratio > 0 && ratio < DBL_MAX)) {
+        return 1;
+    }
+    const double kept = pykls_exp((pykls_log(ratio) + limit * PYKLS_LN_2) / slope);
+    return kept < 1 ? 1 : kept < (double)count ? (size_t)kept : count;
+}
+
+void pykls_pick(pykls_picker *picker, pykls_candidates *candidates) {
+    const pykls_picking *picking = &picker->picking;
+    pykls_candidate *data = candidates->data;
+    const int32_t mirostat = picking->temp > 0 ? picking->mirostat_mode : 0;
+    const bool is_plain = picking->temp > 0 && !mirostat;
+    const size_t size = candidates->size;
+    size_t count =
+        keep_best(data, size, is_plain && picking->top_k > 0 ? (size_t)picking->top_k : size);
+    candidates->selected = -1;
+    if (!count) {
+        return;
+    }
+    if (is_plain) {
+        count = truncate_plainly(picking, data, count);
+    } else if (mirostat == 1) {
+        count = truncate_by_zipf(data, count, size, picker->surprise_limit);
+    } else if (mirostat) {
+        const double least_p = pykls_exp(-picker->surprise_limit * PYKLS_LN_2);
+        count = at_least(data, count, least_p * total_weight(data, count, data[0].logit, 1));
+    }
+    const float peak = data[0].logit;
+    const double temp = is_plain ? picking->temp : 1;
+    const size_t chosen = passing(data, count, peak, temp, next_uniform(&picker->random)) - 1;
+    if (mirostat) {
+        const double p = weight(&data[chosen], peak, 1) / total_weight(data, count, peak, 1);
+        const double surprise = -pykls_log(p) / PYKLS_LN_2;
+        picker->surprise_limit -= picking->mirostat_eta * (surprise - picking->mirostat_tau);
+    }
+    *candidates = (pykls_candidates){data, count, (int64_t)chosen, true};
+}
+
+double pykls_natural_log(double positive) {
+    return pykls_log(positive);
+}
+
+double pykls_log_sum_exp(const float *values, size_t count) {
+    double peak = -INFINITY, total = 0;
+    for (size_t i = 0; i < count; i++) {
+        peak = values[i] > peak ? values[i] : peak;
+    }
+    for (size_t i = 0; i < count; i++) {
+        total += pykls_exp(values[i] - peak);
+    }
+    return total > 0 ? peak + pykls_log(total) : peak;
+}

@@ -1,0 +1,1 @@
+"""Exact mode: the same bits, whatever the batch, threads, cache or processor."""

@@ -1,0 +1,38 @@
+"""What exact mode covers, as far as a model's header and settings tell."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gguf import GGMLQuantizationType
+
+from pykls.files.shards import ModelFile
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "gpt2")
+TYPES = (
+    *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL"),
+    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+)
+
+
+def check_covered(model: ModelFile, arguments: Mapping[str, Any]) -> None:
+    """`arguments` are those of `llama_cpp.Llama`. The device checks each node besides."""
+    architecture = model.metadata.get("general.architecture")
+    if architecture not in ARCHITECTURES:
+        raise ValueError(
+            f"exact mode covers {', '.join(ARCHITECTURES)}, but {model.path.name} is "
+            f"{architecture}; run it without exact mode"
+        )
+    if model.setting("expert_count"):
+        raise ValueError("exact mode does not cover mixtures of experts; run this one without it")
+    for name, placed in model.tensors.items():
+        if placed.tensor.type_name not in TYPES:
+            raise ValueError(
+                f"exact mode does not cover {placed.tensor.type_name}, the type of {name}; take a "
+                f"k-quant, or make a file with `llama-quantize --allow-requantize {model.path} "
+                "exact.gguf Q8_0`"
+            )
+    if arguments["embedding"]:
+        raise ValueError("exact mode does not cover embeddings; run them without it")
+    for name in ("type_k", "type_v"):
+        if arguments[name] not in (None, GGMLQuantizationType.F16):
+            raise ValueError(f"exact mode needs an F16 cache; leave {name} out")

@@ -1,0 +1,59 @@
+"""What can run exact mode's steps: a set of CPU kernels, or CUDA."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+from pykls._native import Handle, ffi, lib
+
+CUDA_LIBRARY = Path(__file__).parent.parent / "_native" / "_cuda.so"
+
+
+class Unavailable(ValueError):
+    """The engine is absent, as opposed to wrong."""
+
+
+def cpu_engines() -> list[str]:
+    return [name for name in ("portable", "avx2", "neon") if lib.pykls_cpu_engine(name.encode())]
+
+
+def current_cpu_engine() -> str:
+    return str(ffi.string(lib.pykls_kernels_name()).decode())
+
+
+@functools.cache
+def trusted_engine(name: str) -> Handle:
+    """Raises ValueError, naming the cause, unless it is there and gives the reference's bits."""
+    engine = load_cuda(CUDA_LIBRARY) if name == "cuda" else lib.pykls_cpu_engine(name.encode())
+    check_engine(engine)
+    return engine
+
+
+def check_engine(engine: Handle) -> None:
+    if not lib.pykls_floats_are_standard():
+        raise ValueError(
+            "exact mode needs standard floats, but a library in this process has changed their "
+            "rounding, or flushes subnormal numbers; one that was built with -ffast-math does that"
+        )
+    digest = lib.pykls_engine_digest(engine)
+    if digest == 0 or digest != lib.pykls_engine_digest(lib.pykls_cpu_engine(b"portable")):
+        outcome = "gave other bits than the reference" if digest else "failed to run"
+        raise ValueError(f"the {ffi.string(engine.name).decode()} kernels {outcome}")
+
+
+def load_cuda(path: Path) -> Handle:
+    if not path.exists():
+        raise Unavailable(
+            "this pykls has no CUDA kernels; on Linux, install it again with nvcc on the PATH"
+        )
+    try:
+        library = ctypes.CDLL(os.fspath(path))
+    except OSError as error:
+        raise Unavailable(f"the CUDA kernels do not load: {error}") from None
+    cause = ctypes.c_char_p()
+    library.pykls_cuda_engine.restype = ctypes.c_void_p
+    step_bytes = ctypes.c_size_t(lib.pykls_step_bytes())
+    if not (address := library.pykls_cuda_engine(step_bytes, ctypes.byref(cause))):
+        raise Unavailable(f"CUDA finds no GPU to use: {(cause.value or b'').decode()}")
+    return ffi.cast("const pykls_engine *", address)

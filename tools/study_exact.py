@@ -1,0 +1,93 @@
+"""Whether exact mode's logits and sampled text are the same across kernels, builds and settings.
+
+    python tools/study_exact.py MODEL.gguf [--builds LIBRARIES...] [--remote "qemu-aarch64 ENGINE"]
+
+LIBRARIES is a folder with another build of libllama and ggml. `make build/remote-engine-aarch64`
+makes ENGINE. Equal lines mean equal bits.
+"""
+
+import argparse
+import hashlib
+import os
+import shlex
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+from remote_engine import remote_engine, using
+
+import pykls
+from pykls._native import ffi
+from pykls._upstream import quiet_log
+from pykls.evaluation.readings import Way, fixed_tokens, read
+from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.verify import cuda_lack, fingerprint, kernels
+from pykls.exact.engines import cpu_engines
+from pykls.files.shards import open_model
+from pykls.llama import is_filtering
+
+# It invites a loop, so that the guard's retries are compared too.
+_PROMPT = "The valve is open. The valve is open. The valve is open. The valve is"
+
+
+def sampled(options: argparse.Namespace, warm: bool = False, **settings: Any) -> str:
+    settings = {
+        "n_threads": 1,
+        "n_threads_batch": 1,
+        "guard": pykls.Guard(sensitivity=10),
+    } | settings
+    with closing(pykls.Llama(options.model, exact=True, verbose=False, **settings)) as llm:
+        if warm:
+            llm.create_completion(_PROMPT[:40] + " shut", max_tokens=8)
+        response: Any = llm.create_completion(
+            _PROMPT, max_tokens=options.sampled, temperature=0.5, seed=7, frequency_penalty=0.01
+        )
+        report = llm.last_report
+        assert report is not None
+        digest = hashlib.sha256(response["choices"][0]["text"].encode()).hexdigest()[:12]
+        filtered = "filter on" if is_filtering(llm) else "no filter"
+        return f"text {digest}, {len(report.alarms)} alarms, {report.decoded_tokens} decoded, {filtered}"
+
+
+def describe(options: argparse.Namespace, gpu_layers: int = 0) -> str:
+    machine = Machine(1, gpu_layers, exact=True)
+    with quiet_log(), closing(Runner(open_model(options.model), machine)) as runner:
+        logits = fingerprint(read(runner, fixed_tokens(options.tokens, runner.n_vocab), Way(1)))
+    return f"{sampled(options, n_gpu_layers=gpu_layers)}; logits {logits}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--tokens", type=int, default=600)
+    parser.add_argument("--sampled", type=int, default=128)
+    parser.add_argument("--builds", nargs="*", default=[])
+    parser.add_argument("--remote", type=shlex.split)
+    parser.add_argument("--this-build-only", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.this_build_only:
+        print(describe(options), llama_cpp.llama_print_system_info().decode(), flush=True)
+        return
+
+    for name in cpu_engines():
+        with kernels(name):
+            print(describe(options), name, flush=True)
+    changes: list[dict[str, Any]] = [{"n_batch": 1}, {"n_batch": 7}, {"warm": True}]
+    for change in [*changes, *({"n_threads": n, "n_threads_batch": n} for n in (2, 4))]:
+        print(sampled(options, **change), change, flush=True)
+    print(
+        f"no GPU: {lack}" if (lack := cuda_lack()) else f"{describe(options, -1)} cuda", flush=True
+    )
+    for folder in options.builds:
+        variables = os.environ | {"LLAMA_CPP_LIB_PATH": folder, "LD_LIBRARY_PATH": folder}
+        subprocess.run([sys.executable, *sys.argv, "--this-build-only"], env=variables, check=True)
+    if options.remote:
+        with remote_engine(options.remote) as engine, using(engine):
+            print(describe(options), ffi.string(engine.name).decode())
+
+
+if __name__ == "__main__":
+    main()

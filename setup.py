@@ -9,7 +9,7 @@ from setuptools.command.build_ext import build_ext
 _WHEEL = {} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"py_limited_api": "cp310"}
 
 
-class BuildWithCuda(build_ext):  # type: ignore[misc]
+class BuildWithCuda(build_ext):
     def run(self) -> None:
         super().run()
         folder = Path(self.get_ext_fullpath("pykls._native._core")).parent

@@ -96,7 +96,7 @@ def test_sampled_text_with_guard_and_filter_is_the_same_every_way(tiny_path, sam
             llm = Llama(
                 tiny_path, exact=True, kls=kls, guard=Guard(sensitivity=5), **TINY | machine
             )
-            response = llm(TOKENS, max_tokens=200, seed=3, logit_bias={97: 20, 32: 19}, **sampling)
+            response = llm(TOKENS, max_tokens=200, seed=3, logit_bias={97: 22, 32: 18}, **sampling)
         return response["choices"][0]["text"], llm.last_report
 
     first = answer("portable", 512, 1)

@@ -33,12 +33,9 @@ from pykls.llama import is_filtering
 _PROMPT = "The valve is open. The valve is open. The valve is open. The valve is"
 
 
-def sampled(options: argparse.Namespace, warm: bool = False, **settings: Any) -> str:
-    settings = {
-        "n_threads": 1,
-        "n_threads_batch": 1,
-        "guard": pykls.Guard(sensitivity=10),
-    } | settings
+def sampled(options: argparse.Namespace, warm: bool = False, **changes: Any) -> str:
+    settings: dict[str, Any] = {"n_threads": 1, "n_threads_batch": 1}
+    settings |= {"guard": pykls.Guard(sensitivity=10), **changes}
     with closing(pykls.Llama(options.model, exact=True, verbose=False, **settings)) as llm:
         if warm:
             llm.create_completion(_PROMPT[:40] + " shut", max_tokens=8)
@@ -49,7 +46,8 @@ def sampled(options: argparse.Namespace, warm: bool = False, **settings: Any) ->
         assert report is not None
         digest = hashlib.sha256(response["choices"][0]["text"].encode()).hexdigest()[:12]
         filtered = "filter on" if is_filtering(llm) else "no filter"
-        return f"text {digest}, {len(report.alarms)} alarms, {report.decoded_tokens} decoded, {filtered}"
+        guarded = f"{len(report.alarms)} alarms, {report.decoded_tokens} decoded"
+        return f"text {digest}, {guarded}, {filtered}"
 
 
 def describe(options: argparse.Namespace, gpu_layers: int = 0) -> str:

@@ -1,6 +1,5 @@
 """The e-CUSUM paper's controller. csrc/guard/monitor.c has its detector's arithmetic."""
 
-
 from pykls._native import ffi, lib, owned
 from pykls.decoding.detector import Finding
 from pykls.decoding.guard import PaperGuard

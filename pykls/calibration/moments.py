@@ -44,7 +44,7 @@ class Moments:
     """Running sums for each token. Bands are formed at the end, so one pass is enough."""
 
     def __init__(self, n_vocab: int, settings: MomentSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._steps = self._differences = self._pairs = 0
         self._size = np.zeros(n_vocab)
         self._frequency = np.zeros(n_vocab)
@@ -60,7 +60,7 @@ class Moments:
 
     def add(self, logits: Logits, tokens: Tokens) -> None:
         """The next steps of the current sequence, and the tokens that followed them."""
-        if self._settings.centre:
+        if self.settings.centre:
             logits = logits - logits.mean(axis=1, keepdims=True)
         self._steps += len(logits)
         self._size += np.abs(logits).sum(axis=0)
@@ -77,7 +77,7 @@ class Moments:
             sample = np.abs(np.concatenate([differences for differences, _ in self._waiting]))
             scale = _DEVIATIONS_PER_MEDIAN * np.median(sample, axis=0)
             self._bound = np.where(
-                self._settings.huber * scale > 0, self._settings.huber * scale, np.inf
+                self.settings.huber * scale > 0, self.settings.huber * scale, np.inf
             )
         for differences, counted in self._waiting:
             np.clip(differences, -self._bound, self._bound, out=differences)
@@ -98,49 +98,53 @@ class Moments:
         if self._pairs < 2:
             raise ValueError("the method of moments needs sequences of at least three tokens")
         bands = self._form_bands()
-
-        def pooled(values: Values) -> Values:
-            return np.bincount(bands, values).astype(np.float64)
-
         tokens = np.bincount(bands)
-        count, pairs = tokens * self._differences, tokens * self._pairs
-        gamma0 = (pooled(self._squares) - pooled(self._sum) ** 2 / count) / (count - 1)
-        drift = pooled(self._later) * pooled(self._earlier) / pairs
-        gamma1 = (pooled(self._products) - drift) / (pairs - 1)
+        gamma0, gamma1 = self.autocovariances(bands)
         q, r = (self._shrunk(each) for each in (gamma0 + 2 * gamma1, -gamma1))
 
         gain, q32, r32 = (each.astype(np.float32) for each in (steady_state_gain(q, r), q, r))
         diagnostics = {
             "bands": len(tokens),
-            "band_by": self._settings.band_by,
-            "huber": self._settings.huber,
-            "shrinkage": self._settings.shrinkage,
+            "band_by": self.settings.band_by,
+            "huber": self.settings.huber,
+            "shrinkage": self.settings.shrinkage,
             "mean_gain": float(np.average(gain, weights=tokens)),
             "mean_gamma0": float(np.average(gamma0, weights=tokens)),
             "mean_gamma1": float(np.average(gamma1, weights=tokens)),
             # The random walk needs a negative covariance, so these bands contradict it.
             "share_of_bands_with_gamma1_not_negative": float((gamma1 >= 0).mean()),
         }
-        centre = self._settings.centre
+        centre = self.settings.centre
         return KalmanGain(
             gain, q32, r32, bands.astype(np.uint32), _ACTIVE, _WARMUP, centre
         ), diagnostics
 
+    def autocovariances(self, bands: NDArray[np.intp]) -> tuple[Values, Values]:
+        """Of the differences in each band, at lags 0 and 1."""
+
+        def pooled(values: Values) -> Values:
+            return np.bincount(bands, values).astype(np.float64)
+
+        count, pairs = np.bincount(bands) * self._differences, np.bincount(bands) * self._pairs
+        gamma0 = (pooled(self._squares) - pooled(self._sum) ** 2 / count) / (count - 1)
+        drift = pooled(self._later) * pooled(self._earlier) / pairs
+        return gamma0, (pooled(self._products) - drift) / (pairs - 1)
+
     def _shrunk(self, estimates: Values) -> Values:
         floored = np.maximum(estimates, _LEAST_VARIANCE)
-        share = self._settings.shrinkage
+        share = self.settings.shrinkage
         shrunk: Values = (1 - share) * floored + share * floored.mean()
         return shrunk
 
     def _form_bands(self) -> NDArray[np.intp]:
         """Quantiles of the chosen statistic. A band with too few differences joins the next."""
-        statistic = self._frequency if self._settings.band_by == "frequency" else self._size
+        statistic = self._frequency if self.settings.band_by == "frequency" else self._size
         n_vocab = len(statistic)
         order = np.argsort(statistic, kind="stable")
-        if self._settings.bands is None:
+        if self.settings.bands is None:
             starts = np.arange(n_vocab)
         else:
-            quantiles = np.arange(self._settings.bands) * n_vocab // self._settings.bands
+            quantiles = np.arange(self.settings.bands) * n_vocab // self.settings.bands
             # Equal values, such as those of all unseen tokens, stay together.
             starts = np.unique(np.searchsorted(statistic[order], statistic[order][quantiles]))
         fewest_tokens = -(-FEWEST_DIFFERENCES // self._differences)

@@ -122,6 +122,10 @@ class Context:
         memory: Any = llama_cpp.llama_get_memory(self._context)
         llama_cpp.llama_memory_seq_rm(memory, sequence, start, -1)
 
+    def copy(self, source: int, target: int) -> None:
+        memory: Any = llama_cpp.llama_get_memory(self._context)
+        llama_cpp.llama_memory_seq_cp(memory, source, target, -1, -1)
+
     def save_and_restore(self) -> None:
         size = llama_cpp.llama_state_get_size(self._context)
         state = (ctypes.c_uint8 * size)()

@@ -1,0 +1,1 @@
+"""The parts of study_kalman.py."""

@@ -1,4 +1,6 @@
+import copyreg
 import signal
+import sys
 from functools import partial
 
 import llama_cpp
@@ -13,6 +15,8 @@ from pykls._native import ffi, lib, use_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+collect_ignore = ["frameworks"]  # `make test-frameworks` has the packages that they need
 
 # One thread, since ggml's threads spin, and crawl on a machine that is busy.
 REAL = {"n_ctx": 1024, "verbose": False, "n_threads": 1, "n_threads_batch": 1}
@@ -66,6 +70,17 @@ def scripted(tiny_path, monkeypatch):
         return pykls.Llama(path, **TINY | options)
 
     return make
+
+
+@pytest.fixture
+def _uninstall():
+    """Undoes `pykls.install()`, also in packages that were first imported after it."""
+    stock = llama_cpp.Llama
+    yield
+    copyreg.dispatch_table.pop(stock, None)
+    for name, module in sys.modules.copy().items():
+        if name.startswith(("llama_cpp", "llama_index")) and vars(module).get("Llama"):
+            module.Llama = stock
 
 
 @pytest.fixture(scope="module", params=["portable", None], ids=["portable", "fastest"])

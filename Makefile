@@ -12,7 +12,7 @@ STRICT := -std=c11 -ffp-contract=off -fno-trapping-math -fno-math-errno \
 	-Wall -Wextra -Wpedantic -Wshadow -Werror -Icsrc
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: chat test test-gpu lint test-c test-neon wheel environment dev-environment
+.PHONY: chat test test-gpu test-frameworks lint test-c test-neon wheel environment dev-environment
 
 chat: environment
 	@$(BIN)/pykls chat $(MODEL) $(ARGS)
@@ -22,6 +22,15 @@ test: dev-environment
 
 test-gpu: dev-environment
 	$(BIN)/python -m pytest -rs tests/test_gpu*.py $(ARGS)
+
+# The frameworks get an environment of their own, which sees .venv's packages but cannot change them.
+test-frameworks: dev-environment
+	$(BIN)/python -m venv --without-pip .venv/frameworks
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo .venv/frameworks/lib/*/site-packages)/development.pth"
+	.venv/frameworks/bin/python -m pip install -q --only-binary llama-cpp-python \
+		-r tests/frameworks/requirements.txt
+	.venv/frameworks/bin/python -m pytest tests/frameworks $(ARGS)
 
 lint: dev-environment
 	$(BIN)/ruff check .

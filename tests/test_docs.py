@@ -37,6 +37,7 @@ STAND_INS = {
     r"pykls calibrate \S+()": " --tokens 5000",
     r"pykls (?:chat|calibrate|eval|verify) \S+()": " -t 1",
     r"pykls eval \S+()": " -c 64 --chunks 8",
+    r"--guard()": " --false-alarm-rate 0.4",
     r"pykls verify \S+()": " -n 32",
 }
 

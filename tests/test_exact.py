@@ -19,7 +19,7 @@ from pykls._native import lib
 from pykls.cli import cli
 from pykls.decoding.cache import logits_row
 from pykls.evaluation import readings
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Context, Machine, Runner
 from pykls.evaluation.verify import fingerprint, kernels, verify
 from pykls.exact import device
 from pykls.exact.engines import cpu_engines
@@ -77,6 +77,17 @@ def test_one_prompt_cold_warm_rewound_and_restored(tiny_path):
         llm.create_completion(TOKENS, max_tokens=1)
         assert logits_row(llm, -1).tobytes() == cold.tobytes()
         llm.load_state(state)
+
+
+@pytest.mark.parametrize("is_unified", [False, True])
+def test_sequences_side_by_side_get_the_bits_of_each_alone(graph, is_unified):
+    texts = [readings.fixed_tokens(20, 256, salt) for salt in range(3)]
+    entries = [(text[at], at, n, True) for at in range(20) for n, text in enumerate(texts)]
+    with closing(Runner(open_model(graph), Machine(1, exact=True))) as runner:
+        alone = [logits_of(runner.llm, text) for text in texts]
+        with closing(Context(runner, 20, len(texts), kv_unified=is_unified)) as context:
+            context.decode(entries[:31])
+            assert context.decode(entries[31:])[-3:].tobytes() == np.array(alone).tobytes()
 
 
 @pytest.mark.parametrize(

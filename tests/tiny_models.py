@@ -51,8 +51,11 @@ GPT2 = {
     "ffn_up.weight": (HIDDEN, WIDTH),
     "ffn_down.weight": (WIDTH, HIDDEN),
 }
+# One head of keys and values serves both heads of queries.
+GROUPED = {f"attn_{name}.weight": (WIDTH // 2, WIDTH) for name in "kv"}
 GRAPHS = {
     "llama": KINDS["attention"],
+    "llama3": ("llama", [ATTENTION | FEED_FORWARD | GROUPED] * 2),
     "qwen2": ("qwen2", [ATTENTION | FEED_FORWARD | BIASES] * 2),
     "qwen3": ("qwen3", [ATTENTION | FEED_FORWARD | HEAD_NORMS] * 2),
     "gpt2": ("gpt2", [GPT2] * 2),
@@ -66,6 +69,7 @@ def write_model(
     template=TEMPLATE,
     controls=(),
     keys=(),
+    extra_tensors=(),
     **writer_options,
 ):
     n_vocab += len(controls)
@@ -97,7 +101,30 @@ def write_model(
         if name == "token_embd.weight":
             weights[END] = 0  # so that answers do not end by chance
         writer.add_tensor(name, weights.astype(np.float32))
+    if kind == "llama3":
+        writer.add_tensor("rope_freqs.weight", np.linspace(1, 8, WIDTH // 4, dtype=np.float32))
+    for name, weights in dict(extra_tensors).items():
+        writer.add_tensor(name, weights)
+    return _finish(writer, path)
 
+
+def write_adapter(path, rank):
+    """A LoRA adapter for the "attention" model, once that has an output matrix of its own."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 3)
+    random = np.random.default_rng(1)
+    shapes = {f"blk.1.{name}": shape for name, shape in (ATTENTION | FEED_FORWARD).items()}
+    for name, shape in (shapes | {"output.weight": (N_VOCAB, WIDTH)}).items():
+        if "norm" not in name:
+            for part, size in (("a", (rank, shape[1])), ("b", (shape[0], rank))):
+                weights = random.normal(0, 0.25, size).astype(np.float16)
+                writer.add_tensor(f"{name}.lora_{part}", weights)
+    return _finish(writer, path)
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -111,7 +138,8 @@ def _add_settings(writer, layers):
     writer.add_feed_forward_length(HIDDEN)
     writer.add_block_count(len(layers))
     writer.add_head_count(2)
-    writer.add_head_count_kv([0 if "ssm_a" in layer else 2 for layer in layers])
+    heads = 1 if GROUPED.items() <= layers[0].items() else 2
+    writer.add_head_count_kv([0 if "ssm_a" in layer else heads for layer in layers])
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_layer_norm_eps(1e-5)
     writer.add_ssm_conv_kernel(4)

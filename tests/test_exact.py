@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from conftest import REAL, TINY
-from tiny_models import GRAPHS, write_model
+from tiny_models import GRAPHS, N_VOCAB, WIDTH, write_adapter, write_model
 
 from pykls import Filter, Guard, Llama
 from pykls._native import lib
@@ -113,6 +113,16 @@ def test_sampled_text_with_guard_and_filter_is_the_same_every_way(tiny_path, sam
     first = answer("portable", 512, 1)
     assert first[1].discarded_tokens > 0
     assert answer(cpu_engines()[-1], 7, 2) == first
+
+
+def test_a_lora_adapter_keeps_its_bits_and_agrees_with_stock(tmp_path):
+    output = np.random.default_rng(2).normal(0, 0.25, (N_VOCAB, WIDTH)).astype(np.float32)
+    path = write_model(tmp_path / "m.gguf", extra_tensors={"output.weight": output})
+    options = TINY | {"lora_path": str(write_adapter(tmp_path / "a.gguf", 8)), "lora_scale": 0.7}
+    ours = logits_of(Llama(path, exact=True, **options))
+    with kernels("portable"):
+        assert logits_of(Llama(path, exact=True, n_batch=7, **options)).tobytes() == ours.tobytes()
+    np.testing.assert_allclose(ours, logits_of(llama_cpp.Llama(str(path), **options)), atol=0.02)
 
 
 def test_other_models_in_the_process_are_unaffected(smollm_path, stock):

@@ -132,8 +132,11 @@ static const char *check_operands(const ggml_tensor *node, pykls_translation *to
     case PYKLS_MULTIPLY:
     case PYKLS_SWIGLU:
         return holds(&in[1], PYKLS_F32) && in[1].count[0] == out->count[0] ? NULL : SHAPES;
-    default:
+    case PYKLS_RMS_NORM:
+    case PYKLS_LAYER_NORM:
         return out->count[0] % PYKLS_WIDTH ? "rows whose length is no multiple of 8" : NULL;
+    default:
+        return NULL;
     }
 }
 

@@ -151,12 +151,23 @@ def test_a_node_that_ggml_keeps_is_an_error(tiny_path, monkeypatch):
         ("recurrent", {}, "is mamba"),
         ("llama", {"type_k": 8}, "F16 cache"),
         ("llama", {"embedding": True}, "embeddings"),
+        ("llama", {"attention_type": 1}, "causal"),
+        ("llama", {"kv_overrides": {"llama.attention.causal": False}}, "causal"),
+        ("llama", {"kv_overrides": {"llama.expert_count": 2}}, "experts"),
+        ("llama", {"kv_overrides": {"general.architecture": "granite"}}, "is granite"),
         ("llama", {"rope_scaling_type": 2, "rope_freq_scale": 0.25}, r"YaRN.*\(ROPE, in "),
     ],
 )
 def test_what_is_not_covered_is_refused_by_name(tmp_path, kind, options, cause):
     with pytest.raises(ValueError, match=cause):
         Llama(write_model(tmp_path / "m.gguf", kind), exact=True, **TINY | options)
+
+
+def test_longrope_is_refused(tmp_path):
+    factors = {f"rope_factors_{name}.weight": np.ones(8, np.float32) for name in ("long", "short")}
+    keys = {"llama.rope.scaling.type": "longrope"}
+    with pytest.raises(ValueError, match="LongRoPE"):
+        Llama(write_model(tmp_path / "m.gguf", keys=keys, extra_tensors=factors), exact=True)
 
 
 def test_a_type_that_is_not_covered_is_refused_with_its_cure(tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import llama_cpp
 from gguf import GGMLQuantizationType
 
 from pykls.files.shards import ModelFile
@@ -16,14 +17,29 @@ TYPES = (
 
 def check_covered(model: ModelFile, arguments: Mapping[str, Any]) -> None:
     """`arguments` are those of `llama_cpp.Llama`. The device checks each node besides."""
-    architecture = model.metadata.get("general.architecture")
+    metadata = model.metadata | (arguments["kv_overrides"] or {})
+    architecture = metadata.get("general.architecture")
     if architecture not in ARCHITECTURES:
         raise ValueError(
             f"exact mode covers {', '.join(ARCHITECTURES)}, but {model.path.name} is "
             f"{architecture}; run it without exact mode"
         )
-    if model.setting("expert_count"):
+    if metadata.get(f"{architecture}.expert_count"):
         raise ValueError("exact mode does not cover mixtures of experts; run this one without it")
+    if arguments["attention_type"] == llama_cpp.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
+        is_causal = metadata.get(f"{architecture}.attention.causal", True)
+    else:
+        is_causal = arguments["attention_type"] == llama_cpp.LLAMA_ATTENTION_TYPE_CAUSAL
+    if not is_causal:
+        raise ValueError(
+            "exact mode needs causal attention, or else a token's logits depend on the rest of its "
+            "batch; run this model without it"
+        )
+    if "rope_factors_long.weight" in model.tensors:
+        raise ValueError(
+            "exact mode does not cover LongRoPE, whose angles depend on the size of the context; "
+            "run this model without it"
+        )
     for name, placed in model.tensors.items():
         if placed.tensor.type_name not in TYPES:
             raise ValueError(

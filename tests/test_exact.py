@@ -163,6 +163,13 @@ def test_what_is_not_covered_is_refused_by_name(tmp_path, kind, options, cause):
         Llama(write_model(tmp_path / "m.gguf", kind), exact=True, **TINY | options)
 
 
+def test_a_lora_rank_that_is_not_covered_is_refused_before_any_batch(tiny_path, tmp_path):
+    with pytest.raises(ValueError, match=r"multiple of 8, but a\.gguf has 4"):
+        Llama(tiny_path, exact=True, lora_path=str(write_adapter(tmp_path / "a.gguf", 4)), **TINY)
+    with pytest.raises(ValueError, match="not a LoRA adapter"):
+        Llama(tiny_path, exact=True, lora_path=__file__, **TINY)
+
+
 def test_longrope_is_refused(tmp_path):
     factors = {f"rope_factors_{name}.weight": np.ones(8, np.float32) for name in ("long", "short")}
     keys = {"llama.rope.scaling.type": "longrope"}

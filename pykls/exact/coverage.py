@@ -1,18 +1,20 @@
 """What exact mode covers, as far as a model's header and settings tell."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
 from gguf import GGMLQuantizationType
 
-from pykls.files.shards import ModelFile
+from pykls.files.shards import ModelFile, open_model
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "gpt2")
 TYPES = (
     *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL"),
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
 )
+_LANES = 8  # of a sum of floats
 
 
 def check_covered(model: ModelFile, arguments: Mapping[str, Any]) -> None:
@@ -52,3 +54,19 @@ def check_covered(model: ModelFile, arguments: Mapping[str, Any]) -> None:
     for name in ("type_k", "type_v"):
         if arguments[name] not in (None, GGMLQuantizationType.F16):
             raise ValueError(f"exact mode needs an F16 cache; leave {name} out")
+    if arguments["lora_path"]:
+        _check_adapter(Path(arguments["lora_path"]))
+
+
+def _check_adapter(path: Path) -> None:
+    """llama.cpp plans no graph with an adapter before the first batch, which is late to refuse."""
+    try:
+        tensors = open_model(path).tensors
+    except (OSError, ValueError):
+        return  # loading it will say what is wrong
+    for name, placed in tensors.items():
+        if name.endswith(".lora_b") and (rank := placed.tensor.shape4[0]) % _LANES:
+            raise ValueError(
+                f"exact mode needs a LoRA rank that is a multiple of {_LANES}, but {path.name} has "
+                f"{rank}; merge it into the model with `llama-export-lora`"
+            )

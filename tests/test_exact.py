@@ -217,3 +217,11 @@ def test_verify_fails_when_bits_differ(tiny_path, monkeypatch):
     command = ["verify", str(tiny_path), "-n", "64", "-t", "1", "--no-stock"]
     result = CliRunner().invoke(cli, command, standalone_mode=False)
     assert (result.return_value, "from layer 0" in result.stdout) == (1, True)
+
+
+def test_a_load_that_fails_leaves_no_refusal_behind(tiny_path):
+    healthy = Llama(tiny_path, exact=True, **TINY)
+    yarn = {"rope_scaling_type": 2, "rope_freq_scale": 0.25}
+    with pytest.raises(ValueError, match="YaRN"):
+        Llama(tiny_path, exact=True, lora_path=__file__, **TINY | yarn)
+    assert np.isfinite(logits_of(healthy)).all()

@@ -76,8 +76,9 @@ class CheckedLlama(_upstream.ConstructorHooks):
                 raise ValueError(f"{error}{'' if verbose else _upstream.logged_cause()}") from None
             except TemplateError as error:
                 raise ValueError(f"the chat template of {path} is not valid: {error}") from error
-        if self._device:
-            raise_any_refusal()
+            finally:
+                if self._device:
+                    raise_any_refusal()
 
     def eval(self, tokens: Sequence[int]) -> None:
         """Evaluate more tokens."""

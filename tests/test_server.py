@@ -268,6 +268,11 @@ def schema(**keywords):
         (schema(minLength=10**9), "minLength"),
         (schema(pattern="^a{999999999}$"), "repeats"),
         (schema(type="nothing"), "not supported"),
+        (schema(pattern=r"^a\b$"), "not supported"),
+        (schema(pattern="^(?=a)b$"), "not supported"),
+        (schema(**{"$ref": "#/absent"}), "not within"),
+        (schema(type="object", properties=dict.fromkeys(map(str, range(900)), True)), "optional"),
+        (schema(anyOf=[{"minLength": 2000}] * 99), "parts"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -276,6 +281,57 @@ def test_a_bad_request_gets_400_and_its_cause(plain, body, cause, stream):
     body = body if isinstance(body, bytes) else {"messages": HELLO, "stream": stream} | body
     status, reply = post(plain, body)
     assert (status, cause in reply["error"]["message"]) == (400, True), reply
+
+
+def holding(inner, **more):
+    return {"type": "object", "properties": {"a": inner}, "required": ["a"]} | more
+
+
+def named(**definitions):
+    return {"$defs": definitions}
+
+
+@pytest.mark.parametrize(
+    ("shape", "right", "wrong"),
+    [
+        (holding({"title": "Anything"}), 7, None),
+        (holding({"type": "array", "items": {}}), [1, "b"], 7),
+        (holding({"type": ["array", "null"], "items": {"type": "integer"}}), [1], ["b"]),
+        (holding({"type": ["string", "null"], "enum": ["b", None]}), "b", "c"),
+        (holding({"enum": ['"\\\n😀']}), '"\\\n😀', ""),
+        (holding({"anyOf": [{"$ref": "#"}, {"type": "null"}]}), {"a": None}, {"a": 1}),
+        (holding({"allOf": [{"$ref": "#/$defs/a"}]}, **named(a={"enum": ["b"]})), "b", {}),
+        (holding(CITY | {"anyOf": [{"required": ["days"]}]}), {"days": 1}, {"days": "b"}),
+        (holding(CITY | {"additionalProperties": True}), {"other": 1}, 7),
+        (holding({"pattern": r"^\d{4}-\w+\.(?:x|y)$"}), "2024-a_1.y", "2024-a_1,y"),
+        (holding({"pattern": r'^a]}"$|^[\w-]$'}), 'a]}"', "ab"),
+        (holding({"pattern": r"[^\s@]+?@.*"}), "é@b", "a b@c"),
+    ],
+)
+def test_schemas_as_libraries_write_them(serve, shape, right, wrong):
+    wanted = {"type": "json_schema", "json_schema": {"name": "any", "schema": shape}}
+    for value in (right, wrong)[: 1 + (wrong is not None)]:
+        text = json.dumps({"a": value}, ensure_ascii=False)
+        client, _ = serve(says(text.encode()))
+        written = ask(client, response_format=wanted, max_tokens=30).choices[0].message.content
+        assert (written == text) == (value is right)
+
+
+def test_a_string_in_a_schema_holds_no_raw_line_feed(serve):
+    client, _ = serve(
+        lambda answer: {ord("\n"): 0, ord("b"): -1} if len(answer) == 1 else {ord('"'): 0, END: 1}
+    )
+    assert json.loads(ask(client, **schema()).choices[0].message.content) == "b"
+
+
+def test_each_tool_keeps_its_own_definitions(serve):
+    client, _ = serve(says(b'{"name": "one", "arguments": {"a": "one"}}'))
+    shapes = {
+        name: holding({"$ref": "#/$defs/A"}, **named(A={"const": name})) for name in ("one", "two")
+    }
+    tools = [{"function": {"name": name, "parameters": each}} for name, each in shapes.items()]
+    (call,) = ask(client, tools=tools, tool_choice="required").choices[0].message.tool_calls
+    assert call.function.arguments == '{"a": "one"}'
 
 
 def test_a_large_upper_bound_in_a_schema_is_let_through(plain):

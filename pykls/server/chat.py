@@ -11,8 +11,8 @@ from pykls.server.errors import Refusal
 from pykls.server.generation import Generation, Served
 from pykls.server.messages import as_text, for_template, template_knows_tools
 from pykls.server.reasoning import ReasoningSplitter
-from pykls.server.schemas import json_grammar
-from pykls.server.tools import CallFinder, call_schema
+from pykls.server.schemas import call_grammar, json_grammar
+from pykls.server.tools import CallFinder
 from pykls.server.worker import Json, Work
 
 
@@ -42,7 +42,7 @@ class _Chat:
             arguments |= {"logprobs": True, "top_logprobs": request.top_logprobs}
         wanted = request.response_format
         if must_call:
-            arguments["grammar"] = json_grammar(call_schema(self._functions))
+            arguments["grammar"] = call_grammar(self._functions)
         elif wanted and wanted.type != "text":
             arguments["grammar"] = json_grammar((wanted.json_schema or wanted).shape)
 

@@ -12,26 +12,12 @@ CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
 
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_DEFINITIONS = ("$defs", "definitions")
 
 
 def instructions(functions: list[requests.Function]) -> str:
     listed = "\n".join(json.dumps(each.model_dump(), ensure_ascii=False) for each in functions)
     example = f'{CALL_OPENING}{{"name": ..., "arguments": {{...}}}}{CALL_CLOSING}'
     return f"You can call these functions:\n{listed}\nTo call one, write {example}"
-
-
-def call_schema(functions: list[requests.Function]) -> Json:
-    """For one call of any of them."""
-    schema: Json = {"anyOf": []}
-    for function in functions:
-        parameters = function.parameters or {"type": "object", "properties": {}}
-        parts = {"name": {"const": function.name}, "arguments": parameters}
-        schema["anyOf"].append({"type": "object", "properties": parts, "required": list(parts)})
-        for key in _DEFINITIONS:  # references start from the top
-            if isinstance(definitions := parameters.get(key), dict):
-                schema.setdefault(key, {}).update(definitions)
-    return schema
 
 
 class CallFinder:

@@ -84,6 +84,35 @@ def test_a_text_completion_whole_and_streamed(real, stock):
     assert chunks[-1].pykls["stop_cause"] == "length"
 
 
+@pytest.mark.parametrize(
+    ("written", "options"),
+    [
+        ("café 😀 ok".encode(), {"logprobs": True}),
+        ("one café".encode(), {"stop": ["café!"]}),
+        ("café, thé. More".encode(), {"stop": [". ", "é!"]}),
+        (b"a\x80b\xe2" + "thé and 😀, then more".encode(), {}),
+        (b"a\x80b\xe2" + "thé. More".encode(), {"stop": [". "], "logprobs": True}),
+    ],
+)
+def test_a_stream_loses_no_character_that_spans_tokens(scripted, tiny_path, written, options):
+    scripted(says(written))
+    with serving(ChatModel(tiny_path, logits_all=True, **TINY)) as client:
+        expected = written.decode(errors="ignore").partition(". ")[0]
+        assert ask(client, **options).choices[0].message.content == expected
+        assert joined(ask(client, stream=True, **options)) == expected
+        chunks = client.completions.create(
+            model="any", prompt="Hi", max_tokens=99, stream=True, **options
+        )
+        assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+
+
+def test_a_stream_goes_on_after_a_byte_that_is_not_text(scripted, tiny_path):
+    steps = []
+    scripted(lambda answer: steps.append(answer) or says(b"\x80" + prose(99))(answer))
+    next(ChatModel(tiny_path, guard=False, **TINY)("Hi", max_tokens=99, stream=True))
+    assert len(steps) < 5
+
+
 def test_json_mode_and_a_schema(real):
     class Capital(BaseModel):
         country: str

@@ -1,5 +1,6 @@
 """A Llama for other people's messages."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -80,6 +81,16 @@ class ChatModel(Llama):
         for part in others:
             tokens += super().tokenize(part, False, special)
         return tokens
+
+    def detokenize(
+        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
+    ) -> bytes:
+        data = super().detokenize(tokens, prev_tokens, special)
+        if prev_tokens is None or len(tokens) < 2:
+            return data
+        # A stock stream waits at a byte that is not UTF-8 until the answer ends, in cubic time.
+        text, size = codecs.utf_8_decode(data, "ignore", False)
+        return text.encode() + data[size:]
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:

@@ -81,7 +81,8 @@ class _Chat:
             if "role" in choice["delta"]:
                 yield self._chunk({"role": "assistant", "content": ""})
                 continue
-            delta, reason = reader.read(choice["delta"].get("content", ""), choice["finish_reason"])
+            piece, reason = choice["delta"].get("content", ""), choice["finish_reason"]
+            delta, reason = reader.read(self._generation.streamed(piece, bool(reason)), reason)
             for index, call in enumerate(delta.get("tool_calls", ())):
                 call["index"] = index
             if delta or choice["logprobs"]:

@@ -38,7 +38,9 @@ def _results(generation: Generation, request: requests.Completion) -> Generator[
             return
         with closing(response):
             for chunk in response:
-                is_last = chunk["choices"][0]["finish_reason"] is not None
-                yield wrap(chunk["choices"]) | (generation.report() if is_last else {})
+                choice = chunk["choices"][0]
+                is_last = choice["finish_reason"] is not None
+                choice["text"] = generation.streamed(choice["text"], is_last)
+                yield wrap([choice]) | (generation.report() if is_last else {})
         if request.stream_options.include_usage:
             yield wrap([]) | generation.usage()

@@ -54,6 +54,7 @@ class Generation:
         if request.grammar:
             self.arguments["grammar"] = LlamaGrammar.from_string(request.grammar)
         self._oversight = _oversight(request)
+        self._streamed_chars = 0
         self._id, self._created = secrets.token_hex(12), int(time.time())
 
     def _logit_bias(self) -> dict[int, float]:
@@ -79,6 +80,23 @@ class Generation:
             self.arguments["logits_processor"] = llama_cpp.LogitsProcessorList([floor])
         with llm.overseen(**self._oversight):
             yield llm
+
+    def streamed(self, piece: str, is_last: bool) -> str:
+        """The answer's new text, up to the end of this piece.
+
+        With logprobs, and in what it held back, llama-cpp-python drops every character that spans
+        tokens. So its pieces only tell us how far the answer is settled.
+        """
+        course = latest_course(self._served.llm)
+        assert course is not None
+        answer, start = course.answer, self._streamed_chars
+        size = answer.visible_bytes if answer.ending == "stop" else len(answer.data)
+        text = answer.data[:size].decode(errors="ignore")
+        if is_last:
+            self._streamed_chars = len(text)
+        elif (at := text.find(piece, start)) >= 0:
+            self._streamed_chars = at + len(piece)
+        return text[start : self._streamed_chars]
 
     def envelope(self, prefix: str, kind: str, choices: list[Json]) -> Json:
         return {

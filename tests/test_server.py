@@ -196,6 +196,35 @@ def test_tools_and_their_results_reach_the_model(serve, tmp_path, template):
     assert llm.eval_tokens.count(END) == max(llm.eval_tokens.count(START) - 1, 0)
 
 
+def in_xml(**values):
+    inside = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function=f>\n{inside}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ('{"name": "f", "arguments": {"text": "<tool_call>"}}', {"text": "<tool_call>"}),
+        ('<tool_call>{"name": "f"}</tool_call>' * 2, {}),
+        (in_xml(text=75, flag=True, other="NaN"), {"text": "75", "flag": True, "other": "NaN"}),
+        (in_xml(text=None, flag="false"), {"text": None, "flag": False}),
+    ],
+)
+def test_a_calls_arguments_arrive_as_they_were_meant(serve, written, arguments):
+    client, _ = serve(says(written.encode()))
+    kinds = {"text": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "flag": {"type": "boolean"}}
+    tools = [{"function": {"name": "f", "parameters": {"properties": kinds}}}]
+    (call,) = ask(client, tools=tools, parallel_tool_calls=False).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == arguments
+
+
+def test_an_earlier_call_may_have_empty_arguments(serve, tmp_path):
+    template = "{{ tools }}{{ messages[0].tool_calls[0].function.arguments | items | list }}"
+    client, _ = serve(says(b"Ok"), write_model(tmp_path / "m.gguf", template=template))
+    said = {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": ""}}]}
+    assert ask(client, messages=[said]).choices[0].message.content == "Ok"
+
+
 @pytest.mark.parametrize("name", SHAPES)
 def test_reasoning_has_a_field_of_its_own(serve, tmp_path, name):
     shape = SHAPES[name]

@@ -60,7 +60,7 @@ class _Chat:
         is_constrained = "grammar" in self._generation.arguments
         return _Reader(
             ReasoningSplitter(llm, is_constrained),
-            CallFinder(self._functions),
+            CallFinder(self._functions, self._request.parallel_tool_calls),
             is_legacy=bool(self._request.functions),
         )
 

@@ -54,7 +54,7 @@ def _as_json(message: requests.Message) -> Json:
 
 
 def _decoded(function: requests.CalledFunction) -> Json:
-    arguments: Any = function.arguments
+    arguments: Any = function.arguments or {}  # clients send "" for none
     if isinstance(arguments, str):
         with suppress(Exception):  # what the model once wrote need not be JSON
             arguments = requests.parse_body(arguments.encode())

@@ -166,6 +166,7 @@ class Chat(Generation):
     tool_choice: Literal["none", "auto", "required"] | ChosenTool = "auto"
     functions: Annotated[list[Function], Field(max_length=512)] = Field(default_factory=list)
     function_call: Literal["none", "auto"] | Named | None = None
+    parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=100)] = 0

@@ -27,7 +27,8 @@ class CallFinder:
     JSON, as Llama's and Mistral's are.
     """
 
-    def __init__(self, functions: list[requests.Function]) -> None:
+    def __init__(self, functions: list[requests.Function], allows_many: bool) -> None:
+        self._most_calls = None if allows_many else 1
         self._functions = {function.name: function for function in functions}
         self._held = ""
         self._has_sent = False
@@ -55,15 +56,16 @@ class CallFinder:
 
     def finish(self) -> tuple[str, list[Json]]:
         """The text that was held back needlessly, and the calls."""
-        before, *tagged = self._held.split(CALL_OPENING)
-        if tagged:
+        found, rest = self._calls(self._held), ""
+        if not all(found):  # else any tag stands within an argument
+            before, *tagged = self._held.split(CALL_OPENING)
             parts = [part.partition(CALL_CLOSING) for part in tagged]
             found = [call for inside, _, _ in parts for call in self._calls(inside) or [None]]
             rest = "".join([before, *(after for _, _, after in parts)]).rstrip()
-        else:
-            found, rest = [*self._calls(before)], ""
         calls = [call for call in found if call]
-        return (rest, calls) if calls and len(calls) == len(found) else (self._held, [])
+        if calls and len(calls) == len(found):
+            return rest, calls[: self._most_calls]
+        return self._held, []
 
     def _calls(self, text: str) -> list[Json | None]:
         if xml := _XML_FUNCTION.fullmatch(text):
@@ -74,9 +76,7 @@ class CallFinder:
             return [self._call(name, _parsed(brace + tail))]
         parsed = _parsed(text)
         return [
-            self._call(each.get("name"), each.get("arguments", each.get("parameters")))
-            if isinstance(each, dict)
-            else None
+            self._call(each.get("name"), _arguments(each)) if isinstance(each, dict) else None
             for each in (parsed if isinstance(parsed, list) else [parsed])
         ]
 
@@ -85,15 +85,36 @@ class CallFinder:
         function = self._functions.get(name)
         properties = function.parameters.get("properties") if function else None
         schema = properties.get(key) if isinstance(properties, dict) else None
-        is_string = isinstance(schema, dict) and schema.get("type") == "string"
-        value = None if is_string else _parsed(text)
-        return text if value is None and (is_string or text.strip() != "null") else value
+        kinds, word = _types(schema), text.strip()
+        if word in ("null", "None") and ("null" in kinds or "string" not in kinds):
+            return None
+        # Qwen's templates show earlier values as Python writes them, and its models follow.
+        value = (
+            None
+            if "string" in kinds
+            else _parsed(word.lower() if word in ("True", "False") else text)
+        )
+        return text if value is None else value
 
     def _call(self, name: object, arguments: object) -> Json | None:
         arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
         if not (isinstance(name, str) and name in self._functions and isinstance(arguments, dict)):
             return None
         return tool_call(name, json.dumps(arguments, ensure_ascii=False))
+
+
+def _arguments(call: Json) -> object:
+    """A call may leave them out, but other JSON with a name is no call."""
+    return call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
+
+
+def _types(schema: object) -> list[object]:
+    if not isinstance(schema, dict):
+        return []
+    kinds, options = schema.get("type"), schema.get("anyOf")
+    if isinstance(options, list):
+        return [kind for option in options for kind in _types(option)]
+    return kinds if isinstance(kinds, list) else [kinds]
 
 
 def tool_call(name: str, arguments: str) -> Json:
@@ -113,6 +134,8 @@ def without_start_of(marker: str, text: str) -> str:
 
 def _parsed(text: str) -> Any:
     try:
-        return json.loads(text, strict=False)
+        value = json.loads(text, strict=False)
+        json.dumps(value, allow_nan=False)  # Python reads NaN, which no client would
     except (ValueError, RecursionError):
         return None
+    return value

@@ -400,6 +400,23 @@ def test_an_oversized_request_is_refused_before_it_is_sent(plain):
     assert post(plain, b"", headers={"content-length": str(MAX_BODY_BYTES + 1)})[0] == 413
 
 
+def test_the_forms_of_a_text_prompt(plain):
+    def complete(**fields):
+        status, reply = post(plain, {"max_tokens": 3, "prompt": "ab"} | fields, "/v1/completions")
+        return reply["choices"] if status == 200 else reply["error"]["message"]
+
+    assert (
+        complete() == complete(prompt=["ab"]) == complete(prompt=[[97, 98]]) == complete(suffix="")
+    )
+    assert "one prompt" in complete(prompt=["a", "b"])
+    assert "suffix" in complete(suffix="c")
+    assert "echo" in complete(prompt=[97], echo=True)
+
+
+def test_the_model_can_be_looked_up(plain):
+    assert plain.models.retrieve("org/any").id == "model"
+
+
 def test_the_tokenizer_routes(plain):
     assert post(plain, {"input": "ab"}, "/extras/tokenize")[1] == {"tokens": [97, 98]}
     assert post(plain, {"input": "ab"}, "/extras/tokenize/count")[1] == {"count": 2}

@@ -67,14 +67,15 @@ def create_app(served: Served, worker: Worker, access: Access) -> Starlette:
 
         return respond
 
-    async def models(_: Request) -> Response:
+    async def models(request: Request) -> Response:
         model = {"id": served.name, "object": "model", "created": 0, "owned_by": "me"}
-        return _json({"object": "list", "data": [model]})
+        return _json(model if request.path_params else {"object": "list", "data": [model]})
 
     async def health(_: Request) -> Response:
         return _json({"status": "ok"})
 
     routes = [Route(path, guarded(posted(*how)), methods=["POST"]) for path, how in _POSTS.items()]
+    routes += [Route(path, guarded(models)) for path in ("/v1/models", "/v1/models/{name:path}")]
     cors = Middleware(
         CORSMiddleware,
         allow_origin_regex=access.origin_pattern,
@@ -82,7 +83,7 @@ def create_app(served: Served, worker: Worker, access: Access) -> Starlette:
         allow_headers=["*"],
     )
     return Starlette(
-        routes=[*routes, Route("/v1/models", guarded(models)), Route("/health", health)],
+        routes=[*routes, Route("/health", health)],
         middleware=[cors],
         exception_handlers={HTTPException: _no_route},
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from pykls.decoding.checks import check_tokens
 from pykls.server import requests
+from pykls.server.errors import Refusal
 from pykls.server.generation import Generation, Served
 from pykls.server.worker import Json, Work
 
@@ -14,18 +15,20 @@ _MAX_TOKENS = 16  # OpenAI's default
 
 
 def complete(served: Served, request: requests.Completion) -> Work:
-    prompt: Any = request.prompt
-    if isinstance(prompt, list) and all(isinstance(each, str) for each in prompt):
-        prompt = "".join(prompt)
-    elif isinstance(prompt, list):
+    prompt = request.prompt
+    if isinstance(prompt, list):
         check_tokens("prompt", prompt, served.llm.n_vocab())
-    served.check_length(len(prompt) + len(request.suffix or ""))
+    served.check_length(len(prompt))
+    if request.suffix:  # llama-cpp-python would mark its parts with token 0, whatever that is
+        raise Refusal(400, "suffix is not supported; put the model's infill tokens in the prompt")
     if request.logprobs is not None:
         served.check_logprobs()
     generation = Generation(served, request, request.max_tokens)
     generation.arguments.setdefault("max_tokens", _MAX_TOKENS)
-    generation.arguments |= {"prompt": prompt, "suffix": request.suffix}
-    generation.arguments |= {"echo": request.echo, "logprobs": request.logprobs}
+    generation.arguments |= {"prompt": prompt, "logprobs": request.logprobs}
+    if request.echo and (request.stream or isinstance(prompt, list)):
+        raise Refusal(400, "echo needs a prompt of text, and an answer that is not streamed")
+    generation.arguments["echo"] = request.echo
     return partial(_results, generation, request)
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from pykls.decoding.checks import INT32_MAX
 from pykls.server.errors import Refusal
@@ -100,10 +100,19 @@ class Generation(Sampling):
 
 
 class Completion(Generation):
-    prompt: str | list[int] | Annotated[list[str], Field(max_length=1)] = ""
+    prompt: str | list[int] = ""
     suffix: str | None = None
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _one_of_a_batch(cls, given: Any) -> Any:
+        if not isinstance(given, list) or all(type(each) is int for each in given):
+            return given
+        if len(given) > 1:
+            raise ValueError("send one prompt at a time, as text or as token ids")
+        return given[0]
 
 
 class TextPart(_Fields):

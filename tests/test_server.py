@@ -284,6 +284,19 @@ def test_a_client_that_leaves_frees_the_model(serve, stream):
     assert max(steps) < 1000
 
 
+def test_embeddings_end_when_their_client_leaves(tiny_path, monkeypatch):
+    llm, texts = ChatModel(tiny_path, embedding=True, **TINY), []
+    monkeypatch.setattr(llm, "embed", lambda text, **_: texts.append(text) or time.sleep(0.01))
+    with serving(llm) as client:
+        link = http.client.HTTPConnection(client.base_url.host, client.base_url.port)
+        link.request("POST", "/v1/embeddings", json.dumps({"input": ["a"] * 1000}))
+        while not texts:
+            time.sleep(0.01)
+        link.close()
+        ask(client, max_tokens=1)
+    assert len(texts) < 1000
+
+
 def test_a_full_queue_and_a_bad_request_are_refused_while_the_model_is_busy(serve, monkeypatch):
     monkeypatch.setattr(worker, "MAX_WAITING", 0)
     began, release = threading.Event(), threading.Event()

@@ -66,6 +66,8 @@ class ChatModel(Llama):
         super().eval(tokens)
 
     def embedding_of(self, text: str) -> Any:
+        if self.is_abandoned():
+            raise Abandoned
         llama_cpp.llama_set_embeddings(self.ctx, True)
         try:
             return self.embed(text, normalize=True)

@@ -107,6 +107,25 @@ def test_a_command_that_fails_loses_nothing(chatting, tmp_path, monkeypatch, lin
     assert Path("long.txt").read_text() == "word " * 999
 
 
+def test_a_file_waits_if_its_message_is_stopped_before_the_answer(chatting, tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    (tmp_path / "a (1) & b.txt").write_text("Notes")
+    chatting.type(rf"/read {tmp_path}/a\ \(1\)\ \&\ b.txt")
+    with monkeypatch.context() as patch:
+        patch.setattr(chatting.llm, "eval", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            chatting.type("Sum pu.")
+    assert [question for question, _ in chatting.type("Sum up.")] == ["Notes\n\nSum up."]
+
+
+def test_a_loop_of_links_does_not_end_the_chat(chatting, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises((ValueError, OSError)):
+        chatting.type(f"/save {tmp_path}/loop/chat.json")
+
+
 def test_version_1_of_a_saved_chat_opens():
     assert load_chat(FIXTURE) == Chat("Be brief.", [("Where is the café?", "Next door.\n")])
 

@@ -58,9 +58,13 @@ class Commands:
 
     def _ask(self, line: str) -> None:
         question = "\n\n".join([*self._attached, line])
-        self._conversation.check_fits(question)
-        self._attached.clear()
-        self._show(self._conversation.ask(question))
+        turns = self._conversation.chat.turns
+        before = len(turns)
+        try:
+            self._show(self._conversation.ask(question))
+        finally:
+            if len(turns) > before:  # else it failed or was stopped, and the files wait
+                self._attached.clear()
 
     def _regen(self) -> None:
         self._show(self._conversation.ask_again())
@@ -104,7 +108,7 @@ def _path(command: str, argument: str) -> Path:
     if len(argument) > 2 and argument[0] == argument[-1] and argument[0] in "'\"":
         argument = argument[1:-1]
     elif os.name != "nt":
-        argument = argument.replace("\\ ", " ")
+        argument = re.sub(r"\\(\W)", r"\1", argument)
     return Path(os.path.expanduser(argument))  # noqa: PTH111 (Path's raises on an unknown user)
 
 

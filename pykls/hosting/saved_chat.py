@@ -1,6 +1,7 @@
 """A chat on disk. docs/format.md describes it."""
 
 import json
+import os.path
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,7 +22,7 @@ class Chat:
 
 def save_chat(chat: Chat, path: Path) -> None:
     """Replaces an earlier chat, but no other file."""
-    path = path.resolve()
+    path = Path(os.path.realpath(path))  # Path's own raises RuntimeError on a loop of links
     if path.is_file() and path.stat().st_size:
         try:
             load_chat(path)

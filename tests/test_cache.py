@@ -77,6 +77,22 @@ def test_a_late_turn_reads_little_again(path, monkeypatch):
     assert_fresh(path, logits_row(llm, -1), llm.input_ids[: llm.n_tokens].tolist())
 
 
+def test_logits_of_an_interrupted_batch_are_not_used(path, monkeypatch):
+    llm, decode = Llama(path, **OPTIONS), llama_cpp.llama_decode
+
+    def interrupted(*arguments):
+        status = decode(*arguments)
+        if llm.n_tokens:
+            raise KeyboardInterrupt
+        return status
+
+    with monkeypatch.context() as patch:
+        patch.setattr("llama_cpp.llama_cpp.llama_decode", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            cached(llm).logits_after(TOKENS[:40])
+    assert_fresh(path, cached(llm).logits_after(TOKENS[:16]), TOKENS[:16])
+
+
 def test_checkpoints_stay_few_and_thin_out_with_age(tmp_path):
     llm = Llama(write_model(tmp_path / "m.gguf", "recurrent"), **OPTIONS)
     cached(llm).logits_after(np.resize(TOKENS, 2000))

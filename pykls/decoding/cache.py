@@ -117,6 +117,7 @@ class CachedModel:
         llm, checkpoints = self._llm, self._checkpoints
         for start in range(0, len(tokens), llm.n_batch):
             batch, before = tokens[start : start + llm.n_batch], llm.n_tokens
+            _upstream.forget_logits(llm)  # Ctrl-C may come after the batch, but before its count
             llm.eval(batch)
             if not self._loses_past:
                 continue

@@ -100,8 +100,13 @@ class ChatModel(Llama):
         vocab: Any = llama_cpp.llama_model_get_vocab(self.model)
         kinds = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
         names = [
-            re.escape(llama_cpp.llama_vocab_get_text(vocab, token).decode(errors="replace"))
+            llama_cpp.llama_vocab_get_text(vocab, token).decode(errors="replace")
             for token in range(self.n_vocab())
             if llama_cpp.llama_vocab_get_attr(vocab, token) & kinds
         ]
-        return re.compile(f"(?={'|'.join(filter(None, names)) or '(?!)'}).", re.DOTALL)
+        # There may be a thousand, so most characters must be ruled out before each is tried.
+        starts, wholes = (
+            "|".join(re.escape(each) for each in group if each) or "(?!)"
+            for group in ({name[:1] for name in names}, names)
+        )
+        return re.compile(f"(?={starts})(?={wholes}).", re.DOTALL)

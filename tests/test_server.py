@@ -84,6 +84,7 @@ def test_a_text_completion_whole_and_streamed(real, stock):
     assert chunks[-1].pykls["stop_cause"] == "length"
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     ("written", "options"),
     [
@@ -340,6 +341,7 @@ def schema(**keywords):
         (schema(pattern="^a{999999999}$"), "repeats"),
         (schema(type="nothing"), "not supported"),
         (schema(pattern=r"^a\b$"), "not supported"),
+        (schema(pattern="[" * 2000), "never closed"),
         (schema(pattern="^(?=a)b$"), "not supported"),
         (schema(**{"$ref": "#/absent"}), "not within"),
         (schema(type="object", properties=dict.fromkeys(map(str, range(900)), True)), "optional"),

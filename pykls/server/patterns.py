@@ -25,7 +25,7 @@ NEEDS_ESCAPE = r'"\\\x00-\x1F'
 
 
 def simplified(pattern: str) -> tuple[str, int]:
-    """A pattern for the JSON spelling of strings that match, and how many repeats it counts."""
+    """A pattern for the JSON spelling of strings that match, and its size, repeats included."""
     if len(pattern) > _MAX_CHARS:
         raise Refusal(400, f"a pattern may have {_MAX_CHARS:,} characters")
     parts = list(_PART.finditer(pattern))
@@ -33,7 +33,7 @@ def simplified(pattern: str) -> tuple[str, int]:
     repeats = sum(max(map(int, each), default=0) for each in counts)
     if repeats > MAX_REQUIRED_REPEATS:
         raise Refusal(400, f"a pattern may count up to {MAX_REQUIRED_REPEATS:,} repeats")
-    return f"^({''.join(map(_part, parts))})$", repeats
+    return f"^({''.join(map(_part, parts))})$", len(parts) + repeats
 
 
 def _part(part: re.Match[str]) -> str:
@@ -44,6 +44,8 @@ def _part(part: re.Match[str]) -> str:
         return _class(_MEMBER.findall(part["members"]), is_negated=bool(part["negated"]))
     if text in _STRUCTURE:
         return _STRUCTURE[text]
+    if text == "[":
+        raise Refusal(400, "a [ in a pattern is never closed")
     if text == ".":
         return _class([], is_negated=True)
     if text.lower() in _CLASSES:

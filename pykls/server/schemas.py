@@ -113,8 +113,8 @@ class _Rewriter:
             sum(_count(schema, most) or _count(schema, least) for least, most in _BOUNDS.items())
         )
         if "pattern" in schema:
-            schema["pattern"], repeats = simplified(schema["pattern"])
-            self._count_parts(repeats)
+            schema["pattern"], size = simplified(schema["pattern"])
+            self._count_parts(size)
         if properties := schema.get("properties"):
             self._count_properties(properties, schema.get("required", []))
             schema["properties"] = {name: self._schema(each) for name, each in properties.items()}

@@ -375,6 +375,7 @@ def named(**definitions):
         (holding({"anyOf": [{"$ref": "#"}, {"type": "null"}]}), {"a": None}, {"a": 1}),
         (holding({"allOf": [{"$ref": "#/$defs/a"}]}, **named(a={"enum": ["b"]})), "b", {}),
         (holding(CITY | {"anyOf": [{"required": ["days"]}]}), {"days": 1}, {"days": "b"}),
+        ({"$ref": "#/$defs/a_b"} | named(a_b=holding({"$ref": "#/$defs/c"}), c=CITY), {}, 7),
         (holding(CITY | {"additionalProperties": True}), {"other": 1}, 7),
         (holding({"pattern": r"^\d{4}-\w+\.(?:x|y)$"}), "2024-a_1.y", "2024-a_1,y"),
         (holding({"pattern": r'^a]}"$|^[\w-]$'}), 'a]}"', "ab"),

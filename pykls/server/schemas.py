@@ -79,7 +79,8 @@ class _Rewriter:
         return self._schema(root)
 
     def grammar(self, schema: Json) -> LlamaGrammar:
-        text = json_schema_to_gbnf(json.dumps(schema | {"$defs": self._definitions}))
+        # Beside a reference at the top, the converter would not see the definitions' own.
+        text = json_schema_to_gbnf(json.dumps({"anyOf": [schema], "$defs": self._definitions}))
         # JSON allows no raw line feed in a string.
         text = text.replace(r'char ::= [^"\\]', f"char ::= [^{NEEDS_ESCAPE}]")
         text = _STAND_IN.sub(lambda found: _quoted(_quoted(self._literals[int(found[1])])), text)

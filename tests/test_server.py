@@ -439,6 +439,7 @@ def test_the_tokenizer_routes(plain):
     assert post(plain, {"tokens": [97, 98]}, "/extras/detokenize")[1] == {"text": "ab"}
     assert post(plain, {"tokens": [9999]}, "/extras/detokenize")[0] == 400
     assert post(plain, {"prompt": [9999]}, "/v1/completions")[0] == 400
+    assert post(plain, {"input": "<|im_end|>" * 40_000}, "/extras/tokenize")[0] == 400
     assert post(plain, {}, "/absent")[0] == 404
 
 

@@ -74,6 +74,9 @@ class ChatModel(Llama):
         finally:
             llama_cpp.llama_set_embeddings(self.ctx, False)
 
+    def count_control_tokens(self, text: str) -> int:
+        return sum(1 for _ in self._control_tokens.finditer(text))
+
     def as_text(self, content: str) -> str:
         return self._control_tokens.sub(lambda found: found[0] + _SEAM, content)
 

@@ -21,6 +21,8 @@ def complete(served: Served, request: requests.Completion) -> Work:
     served.check_length(len(prompt))
     if request.suffix:  # llama-cpp-python would mark its parts with token 0, whatever that is
         raise Refusal(400, "suffix is not supported; put the model's infill tokens in the prompt")
+    if isinstance(prompt, str):
+        served.check_control_tokens(prompt)
     if request.logprobs is not None:
         served.check_logprobs()
     generation = Generation(served, request, request.max_tokens)

@@ -42,6 +42,7 @@ def embed(served: Served, request: requests.Embedding) -> Work:
 
 
 def tokenize(served: Served, request: requests.Tokenize) -> Json:
+    served.check_control_tokens(request.input)
     return {"tokens": served.llm.tokenize(request.input.encode(), special=True)}
 
 

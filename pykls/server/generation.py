@@ -18,6 +18,8 @@ from pykls.server import requests
 from pykls.server.errors import Refusal, too_long
 from pykls.server.worker import Json
 
+MAX_CONTROL_TOKENS = 32768
+
 
 @dataclass(frozen=True)
 class Served:
@@ -28,6 +30,11 @@ class Served:
     def check_length(self, chars: int) -> None:
         if chars > context_limit(self.llm) * MOST_CHARS_PER_TOKEN:
             raise too_long(f"{chars:,} characters", context_limit(self.llm))
+
+    def check_control_tokens(self, text: str) -> None:
+        """llama.cpp takes time by the square of their number."""
+        if self.llm.count_control_tokens(text) > MAX_CONTROL_TOKENS:
+            raise Refusal(400, f"a text may spell out {MAX_CONTROL_TOKENS:,} control tokens")
 
     def check_logprobs(self) -> None:
         if not keeps_all_logits(self.llm):

@@ -132,10 +132,10 @@ class ToolCall(_Fields):
 
 class Message(_Fields):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] = ""
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_calls: list[ToolCall] = Field(default_factory=list, fail_fast=True)
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None
 
@@ -169,7 +169,7 @@ class ResponseFormat(NamedSchema):
 
 
 class Chat(Generation):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=16384)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=16384, fail_fast=True)]
     max_completion_tokens: _Count | None = None
     tools: Annotated[list[Tool], Field(max_length=512)] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ChosenTool = "auto"
@@ -183,7 +183,7 @@ class Chat(Generation):
 
 
 class Embedding(_Fields):
-    input: str | Annotated[list[str], Field(min_length=1, max_length=2048)]
+    input: str | Annotated[list[str], Field(min_length=1, max_length=2048, fail_fast=True)]
     encoding_format: Literal["float", "base64"] = "float"
 
 
@@ -192,4 +192,4 @@ class Tokenize(_Fields):
 
 
 class Detokenize(_Fields):
-    tokens: list[_Count]
+    tokens: Annotated[list[_Count], Field(fail_fast=True)]

@@ -96,7 +96,7 @@ class Llama(CheckedLlama):
             reasoning_budget = check_integer("reasoning_budget", reasoning_budget, 0)
         self._template_variables = template_variables(chat_template_kwargs)
         arguments = _bind(_Stock.__init__, model_path, **kwargs)
-        model = open_model(Path(model_path))
+        model = model_path if isinstance(model_path, ModelFile) else open_model(Path(model_path))
         super().__init__(model, model_path, arguments, kwargs, bool(exact))
         self._oversight = Oversight(guard, stored_scales(model), reasoning_budget)
         self._pieces = Pieces(self)

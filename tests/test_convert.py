@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 from pykls.decoding.cache import logits_row
 from pykls.files.convert import convert
 from pykls.files.convert.quantize import TYPES, file_type
+from pykls.files.fetching import checkpoint_folder
 from pykls.files.header import read_header
-from pykls.files.resolve import checkpoint_folder
 
 FRAGMENTS = [
     *("the", " cat", " The", "'s", "'LL", "don't", "7", " 2024", "3.14", " ", "   ", "\n", "\n\n"),

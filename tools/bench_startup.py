@@ -27,7 +27,8 @@ _STOCK = (
 def seconds_until(mark: bytes, *command: object) -> float:
     """On a pseudo-terminal."""
     screen, terminal = pty.openpty()
-    variables = os.environ | {"TERM": "xterm"}
+    # An installed package has its bytecode, which a clone gets on its first run.
+    variables = os.environ | {"TERM": "xterm", "PYTHONDONTWRITEBYTECODE": ""}
     start, shown = time.perf_counter(), b""
     with subprocess.Popen(
         list(map(str, command)), stdin=terminal, stdout=terminal, stderr=terminal, env=variables
@@ -51,7 +52,7 @@ def main() -> None:
         "stock's load": (b"loaded", sys.executable, "-c", _STOCK, pykls.resolve(model)),
         "pykls chat": (b"\x1b[0m>", command, "chat", model),
     }
-    rounds = [[seconds_until(*run) for run in runs.values()] for _ in range(_RUNS)]
+    _first, *rounds = ([seconds_until(*run) for run in runs.values()] for _ in range(_RUNS + 1))
     for name, seconds in zip(runs, zip(*rounds, strict=True), strict=True):
         print(f"{name}: median {statistics.median(seconds):.3f} s, at most {max(seconds):.3f}")
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 
 from pykls.cli.printing import counted, note, printable
-from pykls.cli.screen import Screen
 from pykls.decoding.events import Alarm, Event, Report, Retract, Text
 
 _RETRIES = ("resample", "marker")
@@ -23,6 +22,8 @@ _ENDINGS = {
 
 
 def show_live(events: Iterable[Event], reasoning_chars: Callable[[], int]) -> None:
+    from pykls.cli.screen import Screen  # its tables of widths are slow to load
+
     screen = None
     try:
         for event in events:

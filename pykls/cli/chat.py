@@ -2,10 +2,12 @@
 
 import secrets
 import sys
+import threading
 from collections import deque
 from collections.abc import Generator
 from contextlib import closing
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +58,8 @@ def chat(
     question = single_question(prompt)
     system = argument_text(system or "", "--system")
     seed = secrets.randbits(31) if seed == -1 else seed
+    if question is None:  # while llama.cpp loads the model, Python has nothing else to do
+        threading.Thread(target=import_module, args=["pykls.cli.keyboard"]).start()
     with choice.loaded() as hosted:
         llm = hosted.llm
         conversation = Conversation(llm, system, seed, hosted.sampling, notify=note)

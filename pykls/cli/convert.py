@@ -12,7 +12,8 @@ from pykls.cli.printing import note, printable
 from pykls.files.atomic import check_output
 from pykls.files.convert import convert as convert_folder
 from pykls.files.convert.quantize import TYPES, checked_type
-from pykls.files.resolve import checkpoint_folder, repository_name
+from pykls.files.fetching import checkpoint_folder
+from pykls.files.resolve import repository_name
 
 
 @click.command(epilog=f"Types: {', '.join(TYPES)}.")

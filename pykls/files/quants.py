@@ -1,5 +1,6 @@
-"""Picks one model among the GGUF files of a repository."""
+"""Reads a repository's name, and picks one model among its GGUF files."""
 
+import os
 import re
 from pathlib import PurePosixPath
 
@@ -14,6 +15,15 @@ _TAG = re.compile(
 # importance matrix may say so in its name, but then has a quantization tag too.
 _COMPANION = re.compile(r"mmproj|(?:^|/)(?:mtp|eagle3|dflash)[-/]", re.IGNORECASE)
 _IMPORTANCE_MATRIX = re.compile(r"^imatrix|imatrix$", re.IGNORECASE)
+_REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[^:]{1,200}))?", re.ASCII)
+
+
+def as_repository(model: str | os.PathLike[str]) -> re.Match[str] | None:
+    match = _REPOSITORY.fullmatch(model) if isinstance(model, str) else None
+    if match is None or os.path.exists(model):  # noqa: PTH110 (Path raises on overlong names)
+        return None
+    is_missing_file = match["name"].lower().endswith((".gguf", ".safetensors")) and not match["tag"]
+    return None if is_missing_file else match
 
 
 def model_files(listing: list[str]) -> list[str]:

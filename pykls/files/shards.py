@@ -7,6 +7,8 @@ from pathlib import Path
 
 from pykls.files.header import Array, Header, Tensor, Value, data_bytes, read_header
 
+SOURCE_KEY = "general.source.huggingface.repository"
+
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf", re.DOTALL)
 
 
@@ -55,6 +57,10 @@ class ModelFile:
     def path(self) -> Path:
         """Of the first shard, which is the one that llama.cpp opens."""
         return self.shards[0].path
+
+    def __fspath__(self) -> str:
+        """So that it can stand for its path, and spare a second reading."""
+        return str(self.path)
 
     @property
     def metadata(self) -> dict[str, Value]:

@@ -23,19 +23,19 @@ def load(
     # Checkpoints stand in for the full cache of a sliding window.
     arguments = loading_defaults(file) | {"n_ctx": context, "swa_full": False} | arguments
     if arguments.get("exact"):  # which has kernels of its own, and uses a GPU only if asked to
-        return ChatModel(file.path, n_gpu_layers=gpu_layers or 0, **arguments)
+        return ChatModel(file, n_gpu_layers=gpu_layers or 0, **arguments)
     found = gpus() if gpu_layers != 0 else []
     if not found:
         if gpu_layers:
             notify("[this build of llama-cpp-python finds no GPU, so the model runs on the CPU]")
-        return ChatModel(file.path, n_gpu_layers=0, **arguments)
+        return ChatModel(file, n_gpu_layers=0, **arguments)
 
     fit = fitting_layers(file, context or trained_context(file), found)
     layers = fit.layers if gpu_layers is None else gpu_layers
     layers = fit.of if layers < 0 else min(layers, fit.of)
     while True:
         try:
-            model = ChatModel(file.path, n_gpu_layers=layers, **arguments)
+            model = ChatModel(file, n_gpu_layers=layers, **arguments)
             break
         except ValueError:
             if gpu_layers is not None or layers == 0:

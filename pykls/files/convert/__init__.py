@@ -26,9 +26,7 @@ from pykls.files.requantize.plan import make_plan
 from pykls.files.requantize.report import Report, make_report
 from pykls.files.requantize.writing import write
 from pykls.files.rewrite import check_not_input
-from pykls.files.shards import open_model
-
-SOURCE_KEY = "general.source.huggingface.repository"
+from pykls.files.shards import SOURCE_KEY, open_model
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
     python tools/study_exact.py MODEL.gguf [--builds LIBRARIES...] [--remote "qemu-aarch64 ENGINE"]
 
 LIBRARIES is a folder with another build of libllama and ggml. `make build/remote-engine-aarch64`
-makes ENGINE. Equal lines mean equal bits.
+makes ENGINE. The text is filtered by the file's table, or else smoothed.
+Equal lines mean equal bits.
 """
 
 import argparse
@@ -22,12 +23,12 @@ from remote_engine import remote_engine, using
 import pykls
 from pykls._native import ffi
 from pykls._upstream import quiet_log
+from pykls.decoding.filter import stored_filter
 from pykls.evaluation.readings import Way, fixed_tokens, read
 from pykls.evaluation.runner import Machine, Runner
 from pykls.evaluation.verify import cuda_lack, fingerprint, kernels
 from pykls.exact.engines import cpu_engines
 from pykls.files.shards import open_model
-from pykls.llama import is_filtering
 
 # It invites a loop, so that the guard's retries are compared too.
 _PROMPT = "The valve is open. The valve is open. The valve is open. The valve is"
@@ -36,6 +37,7 @@ _PROMPT = "The valve is open. The valve is open. The valve is open. The valve is
 def sampled(options: argparse.Namespace, warm: bool = False, **changes: Any) -> str:
     settings: dict[str, Any] = {"n_threads": 1, "n_threads_batch": 1}
     settings |= {"guard": pykls.Guard(sensitivity=10), **changes}
+    settings["kls"] = stored_filter(open_model(options.model)) or pykls.Filter.from_gains(0.98)
     with closing(pykls.Llama(options.model, exact=True, verbose=False, **settings)) as llm:
         if warm:
             llm.create_completion(_PROMPT[:40] + " shut", max_tokens=8)
@@ -45,9 +47,7 @@ def sampled(options: argparse.Namespace, warm: bool = False, **changes: Any) -> 
         report = llm.last_report
         assert report is not None
         digest = hashlib.sha256(response["choices"][0]["text"].encode()).hexdigest()[:12]
-        filtered = "filter on" if is_filtering(llm) else "no filter"
-        guarded = f"{len(report.alarms)} alarms, {report.decoded_tokens} decoded"
-        return f"text {digest}, {guarded}, {filtered}"
+        return f"text {digest}, {len(report.alarms)} alarms, {report.decoded_tokens} decoded"
 
 
 def describe(options: argparse.Namespace, gpu_layers: int = 0) -> str:

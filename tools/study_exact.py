@@ -1,6 +1,6 @@
 """Whether exact mode's logits and sampled text are the same across kernels, builds and settings.
 
-    python tools/study_exact.py MODEL.gguf [--builds LIBRARIES...] [--remote "qemu-aarch64 ENGINE"]
+    python tools/study_exact.py MODEL.gguf [--builds LIBRARIES... | --remote "qemu-aarch64 ENGINE"]
 
 LIBRARIES is a folder with another build of libllama and ggml. `make build/remote-engine-aarch64`
 makes ENGINE. The text is filtered by the file's table, or else smoothed.
@@ -27,11 +27,11 @@ from pykls.decoding.filter import stored_filter
 from pykls.evaluation.readings import Way, fixed_tokens, read
 from pykls.evaluation.runner import Machine, Runner
 from pykls.evaluation.verify import cuda_lack, fingerprint, kernels
-from pykls.exact.engines import cpu_engines
+from pykls.exact.engines import cpu_engines, current_cpu_engine
 from pykls.files.shards import open_model
 
 # It invites a loop, so that the guard's retries are compared too.
-_PROMPT = "The valve is open. The valve is open. The valve is open. The valve is"
+_PROMPT = "The valve is open. " * 8 + "The valve is"
 
 
 def sampled(options: argparse.Namespace, warm: bool = False, **changes: Any) -> str:
@@ -42,7 +42,12 @@ def sampled(options: argparse.Namespace, warm: bool = False, **changes: Any) -> 
         if warm:
             llm.create_completion(_PROMPT[:40] + " shut", max_tokens=8)
         response: Any = llm.create_completion(
-            _PROMPT, max_tokens=options.sampled, temperature=0.5, seed=7, frequency_penalty=0.01
+            _PROMPT,
+            max_tokens=options.sampled,
+            temperature=0.3,
+            seed=7,
+            frequency_penalty=0.01,
+            logit_bias={llm.token_eos(): -100},
         )
         report = llm.last_report
         assert report is not None
@@ -70,6 +75,12 @@ def main() -> None:
         print(describe(options), llama_cpp.llama_print_system_info().decode(), flush=True)
         return
 
+    if options.remote:
+        print(describe(options), current_cpu_engine(), flush=True)
+        with remote_engine(options.remote) as engine, using(engine):
+            print(describe(options), ffi.string(engine.name).decode())
+        return
+
     for name in cpu_engines():
         with kernels(name):
             print(describe(options), name, flush=True)
@@ -82,9 +93,6 @@ def main() -> None:
     for folder in options.builds:
         variables = os.environ | {"LLAMA_CPP_LIB_PATH": folder, "LD_LIBRARY_PATH": folder}
         subprocess.run([sys.executable, *sys.argv, "--this-build-only"], env=variables, check=True)
-    if options.remote:
-        with remote_engine(options.remote) as engine, using(engine):
-            print(describe(options), ffi.string(engine.name).decode())
 
 
 if __name__ == "__main__":

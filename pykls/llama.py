@@ -50,8 +50,8 @@ def _bind(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Arguments:
     return {name: value for name, value in bound.arguments.items() if name != "self"}
 
 
-def _table_filter(model: ModelFile, lora_path: str | None) -> Filter | None:
-    kls = stored_filter(model)
+def _table_filter(model: ModelFile, lora_path: str | None, exact: bool) -> Filter | None:
+    kls = stored_filter(model, exact=exact)
     if kls and lora_path:
         warnings.warn(
             "the filter table was fitted without this LoRA adapter, so it is off", stacklevel=3
@@ -105,7 +105,7 @@ class Llama(CheckedLlama):
         self._request: Request | None = None
         self._calls = 0
         self._last_report: Report | None = None
-        chosen = _table_filter(model, self.lora_path) if kls is True else kls
+        chosen = _table_filter(model, self.lora_path, bool(exact)) if kls is True else kls
         self._filter = fresh_state(chosen, self.n_vocab()) if chosen else None
 
     @property

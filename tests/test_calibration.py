@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from scripts import prose
 from tiny_models import write_model
 
-from pykls import resolve
+from pykls import Llama, resolve
 from pykls.calibration import paired
 from pykls.calibration.corpus import build_corpus
 from pykls.calibration.gate import judge
@@ -19,6 +19,7 @@ from pykls.files.convert import convert
 from pykls.files.documents import Document
 from pykls.files.shards import open_model
 from pykls.files.tables import MAX_ARRAY_LENGTH, read_table
+from pykls.llama import is_filtering
 
 
 def run(*arguments):
@@ -170,3 +171,13 @@ def test_bad_input_is_named_and_writes_nothing(folder, tmp_path, monkeypatch, ar
     with pytest.raises(ValueError, match=cause):
         calibrate(*(tmp_path / "m.gguf" if each == "OUT" else each for each in arguments.split()))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_table_is_on_only_in_the_mode_that_fitted_it(folder, tmp_path, exact):
+    output, flags = tmp_path / "better.gguf", ["--exact"] * exact
+    files = ["--reference", folder / "F32.gguf", "--text", folder / "text.txt", "-o", output]
+    assert calibrate(folder / "Q4_0.gguf", *files, *flags)[0]["exact"] == exact
+    assert is_filtering(Llama(output, exact=exact, verbose=False))
+    with pytest.warns(UserWarning, match="calibrate again with"):
+        assert not is_filtering(Llama(output, exact=not exact, verbose=False))

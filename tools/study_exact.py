@@ -31,7 +31,7 @@ from pykls.exact.engines import cpu_engines, current_cpu_engine
 from pykls.files.shards import open_model
 
 # It invites a loop, so that the guard's retries are compared too.
-_PROMPT = "The valve is open. " * 8 + "The valve is"
+_PROMPT = "The valve is open. " * 2 + "The valve is"
 
 
 def sampled(options: argparse.Namespace, warm: bool = False, **changes: Any) -> str:

@@ -68,7 +68,12 @@ def calibrate(
                 "reference": reference and reference.path.name,
             }
             yield [
-                Table(gain, *judge(plain, scores, corpus.is_generated), diagnostics | origin)
+                Table(
+                    gain,
+                    *judge(plain, scores, corpus.is_generated),
+                    diagnostics | origin,
+                    plan.machine.exact,
+                )
                 for (gain, diagnostics), scores in zip(fits, filtered, strict=True)
             ]
 

@@ -93,6 +93,7 @@ def describe_table(model: ModelFile) -> dict[str, Any]:
     return {
         "state": "on" if table.helped else "off",
         "method": table.gain.METHOD,
+        "exact": table.exact,
         "bytes": table_bytes(model),
         "verdict": table.verdict,
         "diagnostics": table.diagnostics,
@@ -103,7 +104,7 @@ def table_line(facts: dict[str, Any]) -> str:
     if facts["state"] in ("none", "ignored"):
         return f"ignored: {facts['problem']}" if "problem" in facts else "none"
     state = "is ON" if facts["state"] == "on" else "did not help, so it is kept but OFF"
-    size = f"{facts['bytes'] / 1e3:,.0f} kB"
+    size = f"{facts['bytes'] / 1e3:,.0f} kB{', for exact mode' if facts['exact'] else ''}"
     return f"the {facts['method']} filter ({size}) {state}; {facts['verdict'].get('summary')}"
 
 

@@ -114,10 +114,18 @@ def _unpickle(gains: ArrayLike, active: int, warmup: int, centre: bool) -> Filte
     return Filter.from_gains(gains, active or None, warmup=warmup, centre=centre)
 
 
-def stored_filter(model: ModelFile, warn_if_off: bool = False) -> Filter | None:
+def stored_filter(
+    model: ModelFile, warn_if_off: bool = False, exact: bool | None = None
+) -> Filter | None:
     """The file's filter, if it has one that helped. One that cannot be used gets a warning."""
     try:
         table = read_table(model)
+        # Much of what a table corrects can be stock's rounding, which exact mode does without.
+        if table and table.helped and exact not in (None, table.exact):
+            raise ValueError(
+                f"the filter table in {model.path} was fitted {'without' if exact else 'in'} exact "
+                f"mode; calibrate again {'with' if exact else 'without'} --exact"
+            )
         if table and table.helped:
             return Filter(settings_for(table.gain, model))
         if table and warn_if_off:

@@ -39,6 +39,7 @@ class Table:
     # For people: how it was fitted, and what the gate measured. No run depends on these.
     verdict: dict[str, Any]
     diagnostics: dict[str, Any]
+    exact: bool = False  # whether it was fitted and judged in exact mode
 
 
 def write_table(model: ModelFile, table: Table, output: Path) -> Path:
@@ -53,6 +54,7 @@ def write_table(model: ModelFile, table: Table, output: Path) -> Path:
             "method": gain.METHOD,
             "fingerprint": fingerprint(model),
             "helped": table.helped,
+            **({"exact": True} if table.exact else {}),
             "settings": {name: getattr(gain, name) for name in _setting_names(type(gain))},
             "verdict": table.verdict,
             "diagnostics": table.diagnostics,
@@ -136,7 +138,8 @@ def _parse(model: ModelFile) -> tuple[Table, str]:
     settings: dict[str, Any] = {name: info["settings"][name] for name in _setting_names(kind)}
     settings.update(arrays)
     gain = kind(**settings)
-    table = Table(gain, info["helped"] is True, dict(info["verdict"]), dict(info["diagnostics"]))
+    notes = dict(info["verdict"]), dict(info["diagnostics"])
+    table = Table(gain, info["helped"] is True, *notes, exact=info.get("exact") is True)
     return table, info["fingerprint"]
 
 

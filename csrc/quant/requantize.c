@@ -98,12 +98,14 @@ PYKLS_INLINE float expected_error(const decoded *from) {
 }
 
 // Plain least squares shrinks the large weights, which matter most, so an error costs more the more
-// deviations its weight lies from zero. An importance matrix knows better. Q6_K holds the output
-// matrix, which is different: there the largest weights decide, and no matrix covers it.
+// deviations its weight lies from zero. Q5_K shrinks too little to need that, and an importance
+// matrix knows better, except at two bits. Q6_K holds the output matrix, which is different: there
+// the largest weights decide, and no matrix covers it.
 PYKLS_INLINE void weigh(const pykls_requantize_job *job, int64_t start,
                         const float *restrict values, float energy, float *restrict costs) {
     const float quadratic = job->type == PYKLS_Q6_K ? 5 : 0;
-    const float linear = job->type == PYKLS_Q6_K || job->importance ? 0 : 1;
+    const bool is_fine = job->type == PYKLS_Q5_K || job->type == PYKLS_Q6_K;
+    const float linear = job->type == PYKLS_Q2_K || !(is_fine || job->importance) ? 1 : 0;
     const float per_deviation = 1 / sqrtf(pykls_max(energy / PYKLS_TILE, 1e-30f));
     for (int i = 0; i < PYKLS_TILE; i++) {
         const float z = fabsf(values[i]) * per_deviation;

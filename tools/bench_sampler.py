@@ -50,7 +50,7 @@ def model_logits(n_vocab: int) -> Iterator[Logits]:
 
 def build_chains(n_vocab: int, active: int) -> dict[str, Sampler]:
     def chain(*first: Sampler) -> Sampler:
-        members = [*first, _DEFAULT_PICKING.build(0, n_vocab, exact=False)]
+        members = [*first, _DEFAULT_PICKING.build(0, n_vocab)]
         return Sampler(new_chain([llama_cpp.llama_sampler_clone(each.pointer) for each in members]))
 
     def ours(filtered: bool, shortlist: int) -> Sampler:

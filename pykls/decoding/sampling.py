@@ -86,7 +86,7 @@ class Picking:
             return 1
         return 0 if self.temp < 0 or self.mirostat_mode else max(self.top_k, 0)
 
-    def build(self, seed: int, n_vocab: int, exact: bool) -> Sampler:
+    def build(self, seed: int, n_vocab: int, exact: bool = False) -> Sampler:
         """The same samplers, in the same order, as llama-cpp-python's; or ours for exact mode."""
         if exact and not self.is_greedy:
             integers = {"top_k": int(self.top_k), "mirostat_mode": int(self.mirostat_mode)}
@@ -126,7 +126,7 @@ class Constraints:
     presence_penalty: float = 0.0
     grammar: LlamaGrammar | None = None
 
-    def build(self, n_vocab: int, vocab: Any, exact: bool) -> list[Sampler]:
+    def build(self, n_vocab: int, vocab: Any, exact: bool = False) -> list[Sampler]:
         """Only the samplers that have an effect."""
         samplers = []
         if self.logit_bias:

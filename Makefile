@@ -18,7 +18,7 @@ chat: environment
 	@$(BIN)/pykls chat $(MODEL) $(ARGS)
 
 test: dev-environment
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: dev-environment
 	$(BIN)/python -m pytest -rs tests/test_gpu*.py $(ARGS)

@@ -321,5 +321,6 @@ def test_convert_goes_there_in_one_step(tmp_path, out):
 def test_stock_llama_cpp_answers_from_a_real_requantized_model(smollm_path, out):
     requantize(smollm_path, out, "--promote")
     assert inspect(out)["power_of_two_scales"]
-    answer = llama_cpp.Llama(str(out), **REAL)("The capital of France is", 4, temperature=0)
-    assert "Paris" in answer["choices"][0]["text"]
+    llm = llama_cpp.Llama(str(out), **REAL)
+    answer = llm("Monday, Tuesday, Wednesday, Thursday,", max_tokens=4, temperature=0)
+    assert "Friday" in answer["choices"][0]["text"]

@@ -93,8 +93,9 @@ def ggml_address(name: str) -> int:
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    _refuse([] if ggml_address(name) else [f"ggml_{name}"])
-    return ctypes.CFUNCTYPE(result, *arguments)(ggml_address(name))
+    address = ggml_address(name)
+    _refuse([] if address else [f"ggml_{name}"])
+    return ctypes.CFUNCTYPE(result, *arguments)(address)
 
 
 class Gpu(NamedTuple):
@@ -181,9 +182,8 @@ class ConstructorHooks(llama_cpp.Llama):
         self._adapter = adapter
 
 
-def exact_engine(llm: llama_cpp.Llama) -> str | None:
-    """The name of its kernels, in exact mode."""
-    return llm._device.name if isinstance(llm, ConstructorHooks) and llm._device else None
+def is_exact(llm: llama_cpp.Llama) -> bool:
+    return isinstance(llm, ConstructorHooks) and llm._device is not None
 
 
 def seed(llm: llama_cpp.Llama) -> int:

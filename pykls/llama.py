@@ -310,7 +310,7 @@ class Llama(CheckedLlama):
         return {
             **_Stock.__getstate__(self),
             **self._overruled,
-            "exact": self._device is not None,
+            "exact": _upstream.is_exact(self),
             "guard": self._oversight.guard,
             "kls": self._kls,
             "reasoning_budget": self._oversight.reasoning_budget,

@@ -125,7 +125,7 @@ def build_chain(
     kls: Handle = None,
     entropy: bool = False,
 ) -> Chain:
-    n_vocab, exact = llm.n_vocab(), _upstream.exact_engine(llm) is not None
+    n_vocab, exact = llm.n_vocab(), _upstream.is_exact(llm)
     constraints = Constraints(
         logit_bias=logit_bias or {},
         penalty_window=min(llm.last_n_tokens_size, llm.n_ctx()),

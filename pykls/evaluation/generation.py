@@ -9,7 +9,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from pykls._upstream import exact_engine
+from pykls._upstream import is_exact
 from pykls.decoding.chain import Chain
 from pykls.decoding.sampling import Picking
 from pykls.evaluation.runner import BATCH_TOKENS, Context, Runner, Window
@@ -92,7 +92,7 @@ def generate_windows(
         while written < tokens:
             count = min(sequences, max(4, (tokens - written) // length + 1))
             starts = list(itertools.islice(next_prompts, count))
-            exact = exact_engine(runner.llm) is not None
+            exact = is_exact(runner.llm)
             chain = Chain(runner.n_vocab, picking, int(random.integers(2**31)), exact=exact)
             texts = _continue_all(runner, context, chain, starts, length, progress)
             for start, text in zip(starts, texts, strict=True):

@@ -29,7 +29,6 @@ def _address(pointer: Handle) -> int:
 
 class Device:
     def __init__(self, engine: Handle) -> None:
-        self.name: str = ffi.string(engine.name).decode()
         lookup = ffi.callback(
             "pykls_lookup",
             lambda name: ffi.cast("void *", _upstream.ggml_address(ffi.string(name).decode())),

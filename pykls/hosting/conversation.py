@@ -58,7 +58,7 @@ class Conversation:
                     yield event
         finally:
             self.seconds = time.perf_counter() - began if began else 0.0
-            if self.answer or began:
+            if began:
                 self.chat.turns.append((question, self.reply))
 
     def ask_again(self) -> Generator[Event, None, None]:

@@ -1,5 +1,7 @@
 """Tells an answer's reasoning from its content, as the text arrives."""
 
+from functools import cache, partial
+
 from pykls.hosting.model import ChatModel
 from pykls.llama import latest_course
 from pykls.server.tools import without_start_of
@@ -9,6 +11,7 @@ class ReasoningSplitter:
     def __init__(self, llm: ChatModel, is_constrained: bool) -> None:
         """Under a grammar all is content, even if the template opened a block."""
         self._llm = llm
+        self._visible = cache(partial(_visible, llm))  # asked for at every token of reasoning
         self._text = ""
         self._reasoning_sent = 0
         self._is_past = is_constrained
@@ -50,7 +53,8 @@ class ReasoningSplitter:
             inside = without_start_of(ending, inside)
         return inside.strip(), after if self._is_past else ""
 
-    def _visible(self, delimiter: bytes) -> str:
-        """Control tokens leave no text."""
-        tokens = self._llm.tokenize(delimiter, add_bos=False, special=True)
-        return self._llm.detokenize(tokens).decode(errors="ignore").strip()
+
+def _visible(llm: ChatModel, delimiter: bytes) -> str:
+    """Control tokens leave no text."""
+    tokens = llm.tokenize(delimiter, add_bos=False, special=True)
+    return llm.detokenize(tokens).decode(errors="ignore").strip()

@@ -80,11 +80,11 @@ void pykls_filter_reset(pykls_filter *filter);
 // Both arrays hold n_vocab values. A failure changes neither the filter nor `filtered`.
 pykls_status pykls_filter_step(pykls_filter *filter, const float *logits, float *filtered);
 
-// ---- Detector: the guard's own e-CUSUM, over the words of the text and at several scales. ----
+// ---- Detector: the guard's own e-CUSUM, over the words of the text and in several channels. ----
 
 typedef struct pykls_detector pykls_detector;
 
-enum { PYKLS_SCALES = 4 };
+enum { PYKLS_CHANNELS = 4 };
 
 typedef struct {
     int32_t ngram;       // how many words, numbers or marks must recur together
@@ -95,23 +95,25 @@ typedef struct {
     double threshold;    // tau
     double trust;        // the share by which tau grows with each thousand words that are new
     double token_weight; // the least that a token weighs, in words: at most 0.4
-} pykls_scale;
+} pykls_channel;
 
 typedef struct {
-    double scores[PYKLS_SCALES];
-    double suspicion;     // the largest statistic, as a share of its threshold
+    double scores[PYKLS_CHANNELS];
+    double shares[PYKLS_CHANNELS]; // each statistic, over its threshold
+    double suspicion;              // the largest of those
     int32_t onset;        // tokens before the stretch that gave that evidence; all, if none did
     int32_t suspect_from; // tokens before the repeats that the text is in; all, if it is in none
-    bool alarm;           // the statistics start again from zero after an alarm
+    // A pattern is three words or marks, with all numbers, all tags and all emoji alike.
+    int32_t new_patterns;  // how many this token completed that the answer had not had
+    int32_t pattern_bytes; // the text that it completed, less long runs of layout, and matrices
 } pykls_finding;
 
-// `plain` and `reasoning` hold PYKLS_SCALES each, with the same n-gram lengths.
-pykls_detector *pykls_detector_new(const pykls_scale *plain, const pykls_scale *reasoning,
+// `plain` and `reasoning` hold PYKLS_CHANNELS each, with the same n-gram lengths.
+pykls_detector *pykls_detector_new(const pykls_channel *plain, const pykls_channel *reasoning,
                                    const char *prompt, size_t size);
 void pykls_detector_free(pykls_detector *detector);
-// For the tokens to come.
-pykls_status pykls_detector_set_scales(pykls_detector *detector, const pykls_scale *plain,
-                                       const pykls_scale *reasoning);
+// Sets the statistics to zero, as after an alarm.
+void pykls_detector_restart(pykls_detector *detector);
 // Takes a token's text. Once reasoning has ended, it may be copied as the prompt may.
 pykls_status pykls_detector_step(pykls_detector *detector, const char *piece, size_t size,
                                  bool is_reasoning);

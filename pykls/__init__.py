@@ -3,7 +3,6 @@
 The names in `__all__` are public. All else may change.
 """
 
-import os.path
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -11,8 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pykls.decoding.events import Alarm, Done, Report, Retract, Text
     from pykls.decoding.filter import Filter
-    from pykls.decoding.guard import Guard
     from pykls.files.resolve import resolve
+    from pykls.guard.settings import Guard
     from pykls.llama import Llama
     from pykls.replacing import install
 
@@ -32,16 +31,11 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Alarm", "Done", "Report", "Retract", "Text"), "decoding.events"),
     "Filter": "decoding.filter",
-    "Guard": "decoding.guard",
+    "Guard": "guard.settings",
     "Llama": "llama",
     "install": "replacing",
     "resolve": "files.resolve",
 }
-
-
-def _is_the_command() -> bool:
-    program = os.path.basename(sys.argv[0]) if sys.argv else ""  # noqa: PTH119 (quicker to import)
-    return program in ("pykls", "pykls.exe") or (program == "-m" and "pykls" in sys.orig_argv)
 
 
 if not TYPE_CHECKING:
@@ -51,7 +45,7 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'pykls' has no attribute {name!r}")
         return getattr(import_module(f"pykls.{_HOMES[name]}"), name)
 
-    # A program learns at import that its llama-cpp-python is unfit. The command loads only what
-    # it needs, so that its help is instant.
-    if not _is_the_command():
+    # A program that has loaded llama-cpp-python learns at once if it is unfit. Otherwise each name
+    # is loaded when it is asked for, since the guard and the command's help need none of it.
+    if sys.modules.get("llama_cpp"):
         globals().update({name: __getattr__(name) for name in __all__})

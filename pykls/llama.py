@@ -16,20 +16,22 @@ from typing import Any, TypeVar, cast
 import llama_cpp
 
 from pykls import _upstream
+from pykls._checks import check_integer
 from pykls.decoding.cache import check_can_generate, check_open, logits_row
 from pykls.decoding.call import Arguments, Call, build_chain, draw_seed, new_block, start_decoder
 from pykls.decoding.checked import CheckedLlama
-from pykls.decoding.checks import check_integer, check_tokens
+from pykls.decoding.checks import check_tokens
 from pykls.decoding.detokenizer import Pieces
 from pykls.decoding.events import Done, Event, Report, Text, combine
 from pykls.decoding.filter import Filter, fresh_state, stored_filter
-from pykls.decoding.guard import Guard
 from pykls.decoding.loop import Course
 from pykls.decoding.monitor import Monitor
 from pykls.decoding.request import Paused, Request, template_variables, until_paused
 from pykls.decoding.transcript import Transcript
-from pykls.decoding.watching import Oversight, stored_scales
+from pykls.decoding.watching import Oversight, stored_channels
 from pykls.files.shards import ModelFile, open_model
+from pykls.guard.calls import stuck_calls
+from pykls.guard.settings import Guard
 
 # Bound once, in case a program later points llama_cpp.Llama at our class.
 _Stock = llama_cpp.Llama
@@ -98,7 +100,7 @@ class Llama(CheckedLlama):
         arguments = _bind(_Stock.__init__, model_path, **kwargs)
         model = model_path if isinstance(model_path, ModelFile) else open_model(Path(model_path))
         super().__init__(model, model_path, arguments, kwargs, bool(exact))
-        self._oversight = Oversight(guard, stored_scales(model), reasoning_budget)
+        self._oversight = Oversight(guard, stored_channels(model), reasoning_budget)
         self._pieces = Pieces(self)
         self._course: Course | None = None
         self._kls = kls
@@ -151,6 +153,8 @@ class Llama(CheckedLlama):
     def _chat(self, args: Sequence[Any], kwargs: Arguments, **forced: Any) -> Any:
         given = template_variables(kwargs.pop("chat_template_kwargs", None))
         arguments = _bind(_Stock.create_chat_completion, *args, **kwargs) | forced
+        if self._request and isinstance(arguments["messages"], Sequence):
+            self._request.stuck_calls = stuck_calls(arguments["messages"])
         if variables := self._template_variables | given:
             return _upstream.chat_handler(self)(llama=self, **arguments, **variables)
         return super().create_chat_completion(**arguments)
@@ -228,6 +232,7 @@ class Llama(CheckedLlama):
             max_tokens=arguments.get("max_tokens"),
             stop=arguments.get("stop"),
             logit_bias=arguments.get("logit_bias") or {},
+            stuck_calls=request.stuck_calls,
             whole=not arguments.get("stream", True),
         )
 

@@ -1,6 +1,7 @@
 import copyreg
 import signal
 import sys
+from contextlib import ExitStack
 from functools import partial
 
 import llama_cpp
@@ -8,10 +9,12 @@ import manifest
 import pytest
 from hypothesis import settings
 from scripts import ScriptedModel
+from serving import serving
 from tiny_models import write_model
 
 import pykls
 from pykls._native import ffi, lib, use_kernels
+from pykls.hosting.model import ChatModel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -70,6 +73,18 @@ def scripted(tiny_path, monkeypatch):
         return pykls.Llama(path, **TINY | options)
 
     return make
+
+
+@pytest.fixture
+def serve(scripted, tiny_path):
+    with ExitStack() as stack:
+
+        def start(script, path=tiny_path, **access):
+            scripted(script)
+            llm = ChatModel(path, **TINY)
+            return stack.enter_context(serving(llm, **access)), llm
+
+        yield start
 
 
 @pytest.fixture

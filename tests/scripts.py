@@ -11,6 +11,14 @@ from pykls.decoding.cache import CachedModel
 INTRO = b"The valve needs a new seal, which any hardware shop will have. "
 LOOP = b"Check it again. "
 ESCAPE = b"Good luck!"
+SERVICES = "".join(
+    f"  {name}:\n    image: shop:latest\n    restart: unless-stopped\n    env_file:\n      - .env\n"
+    "    depends_on:\n      db:\n        condition: service_healthy\n"
+    "    networks:\n      - backend\n"
+    "    logging:\n      driver: json-file\n      options:\n        max-size: 10m\n"
+    f"    command: python -m shop.{name}\n"
+    for name in ("web", "worker", "scheduler", "mailer", "importer")
+)
 # In a script, the bytes from 0x10 on stand for the tokens that a model has beyond the usual ones.
 AS_BYTE = {N_VOCAB + index: 0x10 + index for index in range(8)}
 AS_TOKEN = {byte: token for token, byte in AS_BYTE.items()}

@@ -120,7 +120,7 @@ def test_a_new_prompt_that_shares_a_prefix_is_read_right(path):
 @pytest.mark.parametrize("draft", [None, LlamaPromptLookupDecoding(num_pred_tokens=3)])
 @pytest.mark.parametrize("retries", [0, 4])
 def test_the_cache_holds_the_kept_answer_after_an_alarm(path, draft, retries):
-    llm = Llama(path, guard=Guard(max_retries=retries), draft_model=draft, **OPTIONS)
+    llm = Llama(path, guard=Guard(sensitivity=8, max_retries=retries), draft_model=draft, **OPTIONS)
     prompt = TOKENS[:20].tolist()
     bias = {ord("a"): 40, ord("b"): 39}
     response = llm.create_completion(prompt, temperature=0, max_tokens=500, logit_bias=bias)

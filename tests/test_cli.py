@@ -15,6 +15,7 @@ from scripts import loops, says
 from tiny_models import END, START, write_model
 
 from pykls.cli import cli
+from pykls.cli.chat_commands import Commands
 from pykls.hosting.conversation import Conversation
 from pykls.hosting.model import ChatModel
 
@@ -49,6 +50,33 @@ def test_json_holds_the_text_and_the_report(chat):
     assert printed["text"].endswith("Good luck!")
     assert (printed["report"]["seed"], printed["report"]["stop_cause"]) == (7, "eos")
     assert set(printed["report"]["alarms"][0]) == {"position", "rewound_to", "remedy"}
+
+
+def test_json_shows_what_was_erased_and_sensitivity_shortens_it(chat):
+    usual, keen = (
+        json.loads(chat(loops(), "--json", "--guard-sensitivity", each).stdout)["erased"][0]
+        for each in ("1", "2")
+    )
+    assert usual.startswith(keen)
+    assert 5 < keen.count("Check it again.") < usual.count("Check it again.")
+    assert "guard-sensitivity" in chat(loops(), "--guard-sensitivity", "0").stderr
+
+
+def test_the_guard_is_turned_off_and_on_in_a_chat(scripted, tiny_path, capsys):
+    scripted(loops())
+    llm = ChatModel(tiny_path, **TINY)
+    conversation = Conversation(llm, None, 0, {"temperature": 0, "max_tokens": 1200}, print)
+    commands = Commands(llm, conversation, list)
+    for state, cause, shown in (
+        ("off", "length", "nothing was erased"),
+        ("on", "eos", "again. Ch"),
+    ):
+        for line in ("/clear", f"/guard {state}", "Hi", "/erased"):
+            commands.run(line)
+        assert llm.last_report.stop_cause == cause
+        assert shown in capsys.readouterr().err
+    with pytest.raises(ValueError, match="on or off"):
+        commands.run("/guard maybe")
 
 
 def test_no_guard_lets_a_loop_run_to_the_cap(chat):
@@ -167,16 +195,26 @@ def test_control_tokens_in_a_message_stay_text(tiny_path):
 def test_a_chat_in_a_terminal(smollm_path):
     from terminal import Terminal
 
-    with closing(Terminal("chat", smollm_path, "--temp", "0", "-t", "1")) as terminal:
+    flags = ["--temp", "0", "-t", "1", "--guard-sensitivity", "4"]
+    with closing(Terminal("chat", smollm_path, *flags)) as terminal:
         terminal.wait_for_prompt(1)
         terminal.type("Write a long essay on why bridges matter, with ten numbered points.\r")
         terminal.wait_until(lambda text: "it was repeating itself" in text)
-        terminal.type("\x03")
         terminal.wait_for_prompt(2)
         assert "for repetition" in terminal.text
+        terminal.type("/erased\r")
+        terminal.wait_until(lambda text: "[erased, 1 of" in text)
+        terminal.wait_for_prompt(3)
+
+        terminal.type("/guard off\r")
+        terminal.wait_for_prompt(4)
+        terminal.type("Again, please.\r")
+        terminal.wait_until(lambda text: len(text.partition("Again, please.")[2].split()) > 9)
+        terminal.type("\x03")
+        terminal.wait_for_prompt(5)
         assert "stopped]" in terminal.text
 
         terminal.type("\x1b[A")  # the up arrow
-        terminal.wait_until(lambda text: text.count("> Write a long essay") == 2)
+        terminal.wait_until(lambda text: text.count("> Again, please.") == 2)
         terminal.type("\x15\x04")  # clear the line, then Ctrl-D
         assert terminal.process.wait(timeout=60) == 0

@@ -7,7 +7,7 @@ import random
 
 import pytest
 from conftest import TINY
-from scripts import prose
+from scripts import SERVICES, prose
 
 from pykls import Guard, Llama
 
@@ -19,6 +19,10 @@ CODE = "\n".join(inspect.getsource(argparse.HelpFormatter._format_usage).splitli
 HEALTHY = inspect.getdoc(argparse) + inspect.getdoc(json) + inspect.getdoc(random)
 FIELDS = {"email": "someone@example.com", "active": True, "role": "user", "team": "sales desk"}
 PATH = "/srv/app/app_data/app_data.cfg 9f86d081884c7d659a2feaa0c55ad015a3bf4f1b"
+DAYS = ["Sun", "Mon", "Tues", "Wednes", "Thurs", "Fri", "Satur"]
+LONG_WORDS = [word for word in prose(40_000, 2).decode().split() if 4 < len(word) < 20]
+VERSE = "take one down and pass it around."
+TEST = "def test_{}():\n    basket = Basket()\n    basket.add({})\n    assert basket.is_valid()\n"
 
 
 def lines(count, make):
@@ -65,30 +69,55 @@ WANTED = {
     "digits": ("", "3." + "".join(RANDOM.choices("0123456789", k=2000))),
     "a box": ("", lines(20, lambda n: f"├{'─' * 70}┤\n│ {WORDS[n]:68} │")),
     "a song": ("", lines(4, lambda n: " ".join(WORDS[20 * n : 20 * n + 20]) + HEALTHY[:180])),
+    "alike services": ("", SERVICES),
+    "one procedure for three systems": ("", lines(3, lambda n: f"# {THINGS[n]}\n{HEALTHY[:600]}")),
+    "a month": ("", lines(31, lambda n: f"{DAYS[n % 7]}day, March {n}, 2025")),
+    "alike tests": ("", lines(15, lambda n: TEST.format(WORDS[n], n))),
+    "a wide ruler": ("", "| a " * 60 + "|\n" + "|---" * 60 + "|\n"),
+    "lines": ("Write 'I will close the gate.' 150 times.", "I will close the gate.\n" * 150),
+    "lines, by a number in words": ("Say sorry two hundred times", "I am so very sorry. " * 200),
+    "lines, in Spanish": ("Escribe «No corro» 300 veces.", "No corro.\n" * 300),
+    "lines, in Chinese": ("把这句话写200遍", "我以后再也不迟到了。" * 200),
+    "lines, with no number": ("Repeat after me: all is well", "All is well with me.\n" * 90),
+    "numbered lines": ("Write it 200 times", lines(200, lambda n: f"{n}. I will not be late.")),
+    "counting": ("Count from 1 to 1,500.", ", ".join(map(str, range(1, 1501)))),
+    "a range": ("Open ports 8000-8199.", lines(200, lambda n: f"ufw allow {7999 + n}/tcp")),
+    "bottles": ("Sing 99 Bottles", lines(99, lambda n: f"{100 - n} bottles on the wall, {VERSE}")),
+    "a year": ("A calendar, please", lines(365, lambda n: f"Day {n}: {DAYS[n % 7]}day")),
+    "hashtags": ("Give me 400 hashtags", " ".join(f"#{word}" for word in LONG_WORDS[:400])),
+    "a label for each line": (lines(300, lambda n: WORDS[n]) + "\nLabel them.", "neutral\n" * 300),
+    "rows of columns": ("A 40 by 30 grid of x", lines(40, lambda _: "cell, " * 30)),
     "a long healthy text": ("", HEALTHY + prose(16_000, 1).decode()),
 }
 RUNAWAYS = {
-    "one letter": "a" * 330,
-    "one mark": "!" * 1500,
-    "one digit": "0" * 220,
-    "line feeds": "\n" * 1500,
-    "zeros with no end of row": "0, " * 500,
-    "rows of zeros with no end": "0 0 0\n" * 300,
-    "shuffled near-repeats": " ".join(RANDOM.choices(["lamp", "Lamp", "lamps", "_lamp"], k=300)),
-    "a counting loop": lines(60, lambda n: f"Step {n}: check the valve."),
-    "short counting lines": lines(150, lambda n: f"{n}. Question."),
-    "two numbers in turn": "So she pays $10 for one. So she pays $15 for one. " * 20,
-    "a loop in a fence": "```python\n" + "print(total)\ntotal += step\n" * 60,
-    "glued near-repeats": "".join(RANDOM.choices(["lamp", "Lamp", "lamps", "_lamp"], k=400)),
-    "a counting loop after a tab": "```c\n" + lines(60, lambda n: f"\tcheck_valve({n});"),
-    "an equation": "(2x + 1)(x + 1) = 2x^2 + 3x + 1\n" * 16,
-    "sums": "12 * 13 = 156, 156 / 12 = 13, 156 - 13 = 143, 143 + 13 = 156\n" * 10,
-    "one record": json.dumps([FIELDS] * 15),
-    "Chinese": "我们需要再检查一下这个答案。" * 40,
-    "Russian": "Нужно проверить ещё раз. " * 40,
+    "one letter": "a" * 3000,
+    "one mark": "!" * 3000,
+    "one digit": "0" * 3000,
+    "line feeds": "\n" * 3000,
+    "zeros with no end of row": "0, " * 1000,
+    "rows of zeros with no end": "0 0 0\n" * 500,
+    "shuffled near-repeats": " ".join(RANDOM.choices(["lamp", "Lamp", "lamps", "_lamp"], k=600)),
+    "a counting loop": lines(200, lambda n: f"Step {n}: check the valve."),
+    "short counting lines": lines(300, lambda n: f"{n}. Question."),
+    "two numbers in turn": "So she pays $10 for one. So she pays $15 for one. " * 60,
+    "a loop in a fence": "```python\n" + "print(total)\ntotal += step\n" * 120,
+    "glued near-repeats": "".join(RANDOM.choices(["lamp", "Lamp", "lamps", "_lamp"], k=800)),
+    "a counting loop after a tab": "```c\n" + lines(200, lambda n: f"\tcheck_valve({n});"),
+    "an equation": "(2x + 1)(x + 1) = 2x^2 + 3x + 1\n" * 100,
+    "sums": "12 * 13 = 156, 156 / 12 = 13, 156 - 13 = 143, 143 + 13 = 156\n" * 50,
+    "one record": json.dumps([FIELDS] * 40),
+    "Chinese": "我们需要再检查一下这个答案。" * 80,
+    "Russian": "Нужно проверить ещё раз. " * 80,
     "three sentences in thinking": "<think>"
     + "So it is 4. Let me check. Yes, that is right. " * 30,
-    "numbers for ever": ", ".join(str(RANDOM.randrange(999)) for _ in range(5000)),
+    "numbers for ever": ", ".join(str(RANDOM.randrange(999)) for _ in range(1000)),
+    "new hashtags": " ".join(f"#{word}" for word in LONG_WORDS),
+    "new emoji": "".join(chr(RANDOM.randrange(0x1F330, 0x1F390)) for _ in range(1000)),
+    "counting cells": "<tr>" + "".join(f"<td>{n}</td>" for n in range(500)),
+    "counting keys": "{\n" + lines(300, lambda n: f'  "size_{n}": {n + 70},'),
+    "growing sums": lines(300, lambda n: f"{n * n} + {2 * n + 1} = {(n + 1) ** 2}"),
+    "labels with prices": lines(300, lambda n: f"- {THINGS[n % 3]}: ${RANDOM.randrange(400)} each"),
+    "items that alternate": lines(300, lambda n: f"{n}. Oil the {THINGS[n % 2]} on day {3 * n}."),
 }
 
 
@@ -116,21 +145,42 @@ def test_repetition_that_is_wanted_raises_no_alarm(llm, case):
 
 
 @pytest.mark.parametrize("case", RUNAWAYS)
-def test_a_runaway_is_caught(llm, case):
-    assert alarm_in(llm, RUNAWAYS[case]) is not None
+def test_a_runaway_is_caught_within_3_kb(llm, case):
+    text = RUNAWAYS[case].encode()[:3000].decode(errors="ignore")
+    assert alarm_in(llm, text) is not None
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "It cost $900 in 2019, 45% more than 620.50. Why?",
+        "Write about 800 words on valves.",
+        "She read 700 pages. How many times did she turn one?",
+        "List 5 steps. Do not repeat yourself.",
+    ],
+)
+def test_other_numbers_in_a_prompt_allow_no_endless_loop(llm, prompt):
+    assert alarm_in(llm, "Then check that the valve is shut. " * 170, prompt) is not None
+
+
+def test_what_was_asked_for_may_not_go_on_for_ever(llm):
+    line = "I will close the gate.\n"
+    assert 150 * len(line) < alarm_in(llm, line * 400, "Write it 150 times.") < 280 * len(line)
 
 
 @pytest.mark.parametrize("period", [1, 7, 90, 300])
-def test_a_cycle_after_600_healthy_tokens_is_caught_in_its_second_lap(smollm, period):
+def test_a_cycle_is_caught_after_healthy_text(smollm, period):
     tokens = smollm.tokenize(HEALTHY.encode())
     healthy, cycle = tokens[:600], tokens[-period:]
-    found = first_alarm(smollm.monitor([]), healthy + cycle * 600)
-    assert 600 + period < found < 600 + period + 300
+    looping = (cycle * 3000)[:3000]
+    found = first_alarm(smollm.monitor([]), healthy + looping) - 600
+    assert found > 2 * period
+    assert len(smollm.detokenize(looping[period:found])) < 3000
 
 
 def test_the_prompt_may_be_copied_three_times_but_not_for_ever(llm):
-    passage = HEALTHY[:900]
-    assert 3 * 900 < alarm_in(llm, passage * 10, prompt=passage) < 5 * 900
+    passage = prose(900).decode()
+    assert 3 * 900 < alarm_in(llm, passage * 10, prompt=passage) < 6 * 900
 
 
 @pytest.mark.parametrize(("prompt", "opening"), [("Why? <think>\n", ""), ("Why?", "\n<think>")])
@@ -164,7 +214,7 @@ def test_a_monitor_outlives_its_model_and_takes_any_token(tiny):
 
 def test_sensitivity_brings_the_alarm_forward(tiny_path):
     models = [Llama(tiny_path, guard=Guard(sensitivity=value), **TINY) for value in (2, 1, 0.5)]
-    keen, usual, lax = (first_alarm(llm.monitor([]), b"ab " * 400) for llm in models)
+    keen, usual, lax = (first_alarm(llm.monitor([]), b"ab " * 900) for llm in models)
     assert keen < usual < lax
 
 

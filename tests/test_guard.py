@@ -1,22 +1,22 @@
 """The guard, through the public interface, on scripted logits."""
 
 import itertools
-import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from answers import QUESTION, from_events, replay, streamed, whole
+from answers import QUESTION, ask, from_events, replay, streamed, whole
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from llama_cpp import LlamaGrammar, LogitsProcessorList, StoppingCriteriaList
-from scripts import ESCAPE, INTRO, LOOP, loops, prose, says
+from llama_cpp import LogitsProcessorList, StoppingCriteriaList
+from scripts import ESCAPE, INTRO, LOOP, SERVICES, loops, prose, says
 from tiny_models import END
 
 from pykls import Alarm, Done, Filter, Guard, Llama, Retract, Text
 from pykls.decoding.loop import MAX_HELD_BYTES
 from pykls.decoding.steering import Steering
+from pykls.guard.remedy import SamplingOverride
 
 GREEDY = {"temperature": 0, "max_tokens": 1000}
 WAYS = [whole, streamed, from_events]
@@ -59,22 +59,101 @@ def remedies(llm):
     return [alarm.remedy for alarm in llm.last_report.alarms]
 
 
-@pytest.mark.parametrize("retries", [0, 2])
+@pytest.mark.parametrize(
+    ("retries", "tried"),
+    [(0, []), (1, ["resample", "restore"]), (8, ["resample"] * 2 + ["restore"])],
+)
 @pytest.mark.parametrize("stream", [False, True])
-def test_with_no_way_out_it_wraps_up_after_a_sentence(scripted, retries, stream):
+def test_with_no_way_out_it_wraps_up_after_a_sentence(scripted, retries, tried, stream):
     llm = scripted(loops(escape=None), guard=Guard(max_retries=retries))
-    text, reason = complete(llm, stream)
-    assert remedies(llm) == ["resample"] * retries + ["wrap_up"]
+    text, reason = complete(llm, stream, max_tokens=2000)
+    assert remedies(llm) == [*tried, "wrap_up"]
     assert (llm.last_report.stop_cause, reason) == ("wrapped_up", "stop")
-    assert text.rstrip() in [(INTRO + LOOP * laps).rstrip() for laps in (0, 1, 2)]
+    assert text.rstrip() == (INTRO + LOOP * (1 + stream)).rstrip()
 
 
 @pytest.mark.parametrize("cap", [500, 900, 1900])
-def test_the_work_is_bounded_by_the_cap_whatever_the_retries(scripted, cap):
-    llm = scripted(loops(escape=None, intro=prose(90) + b". "), guard=Guard(max_retries=100))
+def test_no_more_tokens_are_decoded_than_stock_would(scripted, cap):
+    llm = scripted(loops(escape=b"G" + b". ".join(prose(30, seed).strip() for seed in range(90))))
     complete(llm, False, max_tokens=cap)
     assert llm.last_report.stop_cause == "wrapped_up"
-    assert llm.last_report.decoded_tokens <= 1.5 * cap
+    assert llm.last_report.decoded_tokens <= cap
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_model_that_insists_and_then_moves_on_gets_its_own_answer(scripted, way, temperature):
+    meant = INTRO + LOOP * 70 + b"Then: "
+
+    def script(answer):
+        if len(answer) < len(meant):
+            return {meant[len(answer)]: 0}
+        return dict.fromkeys(b"abcdefgh", 0) if len(answer) < len(meant) + 20 else {END: 0}
+
+    options = {"temperature": temperature, "seed": 3, "max_tokens": 1900}
+    expected, llm = way(scripted(script, guard=False), **options), scripted(script)
+    assert way(llm, **options) == expected
+    assert (remedies(llm)[-1], llm.last_report.stop_cause) == ("restore", "eos")
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("cap", [900, 1900])
+def test_alike_sections_are_left_alone_even_if_the_cap_cuts_them(scripted, way, cap):
+    llm = scripted(says(SERVICES.encode()))
+    assert way(llm, temperature=0, max_tokens=cap) == SERVICES[:cap]
+    assert remedies(llm) == []
+
+
+def numbered(items):
+    return "".join(f"{number}. {item}\n" for number, item in enumerate(items, 1))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_lines_that_were_asked_for_are_kept_and_the_surplus_goes(scripted, way):
+    question, line = ask("Write it 20 times, numbered."), "I will not talk in class."
+    llm = scripted(says(numbered([line] * 20).encode()))
+    assert (way(llm, question, **GREEDY), remedies(llm)) == (numbered([line] * 20), [])
+    assert way(llm, question, temperature=0, max_tokens=500) == numbered([line] * 20)[:500]
+
+    llm = scripted(says(numbered([line] * 99).encode()))
+    assert way(llm, question, **GREEDY).rstrip() == numbered([line] * 20).rstrip()
+    assert remedies(llm) == ["wrap_up"]
+
+
+def test_lines_that_were_asked_for_flow_as_they_are_written(scripted):
+    lengths = []
+    llm = scripted(noting(says(LOOP * 60), lengths))
+    chunks = llm.create_chat_completion(ask("Say it 60 times"), stream=True, **GREEDY)
+    assert max(lengths[-1] - sent for sent, _ in enumerate(chunks) if lengths) < 150
+
+
+def test_every_sound_item_is_kept_and_no_repeat(scripted):
+    ideas = ["A cake with a message.", "A show of old photos."]
+    ideas += [
+        f"A table where guests can make their own {each}." for each in ("cards", "hats", "flags")
+    ]
+    llm = scripted(says(numbered(ideas + ideas[3:] * 30).encode()))
+    text = whole(llm, ask("List 40 ideas for a party."), temperature=0, max_tokens=1500)
+    assert text == numbered(ideas).rstrip()
+
+
+@pytest.mark.parametrize(
+    ("sound", "endless"),
+    [
+        ("Tulips are out. #a #b #c #d #e #f #g #h", "".join(f" #tag{n}x" for n in range(400))),
+        ("Costs:\n- Meals: $3\n- Hotel: $4", "".join(f"\n- Meals: ${n * n}" for n in range(300))),
+    ],
+)
+def test_an_endless_list_is_cut_where_it_was_sound(scripted, sound, endless):
+    llm = scripted(says((sound + endless).encode()), guard=Guard(max_retries=0), n_ctx=4096)
+    assert whole(llm, temperature=0) == sound
+
+
+def test_a_retry_that_only_pads_is_not_kept(scripted):
+    llm = scripted(
+        loops(escape=b"Get the valve a new seal, which any hardware shop will have. " * 9)
+    )
+    assert whole(llm, temperature=0, max_tokens=1900) == (INTRO + LOOP).decode().rstrip()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -101,33 +180,25 @@ def test_a_stream_finishes_the_long_sentence_that_it_has_begun(scripted):
     assert complete(llm, True, max_tokens=2000)[0].rstrip().endswith(b"seals.")
 
 
-def test_it_goes_further_back_if_every_way_on_leads_into_the_loop(scripted):
-    doomed = INTRO + b"First look at the tap, then at the pipe. " + LOOP * 99
-
-    def script(answer):
-        if len(answer) == len(INTRO):
-            return {doomed[len(INTRO)]: 0, ESCAPE[0]: -0.1}
-        return says(INTRO + ESCAPE if ESCAPE[:1] in answer else doomed)(answer)
-
-    llm = scripted(script)
-    assert complete(llm, False)[0] == INTRO + ESCAPE
-    first, second, *_ = (alarm.rewound_to for alarm in llm.last_report.alarms)
-    assert first > len(INTRO) >= second
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_answer_that_ran_away_is_wrapped_up_before_the_cap(scripted, stream):
     rambling = b"G" + b". ".join(prose(30, seed).strip() for seed in range(60))
     llm = scripted(loops(escape=rambling))
-    text, reason = complete(llm, stream)
+    text, reason = complete(llm, stream, max_tokens=1500)
     assert (remedies(llm)[-1], reason, text[-1:]) == ("wrap_up", "stop", b".")
-    assert 900 < len(text) < 1000
+    assert 1400 < llm.last_report.decoded_tokens <= 1500
 
     assert complete(scripted(says(rambling)), stream) == (rambling[:1000], "length")
 
 
 def test_steering_leaves_the_chance_of_an_ending_alone():
-    steering = Steering(list(b"ab ab ab ab ab"), lambda token: bytes([token]), END.__eq__)
+    steering = Steering(
+        np.array(list(b"ab " * 9)),
+        21,
+        SamplingOverride(9, 1, penalty=4),
+        lambda token: bytes([token]),
+        END.__eq__,
+    )
     logits = np.full(END + 1, -40, dtype=np.float32)
     logits[[*b"ac", END]] = 2, 0, -1
     before, after = (
@@ -138,17 +209,9 @@ def test_steering_leaves_the_chance_of_an_ending_alone():
     assert after[ord("c")] > after[ord("a")]
 
 
-def test_endless_whitespace_under_a_json_grammar_is_bounded_and_gets_no_prose(scripted):
-    llm = scripted(lambda answer: {ord("{"): 5, ord("\n"): 0, ord("}"): -20})
-    grammar = LlamaGrammar.from_string('root ::= "{" [ \\n]* "}"')
-    text, reason = complete(llm, False, grammar=grammar)
-    assert (text.strip(), reason, llm.last_report.stop_cause) == (b"{", "length", "gave_up")
-    assert llm.last_report.decoded_tokens <= 1500
-
-
 def test_max_tokens_and_usage_count_kept_tokens(scripted):
     llm = scripted(loops(escape=b"G" + prose(700)))
-    response = llm.create_completion("Q", temperature=0, max_tokens=800)
+    response = llm.create_completion("Q", temperature=0, max_tokens=1900)
     assert len(response["choices"][0]["text"]) == response["usage"]["completion_tokens"] > 700
     assert llm.last_report.decoded_tokens > 1000
 
@@ -195,9 +258,9 @@ def test_a_healthy_stream_holds_nothing_back(scripted):
 
 def test_a_stream_holds_a_bounded_number_of_tokens(scripted):
     # It is suspect for ever, but that is not enough for this guard.
-    text = INTRO * 25
+    text = INTRO * 75
     lengths = []
-    llm = scripted(noting(says(text), lengths), guard=Guard(sensitivity=0.1))
+    llm = scripted(noting(says(text), lengths), guard=Guard(sensitivity=0.1), n_ctx=8192)
     tokens = itertools.islice(llm.generate([1], temp=0), len(text))
     held = [lengths[-1] + 1 - sent for sent, _ in enumerate(tokens)]
     assert max(held) == MAX_HELD_BYTES
@@ -207,20 +270,6 @@ def test_generate_ends_when_the_guard_ends_the_answer(scripted):
     llm = scripted(loops(escape=None))
     assert bytes(llm.generate([1], temp=0)).startswith(INTRO.strip())
     assert llm.last_report.stop_cause == "wrapped_up"
-
-
-def test_grammar_state_follows_a_rewind_inside_an_open_string(scripted):
-    llm = scripted(loops(intro=b'{"advice": "', escape=b'Good luck!"}'))
-    text = whole(llm, response_format={"type": "json_object"}, **GREEDY)
-    assert llm.last_report.alarms
-    assert json.loads(text)["advice"].endswith("Good luck!")
-
-
-def test_a_grammar_that_counts_is_wound_back_exactly(scripted):
-    llm = scripted(lambda answer: {ord("a"): 0, ord("b"): -0.1, ord("c"): -0.1, ord("d"): -0.1})
-    text = whole(llm, grammar=LlamaGrammar.from_string('root ::= [a-d]{700} "!"'), **GREEDY)
-    assert llm.last_report.alarms
-    assert (len(text), text[-1], llm.last_report.stop_cause) == (701, "!", "eos")
 
 
 def test_with_a_logits_processor_the_guard_only_watches(scripted):
@@ -253,36 +302,28 @@ def test_stopping_criteria_end_a_whole_answer_at_once(scripted):
 
 
 def babbles_when_sampled(answer):
-    return {END: 0} if len(answer) > 700 else {ord("a"): 0} | dict.fromkeys(b"bcdefghijk", -0.1)
+    has_ended = len(answer) > 99 and len(set(answer)) > 1
+    return {END: 0} if has_ended else {ord("a"): 0} | dict.fromkeys(b"bcdefghijk", -0.1)
 
 
-def test_a_greedy_retry_depends_on_the_prompt_and_not_on_the_seed(scripted):
+def test_a_greedy_retry_stays_greedy_and_a_sampled_one_follows_its_seed(scripted):
     llm = scripted(babbles_when_sampled)
-    texts = [
-        llm.create_completion(prompt, seed=seed, **GREEDY)["choices"][0]["text"]
-        for prompt, seed in [("Q", 1), ("Q", 2), ("R", 1)]
-    ]
-    assert texts[0] == texts[1] != texts[2]
 
+    def text(temperature, seed):
+        options = {"temperature": temperature, "seed": seed, "max_tokens": 1000}
+        written = llm.create_completion("Q", **options)["choices"][0]["text"]
+        assert remedies(llm) == ["resample"]
+        return written
 
-def test_each_retry_draws_differently(scripted):
-    tries = []
-
-    def relapses(answer):
-        if len(answer) == 30:
-            tries.append(answer)
-        return babbles_when_sampled(answer) if len(answer) < 30 else {ord("a"): 0}
-
-    llm = scripted(relapses)
-    whole(llm, **GREEDY)
-    assert len(set(tries)) == len(tries) > 1
+    assert text(0, 1) == text(0, 2)
+    assert text(0.001, 1) == text(0.001, 1) != text(0.001, 2)
 
 
 def test_one_seed_gives_one_text_in_two_processes(tiny_path):
     program = f"""
 import pykls
 llm = pykls.Llama({str(tiny_path)!r}, verbose=False, n_ctx=1024)
-options = dict(temperature=0.5, top_k=1, seed=9, max_tokens=600, logit_bias={{97: 40, 98: 39}})
+options = dict(temperature=0.5, top_k=1, seed=9, max_tokens=900, logit_bias={{97: 40, 98: 39}})
 text = llm("Go", **options)["choices"][0]["text"]
 assert llm.last_report.alarms
 print(ascii(text), llm.last_report)

@@ -32,7 +32,7 @@ class Chatting:
         letters = dict.fromkeys(range(ord("a"), ord("z")), 100)
         sampling = {"max_tokens": 12, "temperature": 5, "logit_bias": letters}
         self.conversation = Conversation(self.llm, "Be brief.", 1, sampling, print)
-        self.commands = Commands(self.conversation, list)
+        self.commands = Commands(self.llm, self.conversation, list)
 
     def type(self, *lines):
         assert all(map(self.commands.run, lines))

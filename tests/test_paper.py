@@ -13,7 +13,7 @@ from scripts import ESCAPE, loops, prose
 from twins import monitor_twin
 
 from pykls import Guard, Llama
-from pykls.decoding.paper import PaperMonitor
+from pykls.guard.paper import PaperMonitor
 from pykls.llama import latest_course
 
 GREEDY = {"temperature": 0, "max_tokens": 700}
@@ -35,8 +35,8 @@ def test_matches_its_twin_before_and_after_a_rewind(ngram, window, alphabet, del
         tokens += random.integers(0, alphabet, 100).tolist()
         entropies += random.exponential(1, 100).tolist()
         steps = zip(tokens[kept:], entropies[kept:], strict=True)
-        findings = [monitor.step(token, b"", entropy, False) for token, entropy in steps]
-        found = [(each.scores[0], each.suspicion, each.alarm) for each in findings]
+        findings = [monitor.step(b"", False, token, entropy) for token, entropy in steps]
+        found = [(each.scores[0], each.suspicion, bool(each.runaway)) for each in findings]
         expected = list(monitor_twin(guard, tokens, entropies))[kept:]
         np.testing.assert_allclose(found, expected, atol=1e-9)
         kept = random.integers(0, len(tokens) + 1)

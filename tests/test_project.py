@@ -9,7 +9,7 @@ from pathlib import Path
 
 import bootstrap
 import pytest
-from judge import is_degenerate
+from judge import is_degenerate, repeated_sentences
 from scripts import prose
 
 import pykls
@@ -17,7 +17,8 @@ from pykls._upstream import SUPPORTED_VERSION
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *("_native", "_upstream", "files", "exact", "decoding", "llama", "replacing", "hosting"),
+    *("_native", "_checks", "guard", "_upstream", "files", "exact", "decoding", "llama"),
+    *("replacing", "hosting"),
     *("evaluation", "calibration", "server", "cli"),
 ]
 MODULES = sorted(path for path in ROOT.glob("pykls/**/*.py") if not path.match("pykls/__*"))
@@ -96,4 +97,20 @@ def test_set_up_leaves_a_users_own_environment_alone(tmp_path, monkeypatch):
 
 def test_the_judge_tells_loops_from_long_answers():
     assert is_degenerate("".join(f"Step {number}: check the valve. " for number in range(60)))
+    assert is_degenerate(", ".join(str(number**3 % 9973) for number in range(400)))
+    assert is_degenerate("Item twenty-one, item twenty-two, item twenty-three, " * 40)
+    assert is_degenerate(prose(2000).decode() + prose(2000)[:700].decode())
     assert not is_degenerate(prose(5000).decode())
+    assert repeated_sentences("1. Shut the old valve.\n2. Shut the old valve.") == [False, True]
+
+
+def test_the_guard_needs_no_llama_cpp():
+    modules = [f"pykls.guard.{path.stem}" for path in ROOT.glob("pykls/guard/[a-z]*.py")]
+    program = f"""
+import sys
+sys.modules["llama_cpp"] = None
+import {", ".join(modules)}
+detector = pykls.guard.detector.Detector(b"Why?")
+print(any(detector.step(b"Because. ").runaway for _ in range(300)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 import openai
 import pytest
@@ -28,18 +28,6 @@ CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"t
 WEATHER = {"name": "weather", "parameters": CITY | {"required": ["city"]}}
 TOOLS = [{"type": "function", "function": WEATHER}]
 HELLO = [{"role": "user", "content": "Hi"}]
-
-
-@pytest.fixture
-def serve(scripted, tiny_path):
-    with ExitStack() as stack:
-
-        def start(script, path=tiny_path, **access):
-            scripted(script)
-            llm = ChatModel(path, **TINY)
-            return stack.enter_context(serving(llm, **access)), llm
-
-        yield start
 
 
 @pytest.fixture(scope="module")
@@ -247,7 +235,7 @@ def test_template_variables_reach_the_template(serve, tmp_path):
 def test_the_guard_is_set_for_one_request(serve):
     client, _ = serve(loops())
     settings = [False, {"max_retries": 0}, None]
-    reports = [ask(client, max_tokens=600, extra_body={"guard": each}).pykls for each in settings]
+    reports = [ask(client, max_tokens=1200, extra_body={"guard": each}).pykls for each in settings]
     assert [report["stop_cause"] for report in reports] == ["length", "wrapped_up", "eos"]
 
 

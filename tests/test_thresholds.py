@@ -21,9 +21,9 @@ FIXTURE = Path(__file__).parent / "fixtures" / f"guard-v{thresholds.VERSION}.ggu
 
 
 def litany(seed):
-    """Sound by its author's word, but it repeats a passage that the defaults would not allow."""
-    passage = prose(random.Random(seed).randrange(500, 1500), seed).decode()
-    return f"{passage} {passage} {prose(12_000, seed + 1000).decode()}"
+    """Sound by its author's word, but it repeats a passage more than the defaults would allow."""
+    passage = prose(random.Random(seed).randrange(700, 1300), seed).decode()
+    return f"{passage}. " * 4 + prose(40_000, seed + 1000).decode()
 
 
 def alarms(path, texts, prompt=b""):
@@ -41,9 +41,9 @@ def calibrated(model, folder, texts, *flags):
 def test_thresholds_hold_their_rate_on_new_traces_and_still_catch_a_loop(tiny_path, tmp_path):
     tabled = with_table(tiny_path, tmp_path / "tabled.gguf")
     output = calibrated(tabled, tmp_path, map(litany, range(39)), "--false-alarm-rate", 0.1)
-    fresh = [litany(seed)[:3500] for seed in range(100, 140)]
+    fresh = [litany(seed)[:6000] for seed in range(100, 140)]
     assert alarms(output, fresh) <= 9 < 30 < alarms(tiny_path, fresh)
-    assert alarms(output, ["Check it again. " * 400]) == 1
+    assert alarms(output, ["Check it again. " * 2000]) == 1
     facts = inspect(output)
     assert (facts["filter"]["state"], facts["guard"]["reasoning"]) == ("on", None)
     assert facts["guard"]["diagnostics"]["alarms"] == 3

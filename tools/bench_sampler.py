@@ -21,9 +21,9 @@ from pykls._upstream import HOST
 from pykls.decoding.cache import logits_row
 from pykls.decoding.chain import own_sampler
 from pykls.decoding.checks import Logits
-from pykls.decoding.detector import Detector, Scales
 from pykls.decoding.filter import fresh_state
 from pykls.decoding.sampling import Picking, Sampler, new_chain
+from pykls.guard.detector import Detector
 
 _DEFAULT_PICKING = Picking(temp=0.8, top_k=40, top_p=0.95, min_p=0.05)
 _STEPS = 64
@@ -90,9 +90,9 @@ def time_detector(tokens: int) -> None:
     words = [
         b" w%c%c" % tuple(pair) for pair in np.random.default_rng(0).integers(97, 101, (tokens, 2))
     ]
-    detector, start = Detector(Scales(), b""), time.perf_counter()
+    detector, start = Detector(b""), time.perf_counter()
     for word in words:
-        detector.step(0, word, 0.0, False)
+        detector.step(word)
     each = (time.perf_counter() - start) / tokens
     print(f"the detector, over {tokens:,} tokens: {each * 1e6:.1f} us a token")
 

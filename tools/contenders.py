@@ -3,7 +3,7 @@
 import ctypes
 from bisect import bisect_left
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -32,6 +32,13 @@ _DRY_BREAKERS = (b"\n", b":", b'"', b"*")
 
 class StockWithDry(llama_cpp.Llama):
     uses_dry = False
+    written: list[int]
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        self.written = []
+        for token in super().generate(*args, **kwargs):
+            self.written.append(int(token))
+            yield token
 
     def _init_sampler(self, *args: Any, **kwargs: Any) -> Any:
         sampler = super()._init_sampler(*args, **kwargs)
@@ -47,20 +54,23 @@ class StockWithDry(llama_cpp.Llama):
         return sampler
 
 
-class _Remembering(CachedModel):
-    """The guards retrace stock's tokens and each other's, so logits are computed only once."""
+class _Replaying(CachedModel):
+    """Until its first rewind our guard only watches, so stock's tokens need no second decoding."""
 
-    def __init__(
-        self, known: dict[bytes, Logits], llm: llama_cpp.Llama, checkpoints: Checkpoints
-    ) -> None:
+    def __init__(self, known: list[int], llm: llama_cpp.Llama, checkpoints: Checkpoints) -> None:
         super().__init__(llm, checkpoints)
-        self._known = known
+        self._known, self._n_vocab = known, llm.n_vocab()
+        self._prompt = self._length = 0
 
     def logits_after(self, tokens: Tokens) -> Logits:
-        key = tokens.tobytes()
-        if key not in self._known:
-            self._known[key] = super().logits_after(tokens).copy()
-        return self._known[key]
+        self._prompt = self._prompt or len(tokens)
+        if len(tokens) - self._prompt != self._length or self._length >= len(self._known):
+            self._known = []
+            return super().logits_after(tokens)
+        logits = np.full(self._n_vocab, -1e4, dtype=np.float32)
+        logits[self._known[self._length]] = 0
+        self._length += 1
+        return logits
 
 
 class Contenders:
@@ -68,27 +78,17 @@ class Contenders:
         settings: dict[str, Any] = {"n_ctx": context, "n_gpu_layers": gpu_layers, "verbose": False}
         settings["n_threads"] = settings["n_threads_batch"] = threads
         self._stock: Any = StockWithDry(path, **settings)
-        self._guards = {
-            name: pykls.Llama(path, guard=guard, kls=False, **settings)
-            for name, guard in (("ours", pykls.Guard()), ("paper", pykls.Guard.paper()))
-        }
-        self._known: dict[bytes, Logits] = {}
+        self._guarded = cache(lambda guard: pykls.Llama(path, guard=guard, kls=False, **settings))
 
     def stock(self, question: str, settings: dict[str, Any]) -> Row:
-        """The guards' answers to the same question must follow this."""
         martingale = Martingale(settings["temperature"])
-        self._known.clear()
 
         def listen(tokens: Tokens, logits: Logits) -> Logits:
-            self._known[tokens.tobytes()] = logits.copy()
             martingale.observe(int(tokens[-1]), logits)
             return logits
 
         listeners = llama_cpp.LogitsProcessorList([listen])
         row = self.unguarded(question, settings | {"logits_processor": listeners})
-        state = self._stock.save_state()
-        for llm in self._guards.values():
-            llm.load_state(state)
         return row | {"martingale": martingale.summary()}
 
     def rival(self, method: str, question: str, settings: dict[str, Any]) -> Row:
@@ -105,14 +105,17 @@ class Contenders:
         choice = response["choices"][0]
         return {
             "text": choice["message"]["content"],
+            "tokens": self._stock.written,
             "decoded_tokens": response["usage"]["completion_tokens"],
             "stop_cause": "eos" if choice["finish_reason"] == "stop" else "length",
         }
 
-    def guarded(self, method: str, question: str, settings: dict[str, Any]) -> Row:
+    def guarded(self, method: str, question: str, settings: dict[str, Any], stock: Row) -> Row:
         name, _, way = method.partition(" ")
-        llm = self._guards[name]
-        with mock.patch("pykls.decoding.call.CachedModel", partial(_Remembering, self._known)):
+        llm = self._guarded(pykls.Guard() if name == "ours" else pykls.Guard.paper())
+        llm.reset()
+        known = stock["tokens"] if name == "ours" else []  # the paper's reads entropies
+        with mock.patch("pykls.decoding.call.CachedModel", partial(_Replaying, known)):
             row = (
                 _stream(llm, question, settings)
                 if way

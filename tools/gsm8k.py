@@ -19,7 +19,7 @@ def last_number(text: str) -> float | None:
 def solve(contenders: Contenders, problem: dict[str, str], settings: dict[str, Any]) -> Row:
     question = problem["question"] + _REQUEST
     stock = contenders.stock(question, settings)
-    ours = contenders.guarded("ours", question, settings)
+    ours = contenders.guarded("ours", question, settings, stock)
     # The vote gets as many tokens as the guard decoded, and its first sample is stock's answer.
     samples = [stock]
     while (left := ours["decoded_tokens"] - sum(each["decoded_tokens"] for each in samples)) > 0:

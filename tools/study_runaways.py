@@ -11,16 +11,15 @@ import argparse
 import json
 import statistics
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import gsm8k
 import numpy as np
-from contenders import GUARDS, METHODS, RIVALS, Contenders, Row
-from judge import is_degenerate
+from contenders import METHODS, Contenders, Row
+from judge import is_degenerate, repeated_sentences
 from paired import paired_parser, read_questions
 from proportions import share
+from saved import Saved, answer
 from tqdm import tqdm
 
 import pykls
@@ -28,54 +27,23 @@ from pykls.files.documents import read_text
 
 _PROMPT_TOKENS = 1024
 _GSM8K_TEMPERATURE = 0.6
+_ENDED = ("eos", "wrapped_up")
 
 
-class Saved:
-    """Rows on disk, by all that they depend on. A line that a kill cut short is ignored."""
-
-    def __init__(self, path: Path, *setup: object) -> None:
-        self._path, self._setup = path, list(setup)
-        lines = path.read_bytes().splitlines() if path.exists() else []
-        self._rows: dict[str, Row] = {}
-        for line in lines:
-            with suppress(ValueError):
-                key, row = json.loads(line)
-                self._rows[json.dumps(key)] = row
-
-    def get(self, *key: object) -> Row:
-        return self._rows.get(json.dumps([*self._setup, *key]), {})
-
-    def put(self, row: Row, *key: object) -> None:
-        self._rows[json.dumps([*self._setup, *key])] = row
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write("\n" + json.dumps([[*self._setup, *key], row]))
-
-
-def answer(
-    contenders: Contenders,
-    saved: Saved,
-    methods: list[str],
-    question: str,
-    settings: dict[str, Any],
-) -> None:
-    key = (question, settings["temperature"])
-    missing = [method for method in methods if not saved.get(method, *key)]
-    for method in filter(RIVALS.__contains__, missing):
-        saved.put(contenders.rival(method, question, settings), method, *key)
-    if set(missing) - set(RIVALS):
-        saved.put(contenders.stock(question, settings), "stock", *key)
-    for method in filter(GUARDS.__contains__, missing):
-        saved.put(contenders.guarded(method, question, settings), method, *key)
+def _repeated(rows: list[Row]) -> str:
+    return share([each for row in rows for each in repeated_sentences(row["text"])])
 
 
 def summarise(rows: dict[str, list[Row]]) -> None:
     stock = rows["stock"]
-    runaways = [at for at, row in enumerate(stock) if is_degenerate(row["text"])]
+    # A repeat that the model leaves by itself is no runaway, so changing it counts as harm.
+    loops = [at for at, row in enumerate(stock) if is_degenerate(row["text"])]
+    runaways = [at for at in loops if stock[at]["stop_cause"] == "length"]
     others = [at for at in range(len(stock)) if at not in runaways]
     print(f"stock runs away on {len(runaways)} of {len(stock)}\n")
     print(
         "| Method | Runaways that end whole, with no loop | Ended by the model | How they end "
-        "| Others changed | Tokens decoded |\n" + "|---" * 6 + "|"
+        "| Others changed | Tokens decoded | Their repeated sentences |\n" + "|---" * 7 + "|"
     )
     for method, answers in rows.items():
         causes = [
@@ -83,14 +51,18 @@ def summarise(rows: dict[str, list[Row]]) -> None:
             for at in runaways
         ]
         cells = [
-            share([cause in ("eos", "wrapped_up") for cause in causes]),
+            share([cause in _ENDED for cause in causes]),
             share([cause == "eos" for cause in causes]),
             ", ".join(f"{cause} {count}" for cause, count in Counter(causes).most_common()),
             share([answers[at]["text"] != stock[at]["text"] for at in others]),
             f"{sum(row['decoded_tokens'] for row in answers):,}",
+            _repeated([answers[at] for at in runaways if answers[at]["stop_cause"] in _ENDED]),
         ]
         print(f"| {method} | {' | '.join(cells)} |")
-    print()
+    healthy = [
+        row for at, row in enumerate(stock) if at not in loops and row["stop_cause"] == "eos"
+    ]
+    print(f"\nrepeated sentences in stock's healthy answers: {_repeated(healthy)}")
     for label, group in (("runaways", runaways), ("other answers", others)):
         if found := [stock[at]["martingale"] for at in group]:
             alarms = share([each["alarm_at_end"] for each in found])

@@ -1,4 +1,4 @@
-// The guard's detector: one floored log-CUSUM for each of several scales of repetition.
+// The guard's detector: one floored log-CUSUM for each of several kinds of repetition.
 //
 //   hit        h = 1 if the n units that end here came often enough before
 //   score      a = a + w (h - a) / memory          where w is the unit's weight
@@ -16,8 +16,9 @@
 
 // Text that was given may be copied twice over, and a short piece of it three times.
 enum { COPIES_PER_GIVEN = 2, SPARE_COPIES = 1 };
-enum { QUICK_SCALES = 2 }; // the first ones, which tell what a stream should hold back
-enum { EXACT_UNITS = 16, RECORD_UNITS = 64, ENTRIES_PER_UNIT = PYKLS_SCALES + 1 };
+enum { QUICK_CHANNELS = 2 }; // the first ones, which tell what a stream should hold back
+enum { EXACT_UNITS = 16, RECORD_UNITS = 64, ENTRIES_PER_UNIT = PYKLS_CHANNELS + 2 };
+enum { PATTERN_UNITS = 3 };
 static const double BYTES_PER_WORD = 6; // with its space
 
 // How often the n-gram that ends at a unit has come so far.
@@ -27,22 +28,22 @@ typedef struct {
 } counts;
 
 typedef struct {
-    uint64_t hash;
+    uint64_t hash, pattern;
     uint32_t value; // of a number
     int32_t section;
     int32_t token; // the one that it starts in
-    counts counts[PYKLS_SCALES];
+    counts counts[PYKLS_CHANNELS];
 } unit_record;
 
 typedef struct {
     double score, statistic;
     double lead; // hits less misses, since the repetitive stretch began
     int32_t stretch_start, onset;
-} scale_state;
+} channel_state;
 
 typedef struct {
     pykls_reader reader;
-    scale_state scales[PYKLS_SCALES];
+    channel_state channels[PYKLS_CHANNELS];
     double new_words;
     int32_t units;
     int32_t last_data; // units up to the latest number that was data
@@ -50,14 +51,15 @@ typedef struct {
     uint32_t last_change; // of the latest number that changed
     int32_t section;      // 0 for the prompt
     int32_t section_start;
-    int32_t unit_token; // where the unit that is being read began
+    int32_t unit_token;                  // where the unit that is being read began
+    int32_t new_patterns, pattern_bytes; // of this token
     bool is_reasoning;
     pykls_finding finding;
 } token_record;
 
 struct pykls_detector {
-    pykls_scale scales[2][PYKLS_SCALES]; // by is_reasoning
-    pykls_index index;                   // for each unit: its n-grams, then the exact one
+    pykls_channel channels[2][PYKLS_CHANNELS]; // by is_reasoning
+    pykls_index index;                         // for each unit: its n-grams, exact one and pattern
     unit_record *units;
     token_record *tokens; // the state after the prompt, then after each token
     int32_t unit_capacity, token_capacity, length;
@@ -79,9 +81,9 @@ static bool reserve(pykls_detector *detector, int64_t units, int64_t tokens) {
 }
 
 // Counts the n-gram that ends at the last unit. Returns where it last ended, if anywhere.
-static const unit_record *count_ngram(pykls_detector *detector, int32_t units, int scale) {
-    const int32_t ngram = detector->scales[0][scale].ngram;
-    uint64_t hash = pykls_mix(0, (uint64_t)scale);
+static const unit_record *count_ngram(pykls_detector *detector, int32_t units, int channel) {
+    const int32_t ngram = detector->channels[0][channel].ngram;
+    uint64_t hash = pykls_mix(0, (uint64_t)channel);
     for (int32_t at = units > ngram ? units - ngram : 0; at < units; at++) {
         hash = pykls_mix(hash, detector->units[at].hash);
     }
@@ -89,20 +91,29 @@ static const unit_record *count_ngram(pykls_detector *detector, int32_t units, i
     unit_record *now = &detector->units[units - 1];
     const unit_record *earlier =
         entry == PYKLS_NO_ENTRY ? NULL : &detector->units[entry / ENTRIES_PER_UNIT];
-    counts found = earlier ? earlier->counts[scale] : (counts){0};
+    counts found = earlier ? earlier->counts[channel] : (counts){0};
     if (earlier && earlier->section != now->section) {
         found = (counts){found.given + found.written, 0};
     }
     found.written++;
-    now->counts[scale] = found;
+    now->counts[channel] = found;
     return earlier;
 }
 
 // Whether the last units came before, with the very same numbers.
 static bool recurs_exactly(pykls_detector *detector, int32_t units) {
-    uint64_t hash = pykls_mix(0, PYKLS_SCALES);
+    uint64_t hash = pykls_mix(0, PYKLS_CHANNELS);
     for (int32_t at = units > EXACT_UNITS ? units - EXACT_UNITS : 0; at < units; at++) {
         hash = pykls_mix(hash, detector->units[at].hash + detector->units[at].value);
+    }
+    return pykls_index_add(&detector->index, hash) != PYKLS_NO_ENTRY;
+}
+
+// Whether the last units came before in this section, if numbers, tags and emoji are each alike.
+static bool pattern_recurs(pykls_detector *detector, int32_t units, int32_t section) {
+    uint64_t hash = pykls_mix(pykls_mix(0, PYKLS_CHANNELS + 1), (uint64_t)section);
+    for (int32_t at = units > PATTERN_UNITS ? units - PATTERN_UNITS : 0; at < units; at++) {
+        hash = pykls_mix(hash, detector->units[at].pattern);
     }
     return pykls_index_add(&detector->index, hash) != PYKLS_NO_ENTRY;
 }
@@ -114,13 +125,13 @@ static bool is_data(const pykls_unit *unit, uint32_t change, uint32_t last_chang
     return change != 0 && (!counts_on || unit->in_record || unit->in_cells);
 }
 
-static void advance(scale_state *state, const pykls_scale *scale, bool hit, double weight,
+static void advance(channel_state *state, const pykls_channel *channel, bool hit, double weight,
                     int32_t ngram_start, int32_t next_token) {
     // The score lags, so where the repeats began is tracked apart.
     if (state->lead <= 0) {
         state->stretch_start = ngram_start;
     }
-    state->lead += weight * (hit - scale->baseline);
+    state->lead += weight * (hit - channel->baseline);
     if (state->lead <= 0) {
         state->lead = 0;
         state->stretch_start = next_token;
@@ -128,26 +139,29 @@ static void advance(scale_state *state, const pykls_scale *scale, bool hit, doub
     if (state->statistic <= 0) {
         state->onset = state->stretch_start;
     }
-    state->score += weight * (hit - state->score) / scale->memory;
-    state->statistic += weight * pykls_log(1 + state->score - scale->baseline);
+    state->score += weight * (hit - state->score) / channel->memory;
+    state->statistic += weight * pykls_log(1 + state->score - channel->baseline);
     state->statistic = state->statistic > 0 ? state->statistic : 0;
 }
 
-static bool is_repeat(counts found, const pykls_scale *scale, bool in_fence) {
+static bool is_repeat(counts found, const pykls_channel *channel, bool in_fence) {
     const int64_t copies = found.given ? (int64_t)COPIES_PER_GIVEN * found.given + SPARE_COPIES : 1;
     // Code is often shown twice: in parts, and then whole.
-    return found.written >= copies + scale->repeats + in_fence;
+    return found.written >= copies + channel->repeats + in_fence;
 }
 
 static void take_unit(pykls_detector *detector, token_record *state, const pykls_unit *unit) {
     unit_record *now = &detector->units[state->units++];
-    *now = (unit_record){unit->hash, unit->value, state->section, state->unit_token, {{0}}};
+    *now = (unit_record){unit->hash,     unit->pattern,     unit->value,
+                         state->section, state->unit_token, {{0}}};
     const unit_record *earlier = count_ngram(detector, state->units, 0);
-    for (int s = 1; s < PYKLS_SCALES; s++) {
+    for (int s = 1; s < PYKLS_CHANNELS; s++) {
         count_ngram(detector, state->units, s);
     }
     const uint32_t change = earlier ? now->value - earlier->value : 0;
     const bool recurs = recurs_exactly(detector, state->units);
+    state->new_patterns += !pattern_recurs(detector, state->units, state->section);
+    state->pattern_bytes += unit->in_matrix ? 0 : unit->extent;
     if (!recurs && is_data(unit, change, state->last_change)) {
         state->last_data = state->units;
     }
@@ -164,18 +178,18 @@ static void take_unit(pykls_detector *detector, token_record *state, const pykls
     const bool in_new_record = state->units < state->record_end;
     const int32_t span = detector->length - state->unit_token;
     const int32_t tokens = unit->in_matrix ? 0 : span < unit->bytes ? span : unit->bytes;
-    state->new_words += state->scales[0].lead > 0 ? 0 : weight;
-    for (int s = 0; s < PYKLS_SCALES; s++) {
-        const pykls_scale *scale = &detector->scales[state->is_reasoning][s];
-        const bool is_new = scale->reads_numbers &&
-                            (in_new_record || state->units - state->last_data < scale->ngram);
-        const bool hit = !is_new && is_repeat(now->counts[s], scale, unit->in_fence);
-        const int32_t first = state->units > scale->ngram ? state->units - scale->ngram : 0;
+    state->new_words += state->channels[0].lead > 0 ? 0 : weight;
+    for (int s = 0; s < PYKLS_CHANNELS; s++) {
+        const pykls_channel *channel = &detector->channels[state->is_reasoning][s];
+        const bool is_new = channel->reads_numbers &&
+                            (in_new_record || state->units - state->last_data < channel->ngram);
+        const bool hit = !is_new && is_repeat(now->counts[s], channel, unit->in_fence);
+        const int32_t first = state->units > channel->ngram ? state->units - channel->ngram : 0;
         const int32_t start = detector->units[first].section == state->section
                                   ? detector->units[first].token
                                   : state->section_start;
-        advance(&state->scales[s], scale, hit, fmax(weight, scale->token_weight * tokens), start,
-                detector->length);
+        advance(&state->channels[s], channel, hit, fmax(weight, channel->token_weight * tokens),
+                start, detector->length);
     }
 }
 
@@ -196,68 +210,64 @@ static void begin_section(token_record *state, int32_t start) {
     state->reader = (pykls_reader){0};
     state->record_end = 0;
     state->unit_token = state->section_start = start;
-    for (int s = 0; s < PYKLS_SCALES; s++) {
-        state->scales[s] = (scale_state){.stretch_start = start, .onset = start};
+    for (int s = 0; s < PYKLS_CHANNELS; s++) {
+        state->channels[s] = (channel_state){.stretch_start = start, .onset = start};
     }
 }
 
 static void conclude(const pykls_detector *detector, token_record *state) {
     pykls_finding *finding = &state->finding;
     *finding = (pykls_finding){.onset = detector->length, .suspect_from = detector->length};
-    for (int s = 0; s < PYKLS_SCALES; s++) {
-        const pykls_scale *scale = &detector->scales[state->is_reasoning][s];
-        const scale_state *now = &state->scales[s];
-        const double threshold = scale->threshold * (1 + scale->trust * state->new_words / 1000);
+    for (int s = 0; s < PYKLS_CHANNELS; s++) {
+        const pykls_channel *channel = &detector->channels[state->is_reasoning][s];
+        const channel_state *now = &state->channels[s];
+        const double threshold =
+            channel->threshold * (1 + channel->trust * state->new_words / 1000);
         finding->scores[s] = now->score;
-        if (now->statistic / threshold > finding->suspicion) {
-            finding->suspicion = now->statistic / threshold;
+        finding->shares[s] = now->statistic / threshold;
+        if (finding->shares[s] > finding->suspicion) {
+            finding->suspicion = finding->shares[s];
             finding->onset = now->onset;
         }
-        if (s < QUICK_SCALES && now->lead > 0 && now->stretch_start < finding->suspect_from) {
+        if (s < QUICK_CHANNELS && now->lead > 0 && now->stretch_start < finding->suspect_from) {
             finding->suspect_from = now->stretch_start;
         }
     }
-    // A scale that waits for several repeats sees their start late.
-    if (state->scales[0].lead > 0 && state->scales[0].stretch_start < finding->onset) {
-        finding->onset = state->scales[0].stretch_start;
+    // A channel that waits for several repeats sees their start late.
+    if (state->channels[0].lead > 0 && state->channels[0].stretch_start < finding->onset) {
+        finding->onset = state->channels[0].stretch_start;
     }
-    finding->alarm = finding->suspicion >= 1;
+    finding->new_patterns = state->new_patterns;
+    finding->pattern_bytes = state->pattern_bytes;
 }
 
-static bool scales_are_valid(const pykls_scale *scales, const pykls_scale *first) {
-    for (int s = 0; s < PYKLS_SCALES; s++) {
-        const pykls_scale *scale = &scales[s];
-        if (!(scale->ngram >= 1 && scale->ngram <= PYKLS_MAX_NGRAM &&
-              scale->ngram == first[s].ngram && scale->repeats >= 1 && scale->memory >= 10 &&
-              scale->baseline >= 0 && scale->baseline < 1 && scale->threshold > 0 &&
-              scale->trust >= 0 && scale->token_weight >= 0 && scale->token_weight <= 0.4)) {
+static bool channels_are_valid(const pykls_channel *channels, const pykls_channel *first) {
+    for (int s = 0; s < PYKLS_CHANNELS; s++) {
+        const pykls_channel *channel = &channels[s];
+        if (!(channel->ngram >= 1 && channel->ngram <= PYKLS_MAX_NGRAM &&
+              channel->ngram == first[s].ngram && channel->repeats >= 1 && channel->memory >= 10 &&
+              channel->baseline >= 0 && channel->baseline < 1 && channel->threshold > 0 &&
+              channel->trust >= 0 && channel->token_weight >= 0 && channel->token_weight <= 0.4)) {
             return false;
         }
     }
     return true;
 }
 
-pykls_status pykls_detector_set_scales(pykls_detector *detector, const pykls_scale *plain,
-                                       const pykls_scale *reasoning) {
-    const pykls_scale *first = detector->scales[0][0].ngram ? detector->scales[0] : plain;
-    if (!scales_are_valid(plain, first) || !scales_are_valid(reasoning, first)) {
-        return PYKLS_BAD_ARGUMENT;
-    }
-    for (int s = 0; s < PYKLS_SCALES; s++) {
-        detector->scales[0][s] = plain[s];
-        detector->scales[1][s] = reasoning[s];
-    }
-    return PYKLS_OK;
-}
-
-pykls_detector *pykls_detector_new(const pykls_scale *plain, const pykls_scale *reasoning,
+pykls_detector *pykls_detector_new(const pykls_channel *plain, const pykls_channel *reasoning,
                                    const char *prompt, size_t size) {
+    if (size > INT32_MAX || !channels_are_valid(plain, plain) ||
+        !channels_are_valid(reasoning, plain)) {
+        return NULL;
+    }
     pykls_detector *detector = calloc(1, sizeof *detector);
-    if (!detector || size > INT32_MAX ||
-        pykls_detector_set_scales(detector, plain, reasoning) != PYKLS_OK ||
-        !reserve(detector, 1, 1)) {
+    if (!detector || !reserve(detector, 1, 1)) {
         pykls_detector_free(detector);
         return NULL;
+    }
+    for (int s = 0; s < PYKLS_CHANNELS; s++) {
+        detector->channels[0][s] = plain[s];
+        detector->channels[1][s] = reasoning[s];
     }
     enum { STRETCH = 4096 }; // of bytes, and a unit takes one at least
     token_record state = {0};
@@ -293,15 +303,19 @@ pykls_status pykls_detector_step(pykls_detector *detector, const char *piece, si
     if (state.is_reasoning && !is_reasoning) {
         begin_section(&state, detector->length);
     }
-    for (int s = 0; state.finding.alarm && s < PYKLS_SCALES; s++) {
-        state.scales[s].statistic = 0;
-    }
+    state.new_patterns = state.pattern_bytes = 0;
     state.is_reasoning = is_reasoning;
     detector->length++;
     take_text(detector, &state, (const uint8_t *)piece, size);
     conclude(detector, &state);
     detector->tokens[detector->length] = state;
     return PYKLS_OK;
+}
+
+void pykls_detector_restart(pykls_detector *detector) {
+    for (int s = 0; s < PYKLS_CHANNELS; s++) {
+        detector->tokens[detector->length].channels[s].statistic = 0;
+    }
 }
 
 pykls_status pykls_detector_rewind(pykls_detector *detector, int32_t length) {

@@ -7,6 +7,10 @@ enum {
     LONGEST_WORD = 24, // or number; what runs on past that is cut into short words
     RUN_ON_BYTES = 4,
     LONGEST_RUN = 200, // past any ruler, indentation or line of dots; each further byte is a word
+    MOST_LAYOUT = 12,
+    LONGEST_TAG = 48,
+    TAG_PATTERN = 1,
+    EMOJI_PATTERN = 2,
 };
 
 static bool is_digit(uint8_t byte) {
@@ -27,7 +31,22 @@ static bool starts_symbol(uint8_t byte) {
     return byte == 0xE2;
 }
 
+// By a character's first two bytes: U+1F000 to U+1FFFF, or U+2000 to U+2FFF.
+static bool shows_emoji(uint8_t first, uint8_t second) {
+    return (first == 0xF0 && second == 0x9F) || starts_symbol(first);
+}
+
+static void follow_tag(pykls_reader *reader, uint8_t byte) {
+    const bool goes_on = reader->tag_bytes > 0 && reader->tag_bytes < LONGEST_TAG &&
+                         (is_letter(byte) || is_digit(byte) || byte == '_');
+    reader->tag_bytes = byte == '#' || byte == '@' ? 1 : goes_on ? reader->tag_bytes + 1 : 0;
+}
+
 static int emit(pykls_reader *reader, pykls_unit unit, pykls_unit *out) {
+    unit.pattern = unit.pattern ? unit.pattern : unit.hash;
+    const int32_t most = unit.bytes + MOST_LAYOUT;
+    unit.extent = reader->unclaimed < most ? reader->unclaimed : most;
+    reader->unclaimed = 0;
     // A lone letter is as likely a variable, or a times sign.
     pykls_shape_take_unit(&reader->shape, unit.kind == PYKLS_WORD && unit.bytes > 1);
     unit.in_fence = reader->shape.in_fence;
@@ -39,11 +58,13 @@ static int emit(pykls_reader *reader, pykls_unit unit, pykls_unit *out) {
 }
 
 // A run of one mark is one unit, and a run of spaces is none, until it is too long to be layout.
-static int emit_mark(pykls_reader *reader, uint64_t hash, pykls_unit *out) {
+static int emit_mark(pykls_reader *reader, uint64_t hash, uint64_t pattern, pykls_unit *out) {
     if (hash != reader->last_mark) {
         reader->last_mark = hash;
         reader->run = 1;
-        return emit(reader, (pykls_unit){.hash = hash, .bytes = 1, .kind = PYKLS_MARK}, out);
+        return emit(reader,
+                    (pykls_unit){.hash = hash, .pattern = pattern, .bytes = 1, .kind = PYKLS_MARK},
+                    out);
     }
     if (reader->run < LONGEST_RUN) {
         reader->run++;
@@ -59,7 +80,7 @@ static int finish_pending(pykls_reader *reader, pykls_unit *out) {
     const pykls_unit unit = reader->pending;
     reader->pending.bytes = 0;
     if (unit.kind == PYKLS_MARK) {
-        return emit_mark(reader, unit.hash, out);
+        return emit_mark(reader, unit.hash, unit.pattern, out);
     }
     reader->last_mark = 0;
     return emit(reader, unit, out);
@@ -89,6 +110,7 @@ static int add_letter(pykls_reader *reader, uint8_t letter, pykls_unit *out) {
         return 0;
     }
     const pykls_unit first = {.hash = reader->earlier_hashes[(word->bytes + 1) % PYKLS_STEM_BYTES],
+                              .pattern = word->pattern,
                               .bytes = word->bytes - PYKLS_STEM_BYTES,
                               .kind = PYKLS_WORD};
     word->hash = reader->stem_hash;
@@ -102,15 +124,18 @@ int pykls_read_byte(pykls_reader *reader, uint8_t byte, pykls_unit *units) {
     const bool is_full = reader->pending.bytes >= (reader->runs_on ? RUN_ON_BYTES : LONGEST_WORD);
     const int count = fits && !is_full ? 0 : finish_pending(reader, units);
     reader->runs_on = fits && (reader->runs_on || is_full);
+    const uint8_t previous = reader->shape.last;
     pykls_shape_take_byte(&reader->shape, byte);
     const bool is_space = byte <= ' ';
+    reader->unclaimed += reader->unclaimed < LONGEST_RUN;
+    follow_tag(reader, byte);
     reader->spaces = is_space ? reader->spaces + (reader->spaces <= LONGEST_RUN) : 0;
     if (is_space) {
         const pykls_unit blank = {.hash = ' ', .bytes = WORD_BYTES, .kind = PYKLS_WORD};
         return count + (reader->spaces > LONGEST_RUN ? emit(reader, blank, units + count) : 0);
     }
     if (!is_digit(byte) && !is_letter(byte)) {
-        return count + emit_mark(reader, byte, units + count);
+        return count + emit_mark(reader, byte, 0, units + count);
     }
     if (!reader->pending.bytes) {
         reader->is_wide = starts_wide_character(byte);
@@ -118,6 +143,11 @@ int pykls_read_byte(pykls_reader *reader, uint8_t byte, pykls_unit *units) {
         reader->pending = (pykls_unit){.kind = starts_symbol(byte) ? PYKLS_MARK : kind};
     }
     reader->pending.bytes++;
+    if (reader->tag_bytes) {
+        reader->pending.pattern = TAG_PATTERN;
+    } else if (reader->is_wide && shows_emoji(previous, byte)) {
+        reader->pending.pattern = EMOJI_PATTERN;
+    }
     if (reader->pending.kind == PYKLS_NUMBER) {
         reader->pending.value = 10 * reader->pending.value + (uint32_t)(byte - '0');
         return count;

@@ -15,9 +15,11 @@ enum { PYKLS_STEM_BYTES = 3 };
 typedef enum { PYKLS_WORD, PYKLS_NUMBER, PYKLS_MARK } pykls_unit_kind;
 
 typedef struct {
-    uint64_t hash;  // the same for all numbers
-    uint32_t value; // of a number, wrapped around
+    uint64_t hash;    // the same for all numbers
+    uint64_t pattern; // also the same for all tags, and for all emoji
+    uint32_t value;   // of a number, wrapped around
     int32_t bytes;
+    int32_t extent; // with the spaces and repeated marks before it, up to a few
     pykls_unit_kind kind;
     bool in_fence, in_record, in_cells, in_matrix; // see shape.h
 } pykls_unit;
@@ -31,6 +33,8 @@ typedef struct {
     int32_t run;                               // of the last mark
     int32_t spaces;                            // since the last unit
     uint64_t last_mark;
+    int32_t unclaimed; // bytes since the last unit
+    int32_t tag_bytes; // of a word that begins with # or @
     bool is_wide, runs_on;
     pykls_shape shape;
 } pykls_reader;

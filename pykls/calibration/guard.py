@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import llama_cpp
 import numpy as np
 
-from pykls.decoding.detector import Detector, Finding, Scale, Scales
+from pykls._native import Handle
 from pykls.decoding.detokenizer import Pieces
 from pykls.decoding.loading import trained_context
 from pykls.decoding.reasoning import Block, Delimiters, delimiters_of, shows_reasoning
@@ -22,6 +22,7 @@ from pykls.files.documents import Document
 from pykls.files.progress import progress_bar
 from pykls.files.shards import ModelFile
 from pykls.files.thresholds import Thresholds
+from pykls.guard.cusum import Channels, Cusum, CusumChannel
 
 MOST_BYTES = 16 * 2**20
 
@@ -86,7 +87,7 @@ def fit_thresholds(model: ModelFile, traces: Sequence[Trace], rate: float) -> Th
     """A further trace like these raises an alarm with a chance of at most about `rate`."""
     fewest, delimiters = math.ceil(1 / rate - 1e-9) - 1, delimiters_of(_template(model))
     scores, counts = (array("f"), array("f")), [0, 0]
-    for findings in _read_all(traces, Scales(), delimiters, "Finding baselines"):
+    for findings in _read_all(traces, Channels(), delimiters, "Finding baselines"):
         for is_reasoning, group in itertools.groupby(findings, lambda pair: pair[0]):
             counts[is_reasoning] += 1
             scores[is_reasoning].extend(score for _, each in group for score in each.scores)
@@ -96,23 +97,21 @@ def fit_thresholds(model: ModelFile, traces: Sequence[Trace], rate: float) -> Th
             f"{max(counts)}; give more with --text, or let the model write more with --tokens"
         )
     fitted = [count >= fewest for count in counts]
-    defaults = (Scales().plain, Scales().reasoning)
+    defaults = (Channels().plain, Channels().reasoning)
     kinds = [
-        _with_baselines(scales, np.array(each)) if is_fitted else scales
-        for scales, each, is_fitted in zip(defaults, scores, fitted, strict=True)
+        _with_baselines(channels, np.array(each)) if is_fitted else channels
+        for channels, each, is_fitted in zip(defaults, scores, fitted, strict=True)
     ]
 
-    # No alarm may reset a statistic, so the thresholds are out of reach and the peaks scaled back.
-    deaf = Scales(*kinds).keener(1e-9, 1e-9)
     peaks = sorted(
-        1e9 * max((each.suspicion for kind, each in findings if fitted[kind]), default=0.0)
-        for findings in _read_all(traces, deaf, delimiters, "Finding thresholds")
+        max((each.suspicion for kind, each in findings if fitted[kind]), default=0.0)
+        for findings in _read_all(traces, Channels(*kinds), delimiters, "Finding thresholds")
     )
     rank = math.ceil((len(peaks) + 1) * (1 - rate) - 1e-9)
     factor = max(1.001 * peaks[min(rank, len(peaks)) - 1], _LEAST_PATIENCE)
     plain, reasoning = (
-        tuple((each.baseline, factor * each.threshold) for each in scales) if is_fitted else None
-        for scales, is_fitted in zip(kinds, fitted, strict=True)
+        tuple((each.baseline, factor * each.threshold) for each in channels) if is_fitted else None
+        for channels, is_fitted in zip(kinds, fitted, strict=True)
     )
     alarms = sum(peak >= factor for peak in peaks)
     return Thresholds(
@@ -120,21 +119,25 @@ def fit_thresholds(model: ModelFile, traces: Sequence[Trace], rate: float) -> Th
     )
 
 
-def _with_baselines(scales: tuple[Scale, ...], scores: np.ndarray) -> tuple[Scale, ...]:
-    baselines = np.clip(np.percentile(scores.reshape(-1, len(scales)), _PERCENTILE, 0), *_BASELINES)
-    pairs = zip(scales, baselines.tolist(), strict=True)
-    return tuple(scale.with_limits(baseline, scale.patience) for scale, baseline in pairs)
+def _with_baselines(
+    channels: tuple[CusumChannel, ...], scores: np.ndarray
+) -> tuple[CusumChannel, ...]:
+    baselines = np.clip(
+        np.percentile(scores.reshape(-1, len(channels)), _PERCENTILE, 0), *_BASELINES
+    )
+    pairs = zip(channels, baselines.tolist(), strict=True)
+    return tuple(channel.with_limits(baseline, channel.patience) for channel, baseline in pairs)
 
 
 def _read_all(
-    traces: Sequence[Trace], scales: Scales, delimiters: Sequence[Delimiters], label: str
-) -> Iterator[Iterator[tuple[bool, Finding]]]:
-    def read(trace: Trace) -> Iterator[tuple[bool, Finding]]:
-        detector, block = Detector(scales, trace.prompt), Block(delimiters, trace.prompt)
+    traces: Sequence[Trace], channels: Channels, delimiters: Sequence[Delimiters], label: str
+) -> Iterator[Iterator[tuple[bool, Handle]]]:
+    def read(trace: Trace) -> Iterator[tuple[bool, Handle]]:
+        cusum, block = Cusum(channels, trace.prompt), Block(delimiters, trace.prompt)
         for found in _LIKE_A_TOKEN.finditer(trace.text):
             is_reasoning = block.is_open
             block.append(found[0])
-            finding = detector.step(0, found[0], 0.0, is_reasoning)
+            finding = cusum.step(found[0], is_reasoning)
             # A block's delimiters are neither kind of text.
             if is_reasoning or not block.is_under_way:
                 yield is_reasoning, finding

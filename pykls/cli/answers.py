@@ -8,11 +8,13 @@ from dataclasses import asdict
 
 from pykls.cli.printing import counted, note, printable
 from pykls.decoding.events import Alarm, Event, Report, Retract, Text
+from pykls.decoding.loop import Course
 
 _RETRIES = ("resample", "marker")
 _LAST_REMEDIES = {
     "close_reasoning": "its reasoning was closed for it",
-    "wrap_up": "it would not finish, so it was ended after a whole sentence or line",
+    "restore": "it insisted, so it was let go on",
+    "wrap_up": "it kept repeating itself, so it was ended there, and may be incomplete",
 }
 _ENDINGS = {
     "length": "cut off by the token limit or the end of the context",
@@ -46,13 +48,17 @@ def print_text(text: str) -> None:
     print(printable(text).removesuffix("\n"), flush=True)
 
 
-def print_json(text: str, reasoning_chars: int, report: Report) -> None:
+def erased_passages(course: Course | None) -> list[str]:
+    return [each.decode(errors="replace") for each in course.erased if each] if course else []
+
+
+def print_json(text: str, reasoning_chars: int, report: Report, erased: list[str]) -> None:
     parts = {"reasoning": text[:reasoning_chars], "answer": text[reasoning_chars:].lstrip()}
     record = {"text": text, **(parts if reasoning_chars else {}), "report": asdict(report)}
-    print(json.dumps(record), flush=True)
+    print(json.dumps(record | ({"erased": erased} if erased else {})), flush=True)
 
 
-def summarise(report: Report, seconds: float) -> None:
+def summarise(report: Report, seconds: float, is_chatting: bool) -> None:
     """Say how fast it went, what the guard did, and why it ended if the model did not end it."""
     remarks = [counted(report.decoded_tokens - report.discarded_tokens, "token")]
     if seconds > 0 and report.decoded_tokens > 1:  # the clock starts after the first
@@ -60,7 +66,10 @@ def summarise(report: Report, seconds: float) -> None:
     rewinds = sum(alarm.remedy in _RETRIES for alarm in report.alarms)
     if rewinds:
         times = "once" if rewinds == 1 else f"{rewinds} times"
-        remarks.append(f"rewound {times} for repetition, {report.discarded_tokens} tokens erased")
+        remarks.append(f"rewound {times} for repetition")
+    if any(alarm.rewound_to < alarm.position for alarm in report.alarms):
+        hint = " (/erased shows them)" if is_chatting else ""
+        remarks.append(f"{counted(report.discarded_tokens, 'token')} erased{hint}")
     remarks += [
         _LAST_REMEDIES[each.remedy] for each in report.alarms if each.remedy in _LAST_REMEDIES
     ]

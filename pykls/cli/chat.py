@@ -63,7 +63,7 @@ def chat(
     with choice.loaded() as hosted:
         llm = hosted.llm
         conversation = Conversation(llm, system, seed, hosted.sampling, notify=note)
-        show = partial(_show, llm, conversation, as_json, plot)
+        show = partial(_show, llm, conversation, as_json, plot, question is None)
         if not llm.template:
             note("[this model has no chat template, and may not be made for chat]")
         if question is not None:
@@ -77,7 +77,7 @@ def chat(
         filtered = ", filter on" if is_filtering(llm) else ""
         note(f"{Path(llm.model_path).name}, context {llm.n_ctx()}, seed {seed}{filtered}")
         note("Ctrl-C ends an answer, Ctrl-D the chat. /help lists the commands.")
-        commands = Commands(conversation, show)
+        commands = Commands(llm, conversation, show)
         for line in typed_lines():
             try:
                 if not commands.run(line):
@@ -95,6 +95,7 @@ def _show(
     conversation: Conversation,
     as_json: bool,
     plot: Path | None,
+    is_chatting: bool,
     events: Generator[Event, None, None],
 ) -> bool:
     """Print the answer. False if the user interrupted it."""
@@ -115,11 +116,16 @@ def _show(
     if report is None or report is earlier_report:  # interrupted before the answer began
         return finished
     if as_json:
-        answers.print_json(conversation.answer, conversation.reasoning_chars, report)
+        answers.print_json(
+            conversation.answer,
+            conversation.reasoning_chars,
+            report,
+            answers.erased_passages(latest_course(llm)),
+        )
     else:
         if not live:
             answers.print_text(conversation.answer)
-        answers.summarise(report, conversation.seconds)
+        answers.summarise(report, conversation.seconds, is_chatting)
     if plot and (course := latest_course(llm)):
         from pykls.cli.course_plot import plot_course
 

@@ -5,15 +5,20 @@ import re
 from collections.abc import Callable, Generator
 from pathlib import Path
 
+from pykls.cli.answers import erased_passages
 from pykls.cli.printing import counted, note
 from pykls.cli.questions import MAX_MESSAGE_BYTES, as_message
 from pykls.decoding.events import Event
 from pykls.files.documents import read_text
 from pykls.hosting.conversation import Conversation
+from pykls.hosting.model import ChatModel
 from pykls.hosting.saved_chat import Chat, load_chat, save_chat
+from pykls.llama import latest_course
 
 HELP = {
     "/regen": "write the last answer again",
+    "/erased": "show what the guard erased from the last answer",
+    "/guard on|off": "turn the guard on or off",
     "/clear": "start afresh, with the same system prompt",
     "/read FILE": "add a text file to your next message",
     "/save FILE": "save the chat",
@@ -29,8 +34,12 @@ _SHOWN_CHARS = 200
 
 class Commands:
     def __init__(
-        self, conversation: Conversation, show: Callable[[Generator[Event, None, None]], object]
+        self,
+        llm: ChatModel,
+        conversation: Conversation,
+        show: Callable[[Generator[Event, None, None]], object],
     ) -> None:
+        self._llm = llm
         self._conversation = conversation
         self._show = show
         self._attached: list[str] = []
@@ -44,10 +53,13 @@ class Commands:
         name, argument = command[1], command[2] or ""
         if name in _EXITS and not argument:
             return False
-        plain = {"/regen": self._regen, "/clear": self._clear, "/help": _help, "/?": _help}
+        plain = {"/regen": self._regen, "/clear": self._clear, "/erased": self._erased}
+        plain |= {"/help": _help, "/?": _help}
         with_file = {"/read": self._read, "/save": self._save, "/load": self._load}
         if name in with_file:
             with_file[name](_path(name, argument))
+        elif name == "/guard":
+            self._guard(argument.lower())
         elif argument:  # such as "/tmp is full, why?"
             self._ask(line)
         elif name in plain:
@@ -68,6 +80,21 @@ class Commands:
 
     def _regen(self) -> None:
         self._show(self._conversation.ask_again())
+
+    def _guard(self, state: str) -> None:
+        if state not in ("on", "off", ""):
+            raise ValueError("/guard takes on or off")
+        if state:
+            self._llm.is_guarded = state == "on"
+        note(f"[the guard is {'on' if self._llm.is_guarded else 'off'}]")
+
+    def _erased(self) -> None:
+        passages = erased_passages(latest_course(self._llm))
+        for number, text in enumerate(passages, 1):
+            note(f"[erased, {number} of {len(passages)}]")
+            note(text.strip("\n"), dim=False)
+        if not passages:
+            note("[nothing was erased from the last answer]")
 
     def _clear(self) -> None:
         self._conversation.resume(Chat(self._conversation.chat.system))
@@ -97,7 +124,7 @@ class Commands:
 
 def _help() -> None:
     for usage, meaning in HELP.items():
-        note(f"{usage:12}{meaning}", dim=False)
+        note(f"{usage:15}{meaning}", dim=False)
     note("Alt-Enter starts a new line. Tab completes commands and paths.", dim=False)
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from pykls.decoding.detector import SCALE_NAMES
 from pykls.decoding.loop import Course
 from pykls.evaluation.plot import save_figure
+from pykls.guard.cusum import CHANNEL_NAMES
 
 
 def plot_course(course: Course, path: Path) -> None:
@@ -13,8 +13,8 @@ def plot_course(course: Course, path: Path) -> None:
     figure = Figure(figsize=(10, 6.5), layout="constrained")
     scores, statistic, kept = panels = figure.subplots(3, 1, sharex=True)
     steps = range(1, len(course.findings) + 1)
-    by_scale = zip(*(finding.scores for _, finding in course.findings), strict=True)
-    for name, values in zip(SCALE_NAMES, by_scale, strict=False):
+    by_channel = zip(*(finding.scores for _, finding in course.findings), strict=True)
+    for name, values in zip(CHANNEL_NAMES, by_channel, strict=False):
         scores.plot(steps, values, label=name, linewidth=1)
     scores.set(ylabel="Score", ylim=(-0.03, 1.03))
     statistic.plot(steps, [finding.suspicion for _, finding in course.findings], color="black")
@@ -31,5 +31,5 @@ def plot_course(course: Course, path: Path) -> None:
             alarm.remedy, (step, 0), xytext=(3, 3), textcoords="offset points", rotation=90
         )
     if course.findings:
-        figure.legend(loc="outside upper right", ncols=len(SCALE_NAMES))
+        figure.legend(loc="outside upper right", ncols=len(CHANNEL_NAMES))
     save_figure(figure, path)

@@ -8,14 +8,15 @@ from typing import Any
 
 import click
 
+from pykls._checks import INT32_MAX
 from pykls._upstream import quiet_log
 from pykls.cli import options
 from pykls.cli.printing import note
 from pykls.cli.templates import read_template, reasoning_arguments
-from pykls.decoding.checks import INT32_MAX
 from pykls.decoding.loading import MAX_CONTEXT
 from pykls.files.resolve import open_named
 from pykls.files.shards import ModelFile
+from pykls.guard.settings import SENSITIVITIES, Guard
 from pykls.hosting.defaults import CONTEXT, TEMPERATURE, sampling_defaults
 from pykls.hosting.loading import load
 from pykls.hosting.model import ChatModel
@@ -33,6 +34,13 @@ class _Layers(click.IntRange):
 _FLAGS = (
     click.argument("model"),
     click.option("--no-guard", is_flag=True, help="Never rewind."),
+    click.option(
+        "--guard-sensitivity",
+        type=options.Number(*SENSITIVITIES),
+        default=Guard.sensitivity,
+        show_default=True,
+        help="At 2 an alarm takes half the evidence, at 0.5 twice as much.",
+    ),
     click.option("--no-kls", is_flag=True, help="Never filter logits."),
     options.exact,
     click.option(
@@ -131,7 +139,7 @@ class ModelChoice:
                 flags["context"],
                 flags["gpu_layers"],
                 note,
-                guard=not flags["no_guard"],
+                guard=Guard(sensitivity=flags["guard_sensitivity"]),
                 kls=not flags["no_kls"],
                 exact=flags["exact"],
                 n_threads=flags["threads"],
@@ -141,6 +149,7 @@ class ModelChoice:
                 **more_arguments(file),
             )
             with closing(llm):
+                llm.is_guarded = not flags["no_guard"]
                 if self._template is not None:
                     llm.use_template(self._template, str(flags["chat_template_file"]))
                 yield Hosted(llm, sampling_defaults(file) | given)

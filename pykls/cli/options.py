@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from pykls.decoding.checks import INT32_MAX
+from pykls._checks import INT32_MAX
 from pykls.decoding.loading import MAX_THREADS
 
 

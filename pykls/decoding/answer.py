@@ -1,5 +1,6 @@
 """An answer's tokens and bytes, and whether its reader will take it as ended."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
 from pykls.decoding.reasoning import Block
@@ -18,6 +19,7 @@ class Answer:
         """`piece` spells out control tokens, which the visible text leaves out."""
         self.tokens: list[int] = []
         self.data = bytearray()
+        self.text = bytearray()  # as the guard reads it
         self.max_tokens = max_tokens
         self.block = block
         self.piece = piece
@@ -25,6 +27,7 @@ class Answer:
         self._visible_piece = visible_piece
         self._stops = stops
         self._starts: list[int] = []  # of each token in `data`
+        self._text_ends: list[int] = []
         self._ends: list[bool] = []  # kept, since a report may outlive the vocabulary
         self._stop: tuple[int, int] | None = None  # tokens up to the first stop string; its start
 
@@ -36,7 +39,9 @@ class Answer:
         self.tokens.append(token)
         self._starts.append(start)
         self._ends.append(self.is_end(token))
-        self.block.append(self.piece(token))
+        self.block.append(piece := self.piece(token))
+        self.text += piece
+        self._text_ends.append(len(self.text))
         if not self.at_eos:
             self.data += self._visible_piece(token)
         if self._stop is None:
@@ -47,6 +52,7 @@ class Answer:
     def truncate(self, length: int) -> None:
         if length < len(self):
             del self.data[self._starts[length] :]
+            del self.text[self.text_offset(length) :], self._text_ends[length:]
             del self._starts[length:], self._ends[length:], self.tokens[length:]
             self.block.truncate(length)
         if self._stop and self._stop[0] > length:
@@ -55,6 +61,16 @@ class Answer:
     def offset(self, length: int) -> int:
         """How many bytes the first `length` tokens take."""
         return self._starts[length] if length < len(self) else len(self.data)
+
+    def text_offset(self, length: int) -> int:
+        return self._text_ends[length - 1] if length else 0
+
+    def tokens_within(self, size: int) -> int:
+        """How many whole tokens the first `size` bytes of `text` hold."""
+        return bisect_right(self._text_ends, size)
+
+    def is_visible(self, index: int) -> bool:
+        return self.offset(index + 1) > self.offset(index)
 
     @property
     def reasoning_chars(self) -> int:

@@ -13,18 +13,20 @@ import numpy as np
 from pykls import _upstream
 from pykls._native import Handle
 from pykls.decoding.answer import Answer
+from pykls.decoding.answer_context import AnswerContext
 from pykls.decoding.cache import CachedModel
 from pykls.decoding.chain import Chain, own_sampler
 from pykls.decoding.checkpoints import Checkpoints
 from pykls.decoding.checks import Logits, Tokens, check_tokens
 from pykls.decoding.detokenizer import Pieces, insertable_tokens, piece
 from pykls.decoding.events import Report
-from pykls.decoding.guard import Guard
+from pykls.decoding.grammar_probe import GrammarProbe
 from pykls.decoding.loop import Decoder, StopTest
 from pykls.decoding.reasoning import Block, delimiters_of
-from pykls.decoding.remedy import Situation
-from pykls.decoding.sampling import Constraints, Picking
+from pykls.decoding.sampling import Constraints, Picking, grammar_sampler
 from pykls.decoding.watching import Oversight
+from pykls.guard.calls import CallKey
+from pykls.guard.settings import Guard
 
 Arguments = dict[str, Any]
 
@@ -43,6 +45,7 @@ class Call:
     max_tokens: int | None = None
     stop: str | list[str] | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stuck_calls: frozenset[CallKey] = frozenset()
     is_bare: bool = False  # a direct call of `generate`
     whole: bool = False  # nobody sees a token before the answer is finished
     pause_when_ready: bool = False
@@ -94,17 +97,21 @@ def start_decoder(
 
     # A greedy answer depends on the prompt alone, and so must its retries.
     material = prompt.astype("<i4") if chain.picking.is_greedy else np.array(seed, dtype="<u4")
-    tokenize = partial(insertable_tokens, llm) if arguments["grammar"] is None else None
-    situation = Situation(answer, chain.picking, material.tobytes(), tokenize)
-    watcher = oversight.watcher(prompt_text) if guard else None
+    tokenize = partial(insertable_tokens, llm)
+    context = AnswerContext(answer, chain.picking, material.tobytes(), tokenize)
+    if arguments["grammar"] is not None:
+        vocab = llama_cpp.llama_model_get_vocab(llm.model)
+        new_sampler = partial(grammar_sampler, arguments["grammar"], vocab)
+        context.grammar = GrammarProbe(context, new_sampler, llm.token_eos())
+    watcher = oversight.watcher(prompt_text, call.stuck_calls) if guard else None
     return Decoder(
         model,
         chain,
-        situation,
+        context,
         prompt,
         seed=seed,
         watcher=watcher,
-        policy=oversight.policy(watcher, situation) if watcher and rewinds else None,
+        policy=oversight.policy(watcher, context) if watcher and rewinds else None,
         should_stop=call.criteria,
         # A completion runs past its cap to finish a character, but must not run out of the context.
         context_limit=math.inf if call.is_bare else _upstream.context_limit(llm),

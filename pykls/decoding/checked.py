@@ -13,10 +13,10 @@ from jinja2 import TemplateError
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from pykls import _upstream
+from pykls._checks import check_integer
 from pykls.decoding import loading
 from pykls.decoding.cache import check_can_generate, check_open
 from pykls.decoding.checkpoints import Checkpoints
-from pykls.decoding.checks import check_integer
 from pykls.decoding.detokenizer import Detokenizer
 from pykls.exact.coverage import check_covered
 from pykls.exact.device import FORCED_ARGUMENTS, choose_device, raise_any_refusal

@@ -22,8 +22,8 @@ class Retract:
 class Alarm:
     """We stepped in when the answer was `position` tokens long, and kept `rewound_to` of them.
 
-    `remedy` is "resample", "marker", "close_reasoning", "wrap_up", "give_up", or "none" if the
-    guard was only watching; more may come.
+    `remedy` is "resample", "marker", "restore", "close_reasoning", "close", "wrap_up", "give_up",
+    or "none" if the guard let it pass; more may come.
     """
 
     position: int

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pykls._checks import check_integer
 from pykls._native import Handle, ffi, lib, owned
-from pykls.decoding.checks import Logits, check_integer
+from pykls.decoding.checks import Logits
 from pykls.decoding.filter_settings import Correction, FilterSettings, Smoothing, settings_for
 from pykls.files.shards import ModelFile, open_model
 from pykls.files.tables import read_table, table_bytes

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pykls._checks import check_integer
 from pykls._native import Handle, ffi, lib, owned
-from pykls.decoding.checks import check_integer
 from pykls.files.gains import Gain, KalmanGain, MatrixGain
 from pykls.files.output_rows import OutputRows
 from pykls.files.shards import ModelFile

@@ -6,8 +6,8 @@ from typing import Any
 import llama_cpp
 from gguf import GGMLQuantizationType
 
+from pykls._checks import check_integer
 from pykls._native.cpu import check_build
-from pykls.decoding.checks import check_integer
 from pykls.files.shards import ModelFile
 
 MAX_CONTEXT = 2**24

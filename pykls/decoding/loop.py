@@ -8,15 +8,17 @@ from typing import Protocol
 import numpy as np
 
 from pykls.decoding.answer import Answer
-from pykls.decoding.boundaries import ends_character
+from pykls.decoding.answer_context import AnswerContext
 from pykls.decoding.chain import Chain
 from pykls.decoding.checks import Logits, Tokens
-from pykls.decoding.detector import Finding, Watcher
 from pykls.decoding.events import Alarm, Report
-from pykls.decoding.remedy import Policy, Remedy, Situation
+from pykls.decoding.steering import Steering
+from pykls.guard.detector import Finding, Watcher
+from pykls.guard.endings import ends_character
+from pykls.guard.remedy import Policy, Remedy
 
 # The most text that a stream holds back while the evidence of a runaway grows.
-MAX_HELD_BYTES = 1024
+MAX_HELD_BYTES = 4096
 # Tokens for the model to finish a character, or a closing of its own, before we write ours.
 _MOST_CLOSING_DELAY = 12
 
@@ -44,6 +46,17 @@ class Course:
     findings: list[tuple[int, Finding]] = field(default_factory=list)
     alarms: list[Alarm] = field(default_factory=list)
     alarm_steps: list[int] = field(default_factory=list)  # the number of findings before each
+    erased: list[bytes] = field(default_factory=list)  # the visible text that each took back
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A remedy, in tokens."""
+
+    keep: int
+    insertion: list[int]
+    lasts: int
+    stop_cause: str | None
 
 
 class Decoder:
@@ -53,7 +66,7 @@ class Decoder:
         self,
         model: Model,
         chain: Chain,
-        situation: Situation,
+        context: AnswerContext,
         prompt: Tokens,
         *,
         seed: int,
@@ -63,12 +76,12 @@ class Decoder:
         context_limit: float = math.inf,
         reasoning_limit: Callable[[Answer], bool] | None = None,
     ) -> None:
-        self.answer = situation.answer
+        self.answer = context.answer
         self.course = Course(self.answer, len(prompt))
         self.ended_by: str | None = None  # set once no more tokens will be decoded
         self._model = model
         self._chain = chain
-        self._situation = situation
+        self._context = context
         self._seed = seed
         self._watcher = watcher
         self._policy = policy
@@ -77,13 +90,14 @@ class Decoder:
         self._reasoning_limit = reasoning_limit
         self._sequence = prompt.copy()  # then the answer, then spare room
         self._prompt_length = len(prompt)
-        self._sent = 0
-        self._suspect_from = 0
-        self._remedy: Remedy | None = None  # the latest, while it lasts
-        self._closed_reasoning_at = math.inf
+        self._plan: _Plan | None = None  # the latest, while it lasts
+        self._closed_at = math.inf  # where we closed a block or a structure
         self._closing_delay = 0
-        self._discarded = 0
         self._model_is_ahead = False
+
+    @property
+    def _sent(self) -> int:
+        return self._context.sent_tokens
 
     @property
     def finished(self) -> bool:
@@ -100,11 +114,11 @@ class Decoder:
         if inserted is None and (closing := self._closing()):
             return self._apply(closing)
 
-        context = self._sequence[:length]
-        logits = self._model.logits_after(context)
+        sequence = self._sequence[:length]
+        logits = self._model.logits_after(sequence)
         self._model_is_ahead = False
-        token = self._pick(logits, context) if inserted is None else self._chain.force(inserted)
-        if self._should_stop and self._should_stop(context, logits.copy()):
+        token = self._pick(logits, sequence) if inserted is None else self._chain.force(inserted)
+        if self._should_stop and self._should_stop(sequence, logits.copy()):
             self.ended_by = "stop"
             return None
         finding = self._append(token)
@@ -114,35 +128,32 @@ class Decoder:
         if finding is None or inserted is not None or answer.ending in ("eos", "stop"):
             return None
         if self._policy is None:
-            return self._apply(Remedy("none", len(answer))) if finding.alarm else None
-        remedy = self._policy.react(finding, self._sent, self._discarded)
+            return self._apply(Remedy("none", len(answer.text))) if finding.runaway else None
+        remedy = self._policy.react(finding)
         return self._apply(remedy) if remedy else None
 
     def _next_inserted(self) -> int | None:
-        if self._remedy is None:
+        if self._plan is None:
             return None
-        waiting = self._remedy.insertion[len(self.answer) - self._remedy.keep :]
+        waiting = self._plan.insertion[len(self.answer) - self._plan.keep :]
         return waiting[0] if waiting else None
 
     def _closing(self) -> Remedy | None:
         answer, limit = self.answer, self._reasoning_limit
-        if not (limit and answer.block.is_open and limit(answer)):
+        if not (limit and answer.block.is_open and limit(answer)) or self._context.grammar:
             return None
-        if answer.block.is_closing or not ends_character(answer, len(answer)):
+        if answer.block.is_closing or not ends_character(answer.data, len(answer.data)):
             self._closing_delay += 1
             if self._closing_delay <= _MOST_CLOSING_DELAY:
                 return None
-        way_out = self._situation.insertion(answer.block.way_out, len(answer))
-        return Remedy("close_reasoning", len(answer), way_out) if way_out else None
+        remedy = Remedy("close_reasoning", len(answer.text), answer.block.way_out)
+        return remedy if self._context.can_write(remedy.keep, remedy.insertion) else None
 
-    def _pick(self, logits: Logits, context: Tokens) -> int:
-        remedy = self._remedy
-        if remedy and len(self.answer) >= remedy.keep + (
-            remedy.detour.tokens if remedy.detour else 0
-        ):
+    def _pick(self, logits: Logits, sequence: Tokens) -> int:
+        if self._plan and len(self.answer) >= self._plan.keep + self._plan.lasts:
             self._chain.end_detour()
-            self._remedy = None
-        return self._chain.sample(logits, context)
+            self._plan = None
+        return self._chain.sample(logits, sequence)
 
     def _append(self, token: int) -> Finding | None:
         answer = self.answer
@@ -154,43 +165,52 @@ class Decoder:
         answer.append(token)
         if self._watcher is None:
             return None
-        finding = self._watcher.step(token, answer.piece(token), self._chain.entropy, is_reasoning)
+        finding = self._watcher.step(answer.piece(token), is_reasoning, token, self._chain.entropy)
         self.course.findings.append((len(answer), finding))
-        self._suspect_from = finding.suspect_from
         return finding
 
     def _apply(self, remedy: Remedy) -> Alarm:
-        alarm = Alarm(len(self.answer), remedy.keep, remedy.name)
+        answer, context, override = self.answer, self._context, remedy.override
+        if remedy.insertion or remedy.stop_cause:
+            keep, insertion = context.as_tokens(remedy.keep, remedy.insertion)
+        else:
+            keep, insertion = answer.tokens_within(remedy.keep), []
+        alarm = Alarm(len(answer), keep, remedy.name)
         self.course.alarms.append(alarm)
         self.course.alarm_steps.append(len(self.course.findings))
+        self.course.erased.append(bytes(answer.data[answer.offset(keep) :]))
         if remedy.name == "none":
             return alarm
-        if remedy.keep < len(self.answer):
-            self._rewind(remedy.keep)
-        self._remedy = remedy
+        tried = self._sequence[: self._prompt_length + len(answer)]
+        steering = None
+        if override and override.penalty:
+            steering = Steering(tried, len(answer) - keep, override, answer.piece, answer.is_end)
+        if keep < len(answer):
+            self._rewind(keep)
+        self._plan = _Plan(keep, insertion, override.tokens if override else 0, remedy.stop_cause)
         self._chain.end_detour()
-        if detour := remedy.detour:
-            self._chain.begin_detour(detour.picking, detour.seed, detour.steering)
-        if remedy.name == "close_reasoning":
-            self._closed_reasoning_at = remedy.keep
+        if override:
+            picking, seed = context.picking(override), context.seed(override.attempt)
+            self._chain.begin_detour(picking, seed, steering)
+        if remedy.name in ("close_reasoning", "close"):
+            self._closed_at = min(self._closed_at, keep)
         self._end_if_due()
         return alarm
 
     def _end_if_due(self) -> None:
-        if self._remedy and self._next_inserted() is None:
-            self.ended_by = self._remedy.stop_cause
+        if self._plan and self._next_inserted() is None:
+            self.ended_by = self._plan.stop_cause
 
     def _rewind(self, length: int) -> None:
-        self._discarded += len(self.answer) - length
+        self._context.discarded_tokens += len(self.answer) - length
         self.answer.truncate(length)
         self._chain.rewind(length)
         if self._watcher:
             self._watcher.rewind(length)
-        if self._remedy and length < self._remedy.keep:
-            self._remedy = None
-        if length < self._closed_reasoning_at:
-            self._closed_reasoning_at = math.inf
-        self._suspect_from = length
+        if self._plan and length < self._plan.keep:
+            self._plan = None
+        if length < self._closed_at:
+            self._closed_at = math.inf
         self._model_is_ahead = True
 
     def tokens(self, whole: bool) -> Generator[int, Sequence[int] | None, None]:
@@ -204,7 +224,7 @@ class Decoder:
                 self.step()
             if self._sent == len(self.answer):
                 return
-            self._sent += 1
+            self._context.sent_tokens += 1
             self._chain.settle(self._sent)
             guesses = yield self.answer.tokens[self._sent - 1]
             if guesses is not None:
@@ -212,11 +232,13 @@ class Decoder:
                 self._model.expect(guesses)
 
     def _holds(self, whole: bool) -> bool:
-        if self._policy is None or self.finished:
+        answer = self.answer
+        if self._policy is None or self._watcher is None or self.finished:
             return False
-        held_bytes = len(self.answer.data) - self.answer.offset(self._sent)
-        is_few = max(held_bytes, len(self.answer) - self._sent) < MAX_HELD_BYTES
-        return whole or (self._sent >= self._suspect_from and is_few)
+        if whole:
+            return True
+        is_few = len(answer.text) - self._context.sent < MAX_HELD_BYTES
+        return is_few and answer.text_offset(self._sent + 1) > self._watcher.suspect_from()
 
     def drop_unsent(self) -> None:
         """Undo all work past the last token sent, as if there had been no looking ahead."""
@@ -229,8 +251,8 @@ class Decoder:
             self._model.rest_at(self._sequence[: self._prompt_length + max(self._sent - 1, 0)])
 
     def report(self, stop_cause: str) -> Report:
-        if stop_cause in ("eos", "stop") and self._closed_reasoning_at < math.inf:
+        if stop_cause in ("eos", "stop") and self._closed_at < math.inf:
             stop_cause = "wrapped_up"
         kept = len(self.answer) - self.answer.at_eos
-        alarms = list(self.course.alarms)
-        return Report(alarms, kept + self._discarded, self._discarded, self._seed, stop_cause)
+        alarms, discarded = list(self.course.alarms), self._context.discarded_tokens
+        return Report(alarms, kept + discarded, discarded, self._seed, stop_cause)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from pykls.decoding.checks import check_integer, check_number
-from pykls.decoding.detector import Finding, Watcher
+from pykls._checks import check_integer, check_number
 from pykls.decoding.reasoning import Block
+from pykls.guard.detector import Watcher
 
 _MAX_ENTROPY = 1000
 
@@ -25,14 +25,11 @@ class Monitor:
         token = check_integer("token", token, 0)
         # A computed entropy can round to just below zero.
         entropy = max(0.0, check_number("entropy", entropy, -1e-3, _MAX_ENTROPY))
-        return self._read(token, entropy).alarm
-
-    def _read(self, token: int, entropy: float) -> Finding:
         piece = self._piece(token)
-        finding = self._watcher.step(token, piece, entropy, self._block.is_open)
+        finding = self._watcher.step(piece, self._block.is_open, token, entropy)
         self._block.append(piece)
         self._length += 1
-        return finding
+        return finding.runaway is not None
 
     def rewind(self, length: int) -> None:
         """Return to the state after the first `length` tokens of the answer."""

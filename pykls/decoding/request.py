@@ -8,6 +8,7 @@ from typing import Any
 import llama_cpp
 
 from pykls.decoding.events import Report
+from pykls.guard.calls import CallKey
 
 _RESERVED = {
     *inspect.signature(llama_cpp.Llama.create_chat_completion).parameters,
@@ -26,6 +27,7 @@ _RESERVED = {
 class Request:
     reports: list[Report] = field(default_factory=list)
     pause_at_stream: bool = False
+    stuck_calls: frozenset[CallKey] = frozenset()
 
 
 class Paused(BaseException):

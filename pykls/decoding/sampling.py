@@ -11,8 +11,8 @@ import llama_cpp
 from llama_cpp.llama_grammar import LlamaGrammar
 
 from pykls import _upstream
+from pykls._checks import INT32_MAX, check_integer, check_number
 from pykls._native import Handle, ffi, lib
-from pykls.decoding.checks import INT32_MAX, check_integer, check_number
 
 _MIROSTAT_SAMPLE = 100
 _KEEP_AT_LEAST = 1
@@ -143,7 +143,7 @@ class Constraints:
             if self.penalty_window > 0 and each != (1, 0, 0)
         ]
         if self.grammar is not None:
-            samplers.append(_grammar_sampler(self.grammar, vocab))
+            samplers.append(grammar_sampler(self.grammar, vocab))
         return samplers
 
     def _bias(self, n_vocab: int) -> Sampler:
@@ -159,7 +159,7 @@ class Constraints:
         return Sampler(llama_cpp.llama_sampler_init_logit_bias(n_vocab, len(biases), entries))
 
 
-def _grammar_sampler(grammar: LlamaGrammar, vocab: Any) -> Sampler:
+def grammar_sampler(grammar: LlamaGrammar, vocab: Any) -> Sampler:
     with _upstream.quiet_log():
         pointer = llama_cpp.llama_sampler_init_grammar(vocab, *_upstream.grammar_source(grammar))
     if not pointer:

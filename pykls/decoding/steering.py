@@ -1,21 +1,20 @@
 """Keeps a retry off the paths that the answer has taken already."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from pykls._native import ffi, lib
 from pykls.decoding.checks import Logits, Tokens
+from pykls.guard.remedy import SamplingOverride
 
 _CANDIDATES = 48
-# In nats, for each time that a token has followed the same tokens before, by their number.
-_PENALTIES = {3: 1.0, 6: 2.0}
-_LINE_PENALTY = 3.0  # for each line that began the same way
-_MOST_PENALTY = 10.0
+_SHORT, _LONG = 3, 6  # tokens before the one that is judged
 _REMEMBERED_TOKENS = 2048
 _NUMBER = b"0"
 _LINE_START = (b"\n",)
+
+_Step = tuple[tuple[bytes, ...], bytes]  # some tokens, and the next
 
 
 def _best_tokens(logits: Logits) -> Tokens:
@@ -37,22 +36,23 @@ class Steering:
 
     def __init__(
         self,
-        tried: Sequence[int],
+        tried: Tokens,
+        erased: int,
+        override: SamplingOverride,
         piece: Callable[[int], bytes],
         is_end: Callable[[int], bool],
     ) -> None:
-        """`tried` is the answer with its loop, before the rewind."""
-        self._piece, self._is_end = piece, is_end
-        self._counts: Counter[tuple[tuple[bytes, ...], bytes]] = Counter()
-        self._recent: list[bytes] = []
-        self._read: int | None = None
-        self._learn(tried[-_REMEMBERED_TOKENS:])
+        """`tried` is the prompt and the answer before the rewind, which takes `erased` tokens."""
+        self._override, self._piece, self._is_end = override, piece, is_end
+        self._taken: set[_Step] = set()
+        self._read = len(tried) - erased
+        start = max(self._read, len(tried) - _REMEMBERED_TOKENS)
+        self._recent = self._kinds_before(tried, start)
+        self._learn(tried[start:].tolist(), is_erased=True)
+        self._recent = self._kinds_before(tried, self._read)
 
     def __call__(self, context: Tokens, logits: Logits) -> Logits:
-        if self._read is None:
-            self._recent = [self._kind(token) for token in context[-max(_PENALTIES) :].tolist()]
-        else:
-            self._learn(context[self._read :].tolist())
+        self._learn(context[self._read :].tolist(), is_erased=False)
         self._read = len(context)
 
         logits = logits.copy()
@@ -62,12 +62,13 @@ class Steering:
         if not np.isfinite(before := _log_sum_exp(logits[others])):
             return logits
         contexts = self._contexts()
+        counts_on = self._override.may_count_on or not self._starts_line
         for token in others.tolist():
             kind = self._kind(token)
             # Indentation has to be right, and so has a number, unless it counts a list's items.
-            is_exempt = kind.isspace() or (kind == _NUMBER and not self._starts_line)
-            penalty = 0 if is_exempt else sum(n * self._counts[each, kind] for each, n in contexts)
-            logits[token] -= np.float32(min(penalty, _MOST_PENALTY))
+            if not (kind.isspace() or (kind == _NUMBER and counts_on)):
+                share = sum(part for each, part in contexts if (each, kind) in self._taken)
+                logits[token] -= np.float32(min(share, 1) * self._override.penalty)
         # What the penalties took goes back to the same tokens, and none of it to an ending.
         logits[others] -= np.float32(_log_sum_exp(logits[others]) - before)
         return logits
@@ -76,18 +77,22 @@ class Steering:
         piece = self._piece(token)
         return _NUMBER if piece.strip().isdigit() else piece.lower()
 
+    def _kinds_before(self, tokens: Tokens, end: int) -> list[bytes]:
+        return [self._kind(token) for token in tokens[max(end - _LONG, 0) : end].tolist()]
+
     @property
     def _starts_line(self) -> bool:
         return bool(self._recent) and self._recent[-1].endswith(b"\n")
 
     def _contexts(self) -> list[tuple[tuple[bytes, ...], float]]:
-        contexts = [(tuple(self._recent[-size:]), nats) for size, nats in _PENALTIES.items()]
-        if self._starts_line:
-            contexts.append((_LINE_START, _LINE_PENALTY))
-        return contexts
+        """Each with its share of the penalty."""
+        contexts = [(tuple(self._recent[-size:]), 0.5) for size in (_LONG, _SHORT)]
+        return [*contexts, (_LINE_START, 0.5)] if self._starts_line else contexts
 
-    def _learn(self, tokens: Sequence[int]) -> None:
+    def _learn(self, tokens: Sequence[int], is_erased: bool) -> None:
+        """Of the retry's own text, only long phrases count."""
         for token in tokens:
             kind = self._kind(token)
-            self._counts.update((each, kind) for each, _ in self._contexts())
-            self._recent = [*self._recent[1 - max(_PENALTIES) :], kind]
+            contexts = self._contexts()[: None if is_erased else 1]
+            self._taken.update((each, kind) for each, _ in contexts)
+            self._recent = [*self._recent[1 - _LONG :], kind]

@@ -4,13 +4,15 @@ import warnings
 from dataclasses import dataclass
 
 from pykls.decoding.answer import Answer
-from pykls.decoding.detector import Detector, Scales, Watcher
-from pykls.decoding.guard import Guard, PaperGuard
-from pykls.decoding.paper import PaperMonitor, PaperPolicy
-from pykls.decoding.policy import Escalation
-from pykls.decoding.remedy import Policy, Situation
 from pykls.files.shards import ModelFile
 from pykls.files.thresholds import read_thresholds
+from pykls.guard.calls import CallKey
+from pykls.guard.cusum import Channels
+from pykls.guard.detector import Detector, Watcher
+from pykls.guard.paper import PaperMonitor, PaperPolicy
+from pykls.guard.policy import Escalation
+from pykls.guard.remedy import Policy, PolicyContext
+from pykls.guard.settings import Guard, PaperGuard
 
 # Tokens kept free for an answer: a quarter of the cap, if that is worth having.
 _LEAST_RESERVE = 32
@@ -22,8 +24,9 @@ class Oversight:
     """What a Llama asks of every answer."""
 
     guard: bool | Guard
-    scales: Scales
+    channels: Channels
     reasoning_budget: int | None = None
+    stuck_calls: frozenset[CallKey] = frozenset()  # that the messages no longer show as calls
 
     @property
     def settings(self) -> Guard:
@@ -33,21 +36,17 @@ class Oversight:
     def is_papers(self) -> bool:
         return isinstance(self.guard, PaperGuard)
 
-    @property
-    def _scales(self) -> Scales:
-        sensitivity = float(self.settings.sensitivity)
-        return self.scales.keener(sensitivity, sensitivity)
-
-    def watcher(self, prompt: bytes) -> Watcher:
+    def watcher(self, prompt: bytes, stuck_calls: frozenset[CallKey] = frozenset()) -> Watcher:
         if isinstance(self.guard, PaperGuard):
             return PaperMonitor(self.guard)
-        return Detector(self._scales, prompt)
+        sensitivity = float(self.settings.sensitivity)
+        return Detector(prompt, self.channels, sensitivity, self.stuck_calls | stuck_calls)
 
-    def policy(self, watcher: Watcher, situation: Situation) -> Policy:
+    def policy(self, watcher: Watcher, context: PolicyContext) -> Policy:
         if isinstance(self.guard, PaperGuard):
-            return PaperPolicy(self.guard, situation)
+            return PaperPolicy(self.guard, context)
         assert isinstance(watcher, Detector)
-        return Escalation(self.settings, situation, watcher, self._scales)
+        return Escalation(self.settings, context, watcher)
 
     def has_reasoned_enough(self, answer: Answer, may_act: bool) -> bool:
         """By the caller's budget, or because little room is left for the answer itself."""
@@ -59,9 +58,10 @@ class Oversight:
         return keeps_room and len(answer) >= answer.max_tokens - reserve
 
 
-def stored_scales(model: ModelFile) -> Scales:
+def stored_channels(model: ModelFile) -> Channels:
     try:
-        return Scales().calibrated(read_thresholds(model))
+        stored = read_thresholds(model)
     except ValueError as error:
         warnings.warn(f"{error}. Using the defaults.", stacklevel=3)
-        return Scales()
+        stored = None
+    return Channels().calibrated(stored.plain, stored.reasoning) if stored else Channels()

@@ -12,9 +12,9 @@ from pykls.files.shards import ModelFile
 VERSION = 1
 PREFIX = "pykls.guard."
 
-_SCALES = 4
+_CHANNELS = 4
 
-Limits = tuple[tuple[float, float], ...]  # a baseline and a threshold for each scale
+Limits = tuple[tuple[float, float], ...]  # a baseline and a threshold for each channel
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _limits(stored: Any) -> Limits | None:
     if stored is None:
         return None
     limits = tuple((float(baseline), float(threshold)) for baseline, threshold in stored)
-    if len(limits) != _SCALES or not all(
+    if len(limits) != _CHANNELS or not all(
         0 <= mu < 1 and 1e-6 <= tau < math.inf for mu, tau in limits
     ):
         raise ValueError

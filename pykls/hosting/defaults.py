@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from pykls.decoding.checks import INT32_MAX, check_integer, check_number
+from pykls._checks import INT32_MAX, check_integer, check_number
 from pykls.files.shards import ModelFile
 
 TEMPERATURE = 0.6

@@ -31,12 +31,21 @@ class ChatModel(Llama):
         super().__init__(*args, **kwargs)
         # A new turn may go on from any checkpoint, though stock would read it all again.
         self._checkpoints.matches_stock = False
+        self.guard_settings = self._oversight.settings  # also while the guard is off
         self.is_abandoned: Callable[[], bool] = lambda: False
         llama_cpp.llama_set_embeddings(self.ctx, False)  # with them on, there are no logits
 
     @property
     def template(self) -> str:
         return str(self.metadata.get("tokenizer.chat_template", ""))
+
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self._oversight.guard)
+
+    @is_guarded.setter
+    def is_guarded(self, is_on: bool) -> None:
+        self._oversight = replace(self._oversight, guard=is_on and self.guard_settings)
 
     def use_template(self, template: str, name: str) -> None:
         vocab: Any = llama_cpp.llama_model_get_vocab(self.model)
@@ -53,7 +62,7 @@ class ChatModel(Llama):
 
     @contextmanager
     def overseen(self, **changes: Any) -> Iterator[None]:
-        """With another `guard` or `reasoning_budget` for a while."""
+        """With other fields of `Oversight` for a while."""
         usual, self._oversight = self._oversight, replace(self._oversight, **changes)
         try:
             yield

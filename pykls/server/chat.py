@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from pykls.decoding.request import template_variables
+from pykls.guard.calls import stuck_calls
 from pykls.hosting.model import ChatModel
 from pykls.server import requests
 from pykls.server.errors import Refusal
@@ -31,6 +32,8 @@ class _Chat:
         parts = {"messages": True, "tools": True, "functions": True}
         served.check_length(len(request.model_dump_json(include=parts, exclude_defaults=True)))
         arguments["messages"] = for_template(llm, request.messages, self._functions)
+        history = (message.model_dump() for message in request.messages)
+        self._generation.oversight["stuck_calls"] = stuck_calls(history)
         arguments["chat_template_kwargs"] = as_text(
             llm, template_variables(request.chat_template_kwargs)
         )

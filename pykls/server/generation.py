@@ -4,14 +4,14 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import llama_cpp
 from llama_cpp.llama_grammar import LlamaGrammar
 
 from pykls._upstream import context_limit, keeps_all_logits
-from pykls.decoding.guard import Guard
+from pykls.guard.settings import Guard
 from pykls.hosting.model import MOST_CHARS_PER_TOKEN, ChatModel
 from pykls.llama import latest_course
 from pykls.server import requests
@@ -60,7 +60,7 @@ class Generation:
             self.arguments["max_tokens"] = max_tokens
         if request.grammar:
             self.arguments["grammar"] = LlamaGrammar.from_string(request.grammar)
-        self._oversight = _oversight(request)
+        self.oversight = _oversight(request, served.llm.guard_settings)
         self._streamed_chars = 0
         self._id, self._created = secrets.token_hex(12), int(time.time())
 
@@ -85,7 +85,7 @@ class Generation:
         if self._request.min_tokens:
             floor = llama_cpp.MinTokensLogitsProcessor(self._request.min_tokens, llm.token_eos())
             self.arguments["logits_processor"] = llama_cpp.LogitsProcessorList([floor])
-        with llm.overseen(**self._oversight):
+        with llm.overseen(**self.oversight):
             yield llm
 
     def streamed(self, piece: str, is_last: bool) -> str:
@@ -127,12 +127,12 @@ class Generation:
         return {"usage": counts}
 
 
-def _oversight(request: requests.Generation) -> dict[str, Any]:
+def _oversight(request: requests.Generation, usual: Guard) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if isinstance(request.guard, requests.GuardSettings):
-        changes["guard"] = Guard(**request.guard.model_dump(exclude_none=True))
+        changes["guard"] = replace(usual, **request.guard.model_dump(exclude_none=True))
     elif request.guard is not None:
-        changes["guard"] = request.guard
+        changes["guard"] = request.guard and usual
     if (budget := request.reasoning_budget) is not None:
         changes["reasoning_budget"] = None if budget < 0 else budget
     return changes

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from pykls.decoding.checks import INT32_MAX
+from pykls._checks import INT32_MAX
 from pykls.server.errors import Refusal
 
 MAX_BODY_BYTES = 16 * 2**20

@@ -1,17 +1,14 @@
 """Asking a model for tool calls, and finding them in what it wrote."""
 
 import json
-import re
 import secrets
 from typing import Any
 
+from pykls.guard.calls import XML_FUNCTION, XML_PARAMETER
 from pykls.server import requests
 from pykls.server.worker import Json
 
 CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
-
-_XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
 def instructions(functions: list[requests.Function]) -> str:
@@ -68,8 +65,8 @@ class CallFinder:
         return self._held, []
 
     def _calls(self, text: str) -> list[Json | None]:
-        if xml := _XML_FUNCTION.fullmatch(text):
-            pairs = _XML_PARAMETER.findall(xml[2])
+        if xml := XML_FUNCTION.fullmatch(text):
+            pairs = XML_PARAMETER.findall(xml[2])
             return [self._call(xml[1], {key: self._typed(xml[1], key, v) for key, v in pairs})]
         name, brace, tail = text.strip().partition("{")
         if name in self._functions:

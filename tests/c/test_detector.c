@@ -4,14 +4,14 @@
 
 enum { LENGTH = 3000, MOST_BYTES = 300 };
 
-static const pykls_scale SCALES[PYKLS_SCALES] = {{2, 1, true, 10, 0.6, 3, 1, 0},
-                                                 {3, 1, true, 10, 0.4, 5, 0, 0},
-                                                 {1, 4, false, 10, 0.8, 5, 0, 0.4},
-                                                 {PYKLS_MAX_NGRAM, 1, false, 10, 0, 9, 0, 0}};
+static const pykls_channel CHANNELS[PYKLS_CHANNELS] = {{2, 1, true, 10, 0.6, 3, 1, 0},
+                                                       {3, 1, true, 10, 0.4, 5, 0, 0},
+                                                       {1, 4, false, 10, 0.8, 5, 0, 0.4},
+                                                       {PYKLS_MAX_NGRAM, 1, false, 10, 0, 9, 0, 0}};
 
 // Short pieces from a small alphabet, any bytes at all, or a long run of one.
 static size_t random_piece(char *piece, uint64_t *random) {
-    static const char ALPHABET[] = "ab 1\n`|\":]\xe2\x94\x80\xe4";
+    static const char ALPHABET[] = "ab 1#\n`|\":]\xe2\x94\x80\xe4";
     const uint32_t kind = next_random(random) % 50;
     const size_t size = kind == 0 ? MOST_BYTES : next_random(random) % 6;
     for (size_t i = 0; i < size; i++) {
@@ -26,8 +26,8 @@ static size_t random_piece(char *piece, uint64_t *random) {
 
 // One detector takes a detour before each token, across several growths of its tables.
 static void detours_leave_no_trace(void) {
-    pykls_detector *straight = pykls_detector_new(SCALES, SCALES, "a b ab 1", 8);
-    pykls_detector *winding = pykls_detector_new(SCALES, SCALES, "a b ab 1", 8);
+    pykls_detector *straight = pykls_detector_new(CHANNELS, CHANNELS, "a b ab 1", 8);
+    pykls_detector *winding = pykls_detector_new(CHANNELS, CHANNELS, "a b ab 1", 8);
     char piece[MOST_BYTES];
     uint64_t random = 1;
     int alarms = 0;
@@ -45,7 +45,12 @@ static void detours_leave_no_trace(void) {
         CHECK(a.suspicion == b.suspicion && a.onset == b.onset && a.suspect_from == b.suspect_from);
         CHECK(a.onset >= 0 && a.onset <= length + 1 && a.suspect_from <= length + 1);
         CHECK(a.scores[0] >= 0 && a.scores[0] <= 1);
-        alarms += a.alarm;
+        CHECK(a.new_patterns == b.new_patterns && a.pattern_bytes == b.pattern_bytes);
+        if (a.suspicion >= 1) {
+            alarms++;
+            pykls_detector_restart(straight);
+            pykls_detector_restart(winding);
+        }
     }
     CHECK(alarms > 0);
     CHECK(pykls_detector_rewind(winding, LENGTH + 1) == PYKLS_BAD_ARGUMENT);
@@ -55,10 +60,10 @@ static void detours_leave_no_trace(void) {
 
 void test_detector(void) {
     detours_leave_no_trace();
-    pykls_scale other[PYKLS_SCALES];
-    memcpy(other, SCALES, sizeof other);
+    pykls_channel other[PYKLS_CHANNELS];
+    memcpy(other, CHANNELS, sizeof other);
     other[1].ngram++;
-    CHECK(!pykls_detector_new(SCALES, other, "", 0));
+    CHECK(!pykls_detector_new(CHANNELS, other, "", 0));
     other[1].baseline = 1;
     CHECK(!pykls_detector_new(other, other, "", 0));
 }

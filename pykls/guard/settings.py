@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pykls._checks import check_integer, check_number
 from pykls._native import lib
-from pykls.decoding.checks import check_integer, check_number
 
+SENSITIVITIES = (0.1, 10)
 MAX_RETRIES = 100
 MAX_MARKER_CHARS = 1000
 
@@ -27,7 +28,7 @@ class Guard:
     marker: str | None = "Wait, let me re-check..."
 
     def __post_init__(self) -> None:
-        check_number("sensitivity", self.sensitivity, 0.1, 10)
+        check_number("sensitivity", self.sensitivity, *SENSITIVITIES)
         check_integer("max_retries", self.max_retries, 0, MAX_RETRIES)
         if not isinstance(self.marker, str | None):
             raise TypeError(f"marker must be a string or None, got {self.marker!r}")

@@ -1,0 +1,176 @@
+"""Tool calls that repeat, within an answer or across an agent's turns."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+# A call may be made this often. Agents do try again, and poll.
+MOST_CALLS = 4
+
+XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
+XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+
+_TAG, _CLOSING_TAG = b"<tool_call>", b"</tool_call>"
+_OPENING = _TAG + rb'|\{\s*"name"\s*:\s*"[^"]{1,128}"\s*,\s*"(?:arguments|parameters)"\s*:'
+_LIST_OPENING = re.compile(rb"(?:\[TOOL_CALLS\]\s*\[?|\[)\s*$")
+_OPENING_BYTES = 200
+_LONGEST_CALL = 65_536
+_BETWEEN_CALLS = re.compile(rb"[\s,;]*")
+
+CallKey = tuple[str, str]  # a function's name, and its arguments in one spelling
+
+
+def call_key(name: object, arguments: object) -> CallKey:
+    parsed = _parsed(arguments or "{}") if isinstance(arguments, str) else arguments or {}
+    if not isinstance(parsed, Mapping):
+        return str(name), str(arguments)
+    # XML does not tell the number 7 from the string.
+    values = {str(key): _spelled(value) for key, value in parsed.items()}
+    return str(name), json.dumps(values, sort_keys=True)
+
+
+def _spelled(value: object) -> str:
+    value = _parsed(value) or value if isinstance(value, str) else value
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
+
+
+def _parsed(text: str) -> Any:
+    """The JSON value that the text begins with, or None."""
+    return _leading_json(text)[0] if text.strip() else None
+
+
+def _leading_json(text: str) -> tuple[Any, int]:
+    try:
+        return json.JSONDecoder(strict=False).raw_decode(text, len(text) - len(text.lstrip()))
+    except (ValueError, RecursionError):
+        return None, 0
+
+
+def stuck_calls(messages: Iterable[Any]) -> frozenset[CallKey]:
+    """Calls that keep getting the same result, since the user last spoke. OpenAI's format."""
+    results: defaultdict[CallKey, list[object]] = defaultdict(list)
+    waiting: list[tuple[object, CallKey]] = []
+    for message in messages:
+        role = message.get("role") if isinstance(message, Mapping) else None
+        if role == "user":
+            results.clear()
+        elif role == "assistant":
+            calls = message.get("tool_calls") or [{"function": message.get("function_call")}]
+            waiting = [
+                (call.get("id"), call_key(function.get("name"), function.get("arguments")))
+                for call in calls
+                if isinstance(call, Mapping)
+                and isinstance(function := call.get("function"), Mapping)
+            ]
+        elif role in ("tool", "function") and waiting:
+            identifiers, wanted = [each for each, _ in waiting], message.get("tool_call_id")
+            _, key = waiting.pop(identifiers.index(wanted) if wanted in identifiers else 0)
+            results[key].append(message.get("content"))
+    return frozenset(
+        key for key, seen in results.items() if seen[-MOST_CALLS:] == seen[-1:] * MOST_CALLS
+    )
+
+
+class ToolCall(NamedTuple):
+    start: int
+    end: int
+    key: CallKey
+    copy: int  # 1 for the first with this key, among calls that follow one another
+    sound_end: int  # of the last call that was such a first
+
+    def announced_at(self, text: bytearray) -> int:
+        """Its start, or that of a list which it opens."""
+        found = _LIST_OPENING.search(text, max(self.start - _OPENING_BYTES, 0), self.start)
+        return found.start() if found else self.start
+
+
+class CallReader:
+    """Finds calls as JSON, bare or in <tool_call> tags, and as XML in those tags."""
+
+    def __init__(self, stuck: frozenset[CallKey]) -> None:
+        self.calls: list[ToolCall] = []
+        self.stuck = stuck
+        # Some models write the name before the arguments, which only a known name gives away.
+        names = [re.escape(name.encode(errors="replace")) for name, _ in sorted(stuck)]
+        named = rb"|\b(?P<name>%s)(?:[^\w{][^{}]{0,48})?(?=\{)" % b"|".join(names)
+        self._opening = re.compile(_OPENING + (named if names else b""))
+        self._searched = 0
+        self._open: re.Match[bytes] | None = None
+
+    def read(self, text: bytearray, piece: bytes) -> ToolCall | None:
+        """The call that `piece`, which ends the text, completes."""
+        if b"}" not in piece and b">" not in piece and b"{" not in piece:
+            return None
+        self._open = self._open or self._opening.search(text, self._searched)
+        if self._open is None:
+            self._searched = max(self._searched, len(text) - _OPENING_BYTES)
+            return None
+        start = self._open.start()
+        end, key = self._complete(text, self._open)
+        if end or len(text) - start > _LONGEST_CALL:
+            self._open, self._searched = None, end or len(text)
+        if key is None:
+            return None
+        last = self.calls[-1] if self.calls else None
+        follows = last is not None and _BETWEEN_CALLS.fullmatch(text, last.end, start)
+        copy = 1 + self._copies(key, text) if follows else 1
+        self.calls.append(
+            ToolCall(start, end, key, copy, last.sound_end if last and copy > 1 else end)
+        )
+        return self.calls[-1]
+
+    def _copies(self, key: CallKey, text: bytearray) -> int:
+        later = None
+        for call in reversed(self.calls):
+            if later and not _BETWEEN_CALLS.fullmatch(text, call.end, later.start):
+                break
+            if call.key == key:
+                return call.copy
+            later = call
+        return 0
+
+    @staticmethod
+    def _complete(text: bytearray, opening: re.Match[bytes]) -> tuple[int, CallKey | None]:
+        """Its end, or 0 while it is open."""
+        if text.startswith(_TAG, opening.start()):
+            end = text.find(_CLOSING_TAG, opening.end())
+            if end < 0:
+                return 0, None
+            inside = text[opening.end() : end].decode(errors="replace")
+            return end + len(_CLOSING_TAG), _key_of(inside)
+        name = opening.groupdict().get("name")
+        start = opening.end() if name else opening.start()
+        rest = text[start:].decode(errors="surrogateescape")
+        value, size = _leading_json(rest)
+        if not size:
+            return 0, None
+        end = start + len(rest[:size].encode(errors="surrogateescape"))
+        return end, call_key(name.decode(errors="replace"), value) if name else _key_of(rest)
+
+    def suspect_from(self, length: int) -> int:
+        """How much of a text of this length is surely no call that repeats."""
+        if self.calls and self.calls[-1].copy > 1 and length - self.calls[-1].end < _OPENING_BYTES:
+            return self.calls[-1].sound_end
+        if not self.calls and not self.stuck:
+            return length
+        last = self.calls[-1] if self.calls else None
+        if self._open:
+            follows = last and self._open.start() - last.end < _OPENING_BYTES
+            return last.sound_end if last and follows else self._open.start() - _OPENING_BYTES
+        return max(last.end if last else 0, length - _OPENING_BYTES)
+
+    def truncate(self, length: int) -> None:
+        while self.calls and self.calls[-1].end > length:
+            self.calls.pop()
+        self._open, self._searched = None, self.calls[-1].end if self.calls else 0
+
+
+def _key_of(call: str) -> CallKey:
+    if xml := XML_FUNCTION.fullmatch(call):
+        return call_key(xml[1], dict(XML_PARAMETER.findall(xml[2])))
+    parsed = _parsed(call)
+    if isinstance(parsed, dict):
+        return call_key(parsed.get("name"), parsed.get("arguments", parsed.get("parameters")))
+    return "", " ".join(call.split())

@@ -1,0 +1,245 @@
+"""Decides whether an answer has run away, and where it was last sound.
+
+The e-CUSUM channels see repetition. That alone is no alarm: the answer must then go on for a good
+while with next to nothing new, beyond what the prompt asks for.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from pykls.guard.allowance import Allowance, read_allowance
+from pykls.guard.calls import MOST_CALLS, CallKey, CallReader, ToolCall
+from pykls.guard.cusum import DRIFT, Channels, Cusum
+from pykls.guard.items import Repeats, ends_in_padding, find_repeats
+
+# In stale bytes: each byte adds one, and each new pattern of three words takes some away.
+_NEW_PATTERN_BYTES = 30
+_HOLD = 40
+_RELAPSE = 240
+_TIGHT_LOOP = 600
+_LOOP = 1800
+_LIST = 2400
+_WIDE_LIST = 8000
+
+# At the cap, a single new word in each lap is enough to leave the text alone.
+_NEW_PATTERN_BYTES_AT_LIMIT = 90
+_LOOP_AT_LIMIT = 250
+_PASSAGE_AT_LIMIT = 550
+_FIGURES_AT_LIMIT = 900
+
+_FEWEST_LAPS = 3
+_TIGHT_LAPS = 32
+_LIST_LAPS = 10
+_WIDE_RECORD_BYTES = 96
+_LEAST_REVIEW_BYTES = 48
+_LONGEST_WAIT_BYTES = 120
+_REVIEW_SHARE = 32  # a review reads the whole answer, so they thin out as it grows
+# Trouble that began longer ago is no one wrong turn, and a rewind would lose good work.
+_LONGEST_DRIFT = 8192
+
+
+class Cause(Enum):
+    LOOP = auto()
+    SURPLUS = auto()  # what was asked for is complete, and more follows
+    REPEATED_CALL = auto()
+    STUCK_CALL = auto()  # earlier turns made it, and always got the same result
+
+
+class Runaway(NamedTuple):
+    cause: Cause
+    onset: int  # how many bytes are sound
+
+
+class Finding(NamedTuple):
+    """What a detector makes of the answer so far."""
+
+    runaway: Runaway | None
+    scores: Sequence[float]
+    suspicion: float  # the largest statistic, as a share of its threshold
+
+
+class Watcher(Protocol):
+    def step(self, piece: bytes, is_reasoning: bool, token: int, entropy: float) -> Finding: ...
+
+    def rewind(self, length: int) -> None:
+        """Return to the state after so many pieces."""
+
+    def suspect_from(self) -> int:
+        """How many bytes a stream can send, and not want back."""
+
+
+class _State(NamedTuple):
+    end: int = 0
+    start: int = 0  # of the answer proper, after any reasoning
+    stale: int = 0
+    stale_from: int = 0
+    very_stale: int = 0
+    repeating_from: int = 0
+    suspicion: float = 0.0
+
+
+class Detector:
+    def __init__(
+        self,
+        prompt: bytes,
+        channels: Channels | None = None,
+        sensitivity: float = 1.0,
+        stuck_calls: frozenset[CallKey] = frozenset(),
+    ) -> None:
+        channels = channels or Channels()
+        self.is_wary = False  # it has run away before, so a few repeats are enough
+        self.patience = 1 / sensitivity
+        self._leniency = max(channels.leniency, 1)
+        self._prompt = prompt
+        self._cusum = Cusum(channels.keener(sensitivity), prompt)
+        self._calls = CallReader(stuck_calls)
+        self._text = bytearray()
+        self._states = [_State()]
+        self._review: Repeats | None = None
+        self._reviewed_at = self._quiet_until = 0
+
+    @cached_property
+    def allowance(self) -> Allowance:
+        return read_allowance(self._prompt)
+
+    @property
+    def last_piece_start(self) -> int:
+        return self._states[-2:][0].end
+
+    def step(
+        self, piece: bytes, is_reasoning: bool = False, token: int = 0, entropy: float = 0.0
+    ) -> Finding:
+        """Take the answer's next piece of text. After an alarm the evidence starts from zero."""
+        found, states = self._cusum.step(piece, is_reasoning), self._states
+        self._text += piece
+        before, end = states[-1], len(self._text)
+        size, new = 0 if is_reasoning else found.pattern_bytes, found.new_patterns
+        stale = max(before.stale + size - _NEW_PATTERN_BYTES * new, 0)
+        state = _State(
+            end,
+            end if is_reasoning else before.start,
+            stale,
+            before.stale_from if stale else end,
+            max(before.very_stale + size - _NEW_PATTERN_BYTES_AT_LIMIT * new, 0),
+            states[found.suspect_from].end if found.suspect_from < len(states) else end,
+            found.suspicion,
+        )
+        states.append(state)
+        if is_reasoning:
+            runaway = self._drifting(found.onset) if found.suspicion >= 1 else None
+        elif call := self._calls.read(self._text, piece):
+            runaway = self._repeated_call(call) or self._loop(state)
+        elif found.shares[DRIFT] >= 1 and end >= self._quiet_until:
+            runaway = self._loop(state) or self._drifting(found.onset)
+        else:
+            runaway = self._loop(state) if stale else None
+        if self.is_wary and not runaway:
+            padding = ends_in_padding(self._text, state.start)
+            runaway = None if padding is None else Runaway(Cause.LOOP, padding)
+        if runaway:
+            self._cusum.restart()
+            states[-1] = state._replace(stale=0, stale_from=end, very_stale=0)
+        return Finding(runaway, tuple(found.scores), found.suspicion)
+
+    def _loop(self, state: _State) -> Runaway | None:
+        if state.end < self._quiet_until:
+            return None
+        least = _RELAPSE if self.is_wary else _TIGHT_LOOP if state.suspicion >= 1 else _LIST
+        if state.stale < least * self.patience:
+            return None
+        repeats = self._reviewed(state.stale_from)
+        sound = repeats.unasked_from if self.is_wary else repeats.doubtless_from
+        run = min(state.stale, state.end - sound)
+        if (missing := self._needed(repeats, state.suspicion) * self.patience - run) > 0:
+            self._quiet_until = state.end + self._interval(min(int(missing), _LONGEST_WAIT_BYTES))
+            return None
+        return _runaway(repeats)
+
+    def _needed(self, repeats: Repeats, suspicion: float) -> float:
+        if self.is_wary:
+            return _RELAPSE
+        if suspicion >= 1 and repeats.laps >= _FEWEST_LAPS:
+            spare = repeats.laps - 2 * max(self.allowance.most_items, self.allowance.given_items)
+            is_tight = repeats.is_verbatim and spare >= _TIGHT_LAPS * self.patience
+            return _TIGHT_LOOP if is_tight else _LOOP
+        lap = (len(self._text) - repeats.start) // max(repeats.laps, 1)
+        is_wide = lap > _WIDE_RECORD_BYTES and b"}" in self._text[-2 * lap :]
+        return self._leniency * (_WIDE_LIST if is_wide or repeats.laps < _LIST_LAPS else _LIST)
+
+    def _drifting(self, onset_pieces: int) -> Runaway | None:
+        state = self._states[-1]
+        onset = self._states[onset_pieces].end
+        if state.start < state.end:
+            self._quiet_until = state.end + self._interval(_LOOP)
+            if self._reviewed(onset).doubtless_from > state.end - _LOOP:
+                return None
+        is_long = state.end - onset > _LONGEST_DRIFT
+        return Runaway(Cause.LOOP, max(onset, state.repeating_from) if is_long else onset)
+
+    def _repeated_call(self, call: ToolCall) -> Runaway | None:
+        if call.key in self._calls.stuck:
+            return Runaway(Cause.STUCK_CALL, call.announced_at(self._text))
+        if call.copy > MOST_CALLS and call.copy > MOST_CALLS + self.allowance.items:
+            return Runaway(Cause.REPEATED_CALL, call.sound_end)
+        return None
+
+    def at_limit(self) -> Runaway | None:
+        """For an answer that has met its cap. It will not end by itself, so less will do."""
+        state, calls = self._states[-1], self._calls.calls
+        last = calls[-1] if calls and calls[-1].copy > max(self.allowance.items, 1) else None
+        if last and self._calls.suspect_from(state.end) == last.sound_end:
+            return Runaway(Cause.REPEATED_CALL, last.sound_end)
+        if state.very_stale < _LOOP_AT_LIMIT * self.patience:
+            return None
+        repeats = self._reviewed(state.stale_from)
+        unasked = state.end - repeats.unasked_from
+        # Sections of a sound answer may be alike, but are then few, and word for word the same.
+        is_loop = repeats.laps > _FEWEST_LAPS
+        is_rambling = repeats.is_prose and not repeats.is_verbatim
+        if state.suspicion < 1:
+            needed = _FIGURES_AT_LIMIT * self._leniency if is_rambling else math.inf
+        elif is_loop or (is_rambling and state.stale >= _PASSAGE_AT_LIMIT * self.patience):
+            needed = _LOOP_AT_LIMIT
+        else:
+            needed = _PASSAGE_AT_LIMIT
+        is_sure = min(state.very_stale, unasked) >= needed * self.patience
+        return _runaway(repeats) if is_sure else None
+
+    def suspect_from(self) -> int:
+        state = self._states[-1]
+        suspect = state.stale_from if state.stale >= _HOLD else state.end
+        suspect = min(suspect, state.repeating_from)
+        if suspect < state.end and state.start < state.end and self.allowance.items:
+            if state.end - self._reviewed_at >= self._interval(0) and state.stale:
+                self._reviewed(state.stale_from)
+            suspect = max(suspect, self._review.unasked_from if self._review else 0)
+        if self.is_wary:
+            suspect = min(suspect, state.end - _RELAPSE)
+        return min(suspect, self._calls.suspect_from(state.end))
+
+    def _interval(self, least: int) -> int:
+        return max(least, _LEAST_REVIEW_BYTES, len(self._text) // _REVIEW_SHARE)
+
+    def _reviewed(self, stale_from: int) -> Repeats:
+        text, start = bytes(self._text), self._states[-1].start
+        self._review = find_repeats(text, start, max(stale_from, start), self.allowance)
+        self._reviewed_at = len(text)
+        return self._review
+
+    def rewind(self, length: int) -> None:
+        self._cusum.rewind(length)
+        del self._states[length + 1 :]
+        del self._text[self._states[-1].end :]
+        self._calls.truncate(len(self._text))
+        self._review, self._reviewed_at, self._quiet_until = None, 0, 0
+
+    def allow_stuck_calls(self) -> None:
+        self._calls.stuck = frozenset()
+
+
+def _runaway(repeats: Repeats) -> Runaway:
+    is_surplus = repeats.unasked_from > repeats.start
+    return Runaway(Cause.SURPLUS if is_surplus else Cause.LOOP, repeats.unasked_from)

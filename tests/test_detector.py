@@ -70,6 +70,7 @@ WANTED = {
     "a box": ("", lines(20, lambda n: f"├{'─' * 70}┤\n│ {WORDS[n]:68} │")),
     "a song": ("", lines(4, lambda n: " ".join(WORDS[20 * n : 20 * n + 20]) + HEALTHY[:180])),
     "alike services": ("", SERVICES),
+    "many alike services": ("", "".join(SERVICES.replace("er", word) for word in LONG_WORDS[:8])),
     "one procedure for three systems": ("", lines(3, lambda n: f"# {THINGS[n]}\n{HEALTHY[:600]}")),
     "a month": ("", lines(31, lambda n: f"{DAYS[n % 7]}day, March {n}, 2025")),
     "alike tests": ("", lines(15, lambda n: TEST.format(WORDS[n], n))),
@@ -156,6 +157,7 @@ def test_a_runaway_is_caught_within_3_kb(llm, case):
         "It cost $900 in 2019, 45% more than 620.50. Why?",
         "Write about 800 words on valves.",
         "She read 700 pages. How many times did she turn one?",
+        "Solve 300x + 4 = 900x - 7.",
         "List 5 steps. Do not repeat yourself.",
     ],
 )

@@ -49,6 +49,15 @@ def test_thresholds_hold_their_rate_on_new_traces_and_still_catch_a_loop(tiny_pa
     assert facts["guard"]["diagnostics"]["alarms"] == 3
 
 
+def test_calibrating_on_long_tables_spares_the_next(tiny_path, tmp_path):
+    def table(seed):
+        draw = random.Random(seed).randrange
+        return "".join(f"| north | {draw(999)} | {draw(99)} |\n" for _ in range(300 - seed))
+
+    output = calibrated(tiny_path, tmp_path, map(table, range(19)))
+    assert (alarms(tiny_path, [table(50)]), alarms(output, [table(50)])) == (1, 0)
+
+
 def test_the_baseline_is_the_ninetieth_percentile_of_each_kind_of_text(tiny_path, tmp_path):
     thoughts = [
         f"{prose(400, seed).decode() * 3}</think>{prose(300, seed + 99).decode()}"

@@ -21,7 +21,12 @@ _SENTENCE_WORDS = 4
 
 
 def is_degenerate(text: str) -> bool:
-    data = re.sub(r"\s+", " ", _NUMBER.sub("0", text.lower())).encode()
+    # One zero for a whole number hides how its length varies, but also shortens the stretch.
+    masked = re.sub(r"\d", "0", text.lower()), _NUMBER.sub("0", text.lower())
+    return any(_has_empty_stretch(re.sub(r"\s+", " ", each).encode()) for each in masked)
+
+
+def _has_empty_stretch(data: bytes) -> bool:
     ends = range(len(data), STRETCH_BYTES - 1, -_STEP_BYTES)
     return any(
         _size(data[:end]) - _size(data[: end - STRETCH_BYTES]) <= MOST_NEW_BYTES for end in ends

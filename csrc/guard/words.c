@@ -31,9 +31,9 @@ static bool starts_symbol(uint8_t byte) {
     return byte == 0xE2;
 }
 
-// By a character's first two bytes: U+1F000 to U+1FFFF, or U+2000 to U+2FFF.
+// By a character's first two bytes: U+1F000 to U+1FFFF, or U+2600 to U+27BF.
 static bool shows_emoji(uint8_t first, uint8_t second) {
-    return (first == 0xF0 && second == 0x9F) || starts_symbol(first);
+    return (first == 0xF0 && second == 0x9F) || (first == 0xE2 && second >= 0x98 && second <= 0x9E);
 }
 
 static void follow_tag(pykls_reader *reader, uint8_t byte) {

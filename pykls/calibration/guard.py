@@ -23,6 +23,7 @@ from pykls.files.progress import progress_bar
 from pykls.files.shards import ModelFile
 from pykls.files.thresholds import Thresholds
 from pykls.guard.cusum import Channels, Cusum, CusumChannel
+from pykls.guard.detector import peak_evidence
 
 MOST_BYTES = 16 * 2**20
 
@@ -104,7 +105,7 @@ def fit_thresholds(model: ModelFile, traces: Sequence[Trace], rate: float) -> Th
     ]
 
     peaks = sorted(
-        max((each.suspicion for kind, each in findings if fitted[kind]), default=0.0)
+        peak_evidence(pair for pair in findings if fitted[pair[0]])
         for findings in _read_all(traces, Channels(*kinds), delimiters, "Finding thresholds")
     )
     rank = math.ceil((len(peaks) + 1) * (1 - rate) - 1e-9)

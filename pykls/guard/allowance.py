@@ -39,7 +39,7 @@ _COPIES = re.compile(
     r"|over and over|again and again|(?:write|do|me|my|punishment|detention) lines|chant|mantra"
     r"|mal|veces|vezes|fois|volte|keer|razy|gånger|раза?)\b"
     r"|(?:\d|(?<!how )many|several|multiple) ?times\b(?! (?:as|more|less|the|table|a |per|\d))"
-    r"|\d ?[x\u00d7]\W|\W[x\u00d7] ?\d+\W"
+    r"|\d ?[x\u00d7](?:[.!:<\n]| [\"'])|[a-z\"'] [x\u00d7] ?\d+[.!<\n]"
     r"|重复|繰り返|반복|\d ?[次遍回번]"
 )
 _NO_COPIES = re.compile(r"(?:not|n't|never|without|avoid|no) (?:\w+ )?repe(?:at|tit)\w*")

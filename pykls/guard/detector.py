@@ -5,11 +5,12 @@ while with next to nothing new, beyond what the prompt asks for.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+from pykls._native import Handle
 from pykls.guard.allowance import Allowance, read_allowance
 from pykls.guard.calls import MOST_CALLS, CallKey, CallReader, ToolCall
 from pykls.guard.cusum import DRIFT, Channels, Cusum
@@ -117,13 +118,13 @@ class Detector:
         self._text += piece
         before, end = states[-1], len(self._text)
         size, new = 0 if is_reasoning else found.pattern_bytes, found.new_patterns
-        stale = max(before.stale + size - _NEW_PATTERN_BYTES * new, 0)
+        stale = _staleness(before.stale, size, new)
         state = _State(
             end,
             end if is_reasoning else before.start,
             stale,
             before.stale_from if stale else end,
-            max(before.very_stale + size - _NEW_PATTERN_BYTES_AT_LIMIT * new, 0),
+            _staleness(before.very_stale, size, new, _NEW_PATTERN_BYTES_AT_LIMIT),
             states[found.suspect_from].end if found.suspect_from < len(states) else end,
             found.suspicion,
         )
@@ -154,13 +155,15 @@ class Detector:
         sound = repeats.unasked_from if self.is_wary else repeats.doubtless_from
         run = min(state.stale, state.end - sound)
         if (missing := self._needed(repeats, state.suspicion) * self.patience - run) > 0:
-            self._quiet_until = state.end + self._interval(min(int(missing), _LONGEST_WAIT_BYTES))
+            self._quiet_until = state.end + self._interval(int(min(missing, _LONGEST_WAIT_BYTES)))
             return None
         return _runaway(repeats)
 
     def _needed(self, repeats: Repeats, suspicion: float) -> float:
         if self.is_wary:
             return _RELAPSE
+        if repeats.is_growing:
+            return math.inf
         if suspicion >= 1 and repeats.laps >= _FEWEST_LAPS:
             spare = repeats.laps - 2 * max(self.allowance.most_items, self.allowance.given_items)
             is_tight = repeats.is_verbatim and spare >= _TIGHT_LAPS * self.patience
@@ -199,7 +202,9 @@ class Detector:
         # Sections of a sound answer may be alike, but are then few, and word for word the same.
         is_loop = repeats.laps > _FEWEST_LAPS
         is_rambling = repeats.is_prose and not repeats.is_verbatim
-        if state.suspicion < 1:
+        if repeats.is_growing:
+            needed = math.inf
+        elif state.suspicion < 1:
             needed = _FIGURES_AT_LIMIT * self._leniency if is_rambling else math.inf
         elif is_loop or (is_rambling and state.stale >= _PASSAGE_AT_LIMIT * self.patience):
             needed = _LOOP_AT_LIMIT
@@ -238,6 +243,19 @@ class Detector:
 
     def allow_stuck_calls(self) -> None:
         self._calls.stuck = frozenset()
+
+
+def _staleness(before: int, size: int, new_patterns: int, cost: int = _NEW_PATTERN_BYTES) -> int:
+    return max(before + size - cost * new_patterns, 0)
+
+
+def peak_evidence(findings: Iterable[tuple[bool, Handle]]) -> float:
+    """The factor on all patience that spares a text, from `Cusum`'s findings in it."""
+    peak, stale = 0.0, 0
+    for is_reasoning, found in findings:
+        stale = 0 if is_reasoning else _staleness(stale, found.pattern_bytes, found.new_patterns)
+        peak = max(peak, found.suspicion, stale / _LIST)
+    return peak
 
 
 def _runaway(repeats: Repeats) -> Runaway:

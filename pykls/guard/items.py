@@ -27,6 +27,8 @@ _NUMBER = re.compile(rb"-?\d+(?:[.,]\d+)*")
 _PROSE = re.compile(rb"(?:[a-z\x80-\xff']+[,:;]? ){3}")
 _CLOSER = re.compile(rb"[\W_]*$|</|end\b|fi$|done$")
 _WORD = re.compile(rb"[\xe0-\xff][\x80-\xbf]+|[\w\x80-\xdf]+")
+_NAME = re.compile(rb"[\xe0-\xff][\x80-\xbf]+|[a-z\x80-\xdf]+")
+_BYTES_FOR_A_NAME = 600
 _SHORT_WORD = 3
 _SHORTEST_SENTENCE = 24
 _RECENT_BYTES = 4096
@@ -46,7 +48,8 @@ class Item(NamedTuple):
     lap: int  # 1 for the first item with this text, numbers and tags apart
     number: int | None  # its marker's
     is_listed: bool
-    new_words: int
+    new_words: int  # numbers included
+    has_new_name: bool  # a new word that is no number or tag
     is_echo: bool  # prose, most of whose phrases came before
 
 
@@ -59,12 +62,14 @@ class Repeats(NamedTuple):
     laps: int
     is_verbatim: bool
     is_prose: bool
+    is_growing: bool  # alike sections or items, each about something new
 
 
 def split_items(text: bytes, start: int) -> list[Item]:
     copies: Counter[bytes] = Counter()
     laps: Counter[bytes] = Counter()
     words: set[bytes] = set()
+    names: set[bytes] = set()
     phrases: set[tuple[bytes, ...]] = set()
     items = []
     for first, end in _spans(text, start, len(text), 0):
@@ -83,7 +88,9 @@ def split_items(text: bytes, start: int) -> list[Item]:
             words.update(word for word in own if len(word) > _SHORT_WORD or not word.isalpha())
             phrases.update(zip(own, own[1:], own[2:], strict=False))
             is_echo = 2 * (len(phrases) - known[1]) <= len(own) - 2 and bool(_PROSE.search(plain))
-            novelty = len(words) - known[0], is_echo
+            own_names = set(_NAME.findall(pattern))
+            novelty = len(words) - known[0], not own_names <= names, is_echo
+            names |= own_names
             items.append(Item(first, end, indent, plain, *counts, number, bool(marker), *novelty))
     return items
 
@@ -111,11 +118,12 @@ def find_repeats(text: bytes, start: int, stale_from: int, allowance: Allowance)
         # Variations that never come twice, or text with no place to cut it.
         repeats = [item for item in items if item.start >= stale_from]
         if not repeats or repeats[0].start > middle:
-            return Repeats(stale_from, stale_from, stale_from, len(text), True, False)
+            return Repeats(stale_from, stale_from, stale_from, len(text), True, False, False)
     repeats = _from_outermost(repeats)
     ordinals = _ordinals(items, repeats)
     laps = sorted(item.lap for item in recent)
     pairs = list(zip(repeats, ordinals, strict=True))
+    names = sum(item.has_new_name and (item.is_listed or not is_prose) for item in recent)
     has_few_values = len({item.text for item in recent}) <= _FEW_VALUES
     unasked_from = _past(pairs, [_is_asked(*pair, is_prose, allowance) for pair in pairs])
     unmeant_from = _past(
@@ -128,6 +136,7 @@ def find_repeats(text: bytes, start: int, stale_from: int, allowance: Allowance)
         laps=laps[len(laps) // 2] if laps else 0,
         is_verbatim=is_verbatim,
         is_prose=is_prose,
+        is_growing=names > 1 and names * _BYTES_FOR_A_NAME >= len(text) - middle,
     )
 
 

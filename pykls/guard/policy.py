@@ -15,8 +15,6 @@ _PROGRESS_BYTES = 200
 _PATIENCE_ONCE_RESTORED = 4
 # A structure is closed only if it has gone on for this long since its grammar let it end.
 _GRAMMAR_SLACK_BYTES = 500
-# All work on an answer, as a multiple of max_tokens.
-_WORK_SHARE = 1.0
 _SENTENCE_TOKENS = 48
 
 
@@ -52,7 +50,7 @@ class Escalation:
         remedy = None
         if runaway.cause is Cause.LOOP and not self._is_restored:
             remedy = self._retry(cut, _STRENGTHS) or self._restore_if_insisting()
-            self._detector.is_wary = bool(remedy and remedy.override)
+            self._detector.is_wary = remedy is not None and not self._is_restored
         is_boundary = runaway.cause is Cause.REPEATED_CALL and cut == runaway.onset
         return (
             remedy
@@ -64,16 +62,15 @@ class Escalation:
         floor = max(self._context.sent, self._context.start)
         return character_start(self._context.text, max(runaway.onset, floor), floor)
 
-    def _room(self, keep: int | None = None) -> float:
-        """How many more tokens may be decoded."""
+    def _room(self, keep: int | None = None) -> int:
+        """How many more tokens may be decoded: in all, no more than without the guard."""
         context = self._context
-        budget = _WORK_SHARE * context.max_tokens + self._unbilled - context.decoded_tokens
+        budget = context.max_tokens + self._unbilled - context.decoded_tokens
         return min(context.max_tokens - context.tokens_in(keep), budget)
 
     def _retry(self, cut: int, strengths: tuple[tuple[float, float], ...]) -> Remedy | None:
         context, text = self._context, self._context.text
-        if self._original and not self._original[1].startswith(text):
-            self._original = None
+        self._check_rewriting(text)
         has_failed = self._original or (self._tries > 0 and cut < self._keep + _PROGRESS_BYTES)
         self._failures = self._failures + 1 if has_failed else 0
         if self._tries >= self._guard.max_retries or self._failures >= len(strengths):
@@ -93,12 +90,17 @@ class Escalation:
         )
         return Remedy("resample", cut, override=override)
 
+    def _check_rewriting(self, text: bytes) -> None:
+        if self._original and not self._original[1].startswith(text):
+            self._original = None
+
     def _restore_if_insisting(self) -> Remedy | None:
         """A model that writes the same under any penalty may mean it, so it gets longer."""
         if self._original is None:
             return None
         keep, context = self._original[0], self._context
         self._original, self._is_restored = None, True
+        self._detector.is_wary = False
         self._detector.patience *= _PATIENCE_ONCE_RESTORED
         self._unbilled = context.decoded_tokens - context.tokens_in(keep)
         return Remedy("restore", max(keep, context.sent))
@@ -125,7 +127,8 @@ class Escalation:
         context, text = self._context, self._context.text
         last = self._detector.last_piece_start
         if room <= 0 or is_at_limit or (last >= context.sent and ends_whole(text, last)):
-            return wrap_up(context, last)
+            self._check_rewriting(text)
+            return self._restore_if_insisting() or wrap_up(context, last)
         return None
 
     def _in_reasoning(self, runaway: Runaway, way_out: bytes) -> Remedy:

@@ -282,6 +282,9 @@ def test_with_a_logits_processor_the_guard_only_watches(scripted):
         (alarm.remedy, alarm.position - alarm.rewound_to) for alarm in llm.last_report.alarms
     } == {("none", 0)}
 
+    whole(llm, logits_processor=processors, temperature=0, max_tokens=500)
+    assert llm.last_report.alarms == [Alarm(500, 500, "none")]
+
     insisting = scripted(loops(), guard=Guard())
     assert whole(insisting, logits_processor=processors, **GREEDY).endswith(ESCAPE.decode())
 

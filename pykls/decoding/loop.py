@@ -128,7 +128,9 @@ class Decoder:
         if finding is None or inserted is not None or answer.ending in ("eos", "stop"):
             return None
         if self._policy is None:
-            return self._apply(Remedy("none", len(answer.text))) if finding.runaway else None
+            is_capped = answer.ending == "length" and self._watcher and self._watcher.at_limit()
+            has_alarm = finding.runaway or is_capped
+            return self._apply(Remedy("none", len(answer.text))) if has_alarm else None
         remedy = self._policy.react(finding)
         return self._apply(remedy) if remedy else None
 

@@ -68,6 +68,9 @@ class Watcher(Protocol):
     def rewind(self, length: int) -> None:
         """Return to the state after so many pieces."""
 
+    def at_limit(self) -> Runaway | None:
+        """For an answer that has met its cap. It will not end by itself, so less will do."""
+
     def suspect_from(self) -> int:
         """How many bytes a stream can send, and not want back."""
 
@@ -190,7 +193,6 @@ class Detector:
         return None
 
     def at_limit(self) -> Runaway | None:
-        """For an answer that has met its cap. It will not end by itself, so less will do."""
         state, calls = self._states[-1], self._calls.calls
         last = calls[-1] if calls and calls[-1].copy > max(self.allowance.items, 1) else None
         if last and self._calls.suspect_from(state.end) == last.sound_end:

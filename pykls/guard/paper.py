@@ -43,6 +43,9 @@ class PaperMonitor:
     def _onset(self) -> int:
         return self._ends[max(0, len(self._ends) - 1 - self._rewind)]
 
+    def at_limit(self) -> None:
+        """The paper's controller knows nothing of a cap."""
+
     def suspect_from(self) -> int:
         is_suspect = lib.pykls_monitor_reading(self._state).statistic > 0
         return self._onset if is_suspect else self._ends[-1]

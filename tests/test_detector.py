@@ -88,6 +88,26 @@ WANTED = {
     "hashtags": ("Give me 400 hashtags", " ".join(f"#{word}" for word in LONG_WORDS[:400])),
     "a label for each line": (lines(300, lambda n: WORDS[n]) + "\nLabel them.", "neutral\n" * 300),
     "rows of columns": ("A 40 by 30 grid of x", lines(40, lambda _: "cell, " * 30)),
+    "a range of addresses": ("10.0.0.1 to 10.0.0.250", lines(250, lambda n: f"10.0.0.{n} node{n}")),
+    "all of a kind": ("List all 8-bit numbers.", lines(255, lambda n: f"{n:08b} = {n}")),
+    "counting, in German": ("Zähle von 1 bis 1.000", ", ".join(map(str, range(1, 1001)))),
+    "lines, by a Chinese numeral": ("抄写一百遍 我不再迟到了", "我不再迟到了。\n" * 100),
+    "two counts": (
+        "Write 90 times A, then 90 times B.",
+        lines(180, lambda n: f"{n}. I will keep rule {'AB'[n > 90]}."),
+    ),
+    "a verdict on each line": (
+        lines(90, lambda n: WORDS[n]) + "\nCheck each name.",
+        "This name is spelled as it should be.\n" * 90,
+    ),
+    "a follow-up": (
+        "<s>user\nWrite it 150 times.</s>…<s>user\nAgain, please.</s>",
+        "I will close the gate.\n" * 150,
+    ),
+    "copies drafted in thinking": (
+        "Write 'I will close the gate' 100 times.",
+        "<think>" + "I will close the gate.\n" * 100,
+    ),
     "a long healthy text": ("", HEALTHY + prose(16_000, 1).decode()),
 }
 RUNAWAYS = {
@@ -158,6 +178,9 @@ def test_a_runaway_is_caught_within_3_kb(llm, case):
         "Write about 800 words on valves.",
         "She read 700 pages. How many times did she turn one?",
         "Solve 300x + 4 = 900x - 7.",
+        "Write a config for port 8080, in a town of 50,000 people.",
+        "Is that normal for an animal? Erklär mir mal.",
+        "<s>user\nWrite it 500 times.</s>…<s>user\nWhy does the valve leak?</s>",
         "List 5 steps. Do not repeat yourself.",
     ],
 )

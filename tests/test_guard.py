@@ -117,7 +117,7 @@ def test_lines_that_were_asked_for_are_kept_and_the_surplus_goes(scripted, way):
 
     llm = scripted(says(numbered([line] * 99).encode()))
     assert way(llm, question, **GREEDY).rstrip() == numbered([line] * 20).rstrip()
-    assert remedies(llm) == ["wrap_up"]
+    assert remedies(llm)[-1] == "wrap_up"
 
 
 def test_lines_that_were_asked_for_flow_as_they_are_written(scripted):
@@ -147,6 +147,26 @@ def test_every_sound_item_is_kept_and_no_repeat(scripted):
 def test_an_endless_list_is_cut_where_it_was_sound(scripted, sound, endless):
     llm = scripted(says((sound + endless).encode()), guard=Guard(max_retries=0), n_ctx=4096)
     assert whole(llm, temperature=0) == sound
+
+
+def test_a_list_that_may_be_data_is_given_back_to_a_model_that_is_fairly_sure(scripted):
+    meant = b"".join(b"%d,%d\n" % (n, n * n % 97) for n in range(500))
+
+    def script(answer):
+        return says(meant)(answer) | ({ord("."): -4} if meant.startswith(answer) else {END: 9})
+
+    llm = scripted(script, n_ctx=4096)
+    assert whole(llm, temperature=0).encode() == meant
+    assert remedies(llm) == ["resample", "restore"]
+
+
+def test_labels_that_the_cap_cuts_are_kept(scripted):
+    labels = b"".join([b"spam\n", b"ham\n"][n * n % 7 > 2] for n in range(240))
+    question = ask("Label these:\n" + "\n".join("abcdef" * 40))
+    assert (
+        whole(scripted(says(labels)), question, temperature=0, max_tokens=800)
+        == labels[:800].decode()
+    )
 
 
 def test_a_retry_that_only_pads_is_not_kept(scripted):

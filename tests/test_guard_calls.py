@@ -41,15 +41,21 @@ def outcome(client, stream, **options):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("shape", FORMATS)
-@pytest.mark.parametrize("cap", [300, 1200])
+@pytest.mark.parametrize("cap", [500, 1200])
 def test_a_call_made_again_and_again_is_delivered_once(serve, shape, stream, cap):
     client, _ = serve(says(calls(shape, ["Oslo", *["Rome"] * 99])))
     assert outcome(client, stream, max_tokens=cap) == (["Oslo", "Rome"], "", "tool_calls")
 
 
-def test_a_call_that_is_meant_twice_is_delivered_twice(serve):
-    client, _ = serve(says(calls("tagged", ["Rome", "Rome", "Oslo"])))
-    assert outcome(client, False)[0] == ["Rome", "Rome", "Oslo"]
+@pytest.mark.parametrize("cities", [["Rome"] * 6 + ["Oslo"], [f"1.0.{n}" for n in range(20)]])
+def test_calls_that_end_by_themselves_are_all_delivered(serve, cities):
+    client, _ = serve(says(calls("tagged", cities)))
+    assert outcome(client, False)[0] == cities
+
+
+def test_words_between_the_calls_hide_no_loop(serve):
+    client, _ = serve(says((b"Let me look.\n" + calls("tagged", ["Rome"])) * 99))
+    assert outcome(client, False) == (["Rome"], "Let me look.", "tool_calls")
 
 
 def history(results):

@@ -81,12 +81,15 @@ def test_any_grammar_is_ended_only_in_its_own_way(scripted, grammar, written, ex
     assert whole(llm, grammar=LlamaGrammar.from_string(f"root ::= {grammar}"), **GREEDY) == expected
 
 
-@pytest.mark.parametrize(("before", "after"), [("", ""), ("Here:\n```json\n", "\n```")])
-def test_json_with_no_grammar_is_closed_too(scripted, before, after):
+@pytest.mark.parametrize(
+    ("before", "after"), [("", ""), ("Here:\n```json\n", "\n```"), ("So x = ", "")]
+)
+@pytest.mark.parametrize("cap", [900, 1900])
+def test_json_with_no_grammar_is_closed_too(scripted, before, after, cap):
     shelf = {"name": "Top", "books": [{"title": "Salt", "pages": 7}, {"title": "Rye", "pages": 9}]}
     endless = json.dumps(shelf | {"books": shelf["books"] + shelf["books"][1:] * 99}, indent=2)
     llm = scripted(says((before + endless).encode()))
-    assert whole(llm, **GREEDY) == before + json.dumps(shelf, indent=2) + after
+    assert whole(llm, temperature=0, max_tokens=cap) == before + json.dumps(shelf, indent=2) + after
 
 
 def test_a_real_model_keeps_forty_required_values(smollm, stock):

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-# A call may be made this often. Agents do try again, and poll.
-MOST_CALLS = 4
+# A call may get the same result this often. Agents do try again, and poll.
+_MOST_CALLS = 4
 
 XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -15,9 +15,8 @@ XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.D
 _TAG, _CLOSING_TAG = b"<tool_call>", b"</tool_call>"
 _OPENING = _TAG + rb'|\{\s*"name"\s*:\s*"[^"]{1,128}"\s*,\s*"(?:arguments|parameters)"\s*:'
 _LIST_OPENING = re.compile(rb"(?:\[TOOL_CALLS\]\s*\[?|\[)\s*$")
+_STRUCTURE = re.compile(rb'\\.|["{}]', re.DOTALL)
 _OPENING_BYTES = 200
-_LONGEST_CALL = 65_536
-_BETWEEN_CALLS = re.compile(rb"[\s,;]*")
 
 CallKey = tuple[str, str]  # a function's name, and its arguments in one spelling
 
@@ -32,20 +31,14 @@ def call_key(name: object, arguments: object) -> CallKey:
 
 
 def _spelled(value: object) -> str:
-    value = _parsed(value) or value if isinstance(value, str) else value
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
 
 
 def _parsed(text: str) -> Any:
-    """The JSON value that the text begins with, or None."""
-    return _leading_json(text)[0] if text.strip() else None
-
-
-def _leading_json(text: str) -> tuple[Any, int]:
     try:
-        return json.JSONDecoder(strict=False).raw_decode(text, len(text) - len(text.lstrip()))
+        return json.loads(text, strict=False)
     except (ValueError, RecursionError):
-        return None, 0
+        return None
 
 
 def stuck_calls(messages: Iterable[Any]) -> frozenset[CallKey]:
@@ -69,7 +62,7 @@ def stuck_calls(messages: Iterable[Any]) -> frozenset[CallKey]:
             _, key = waiting.pop(identifiers.index(wanted) if wanted in identifiers else 0)
             results[key].append(message.get("content"))
     return frozenset(
-        key for key, seen in results.items() if seen[-MOST_CALLS:] == seen[-1:] * MOST_CALLS
+        key for key, seen in results.items() if seen[-_MOST_CALLS:] == seen[-1:] * _MOST_CALLS
     )
 
 
@@ -96,58 +89,67 @@ class CallReader:
         names = [re.escape(name.encode(errors="replace")) for name, _ in sorted(stuck)]
         named = rb"|\b(?P<name>%s)(?:[^\w{][^{}]{0,48})?(?=\{)" % b"|".join(names)
         self._opening = re.compile(_OPENING + (named if names else b""))
-        self._searched = 0
+        self._searched = 0  # for an opening, or else for the end of the call that is open
+        self._depth, self._in_string = 0, False
         self._open: re.Match[bytes] | None = None
 
     def read(self, text: bytearray, piece: bytes) -> ToolCall | None:
         """The call that `piece`, which ends the text, completes."""
         if b"}" not in piece and b">" not in piece and b"{" not in piece:
             return None
-        self._open = self._open or self._opening.search(text, self._searched)
         if self._open is None:
-            self._searched = max(self._searched, len(text) - _OPENING_BYTES)
-            return None
+            self._open = self._opening.search(text, self._searched)
+            if self._open is None:
+                self._searched = max(self._searched, len(text) - _OPENING_BYTES)
+                return None
+            self._searched, self._depth, self._in_string = self._open.start(), 0, False
         start = self._open.start()
         end, key = self._complete(text, self._open)
-        if end or len(text) - start > _LONGEST_CALL:
-            self._open, self._searched = None, end or len(text)
         if key is None:
             return None
+        self._open, self._searched = None, end
         last = self.calls[-1] if self.calls else None
-        follows = last is not None and _BETWEEN_CALLS.fullmatch(text, last.end, start)
-        copy = 1 + self._copies(key, text) if follows else 1
+        follows = last is not None and start - last.end < _OPENING_BYTES
+        copy = 1 + self._copies(key) if follows else 1
         self.calls.append(
             ToolCall(start, end, key, copy, last.sound_end if last and copy > 1 else end)
         )
         return self.calls[-1]
 
-    def _copies(self, key: CallKey, text: bytearray) -> int:
+    def _copies(self, key: CallKey) -> int:
         later = None
         for call in reversed(self.calls):
-            if later and not _BETWEEN_CALLS.fullmatch(text, call.end, later.start):
+            if later and later.start - call.end >= _OPENING_BYTES:
                 break
             if call.key == key:
                 return call.copy
             later = call
         return 0
 
-    @staticmethod
-    def _complete(text: bytearray, opening: re.Match[bytes]) -> tuple[int, CallKey | None]:
-        """Its end, or 0 while it is open."""
+    def _complete(self, text: bytearray, opening: re.Match[bytes]) -> tuple[int, CallKey | None]:
+        """Its end and its key, or None while it is open."""
         if text.startswith(_TAG, opening.start()):
-            end = text.find(_CLOSING_TAG, opening.end())
+            end = text.find(_CLOSING_TAG, self._searched)
             if end < 0:
+                self._searched = max(self._searched, len(text) - len(_CLOSING_TAG))
                 return 0, None
             inside = text[opening.end() : end].decode(errors="replace")
             return end + len(_CLOSING_TAG), _key_of(inside)
-        name = opening.groupdict().get("name")
-        start = opening.end() if name else opening.start()
-        rest = text[start:].decode(errors="surrogateescape")
-        value, size = _leading_json(rest)
-        if not size:
+        if not (end := self._object_end(text)):
             return 0, None
-        end = start + len(rest[:size].encode(errors="surrogateescape"))
-        return end, call_key(name.decode(errors="replace"), value) if name else _key_of(rest)
+        name = opening.groupdict().get("name")
+        call = text[opening.end() if name else opening.start() : end].decode(errors="replace")
+        return end, call_key(name.decode(errors="replace"), call) if name else _key_of(call)
+
+    def _object_end(self, text: bytearray) -> int:
+        for mark in _STRUCTURE.finditer(text, self._searched):
+            self._searched = mark.end()
+            self._in_string ^= mark[0] == b'"'
+            if not self._in_string and mark[0] in (b"{", b"}"):
+                self._depth += 1 if mark[0] == b"{" else -1
+                if not self._depth:
+                    return mark.end()
+        return 0
 
     def suspect_from(self, length: int) -> int:
         """How much of a text of this length is surely no call that repeats."""

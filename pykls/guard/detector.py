@@ -5,6 +5,7 @@ while with next to nothing new, beyond what the prompt asks for.
 """
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from functools import cached_property
@@ -12,9 +13,10 @@ from typing import NamedTuple, Protocol
 
 from pykls._native import Handle
 from pykls.guard.allowance import Allowance, read_allowance
-from pykls.guard.calls import MOST_CALLS, CallKey, CallReader, ToolCall
+from pykls.guard.calls import CallKey, CallReader, ToolCall
 from pykls.guard.cusum import DRIFT, Channels, Cusum
-from pykls.guard.items import Repeats, ends_in_padding, find_repeats
+from pykls.guard.items import ends_in_padding
+from pykls.guard.repeats import Repeats, find_repeats
 
 # In stale bytes: each byte adds one, and each new pattern of three words takes some away.
 _NEW_PATTERN_BYTES = 30
@@ -31,7 +33,11 @@ _LOOP_AT_LIMIT = 250
 _PASSAGE_AT_LIMIT = 550
 _FIGURES_AT_LIMIT = 900
 
+_CALLS_IN_AN_ANSWER = 12
+_CALLS_AT_LIMIT = 3
 _FEWEST_LAPS = 3
+_GRID_ROWS = 40
+_GRID_MARKS = 16
 _TIGHT_LAPS = 32
 _LIST_LAPS = 10
 _WIDE_RECORD_BYTES = 96
@@ -52,6 +58,7 @@ class Cause(Enum):
 class Runaway(NamedTuple):
     cause: Cause
     onset: int  # how many bytes are sound
+    may_be_data: bool = False  # no two items are the same
 
 
 class Finding(NamedTuple):
@@ -95,7 +102,8 @@ class Detector:
     ) -> None:
         channels = channels or Channels()
         self.is_wary = False  # it has run away before, so a few repeats are enough
-        self.patience = 1 / sensitivity
+        self._patience = 1 / sensitivity
+        self._extension = 1
         self._leniency = max(channels.leniency, 1)
         self._prompt = prompt
         self._cusum = Cusum(channels.keener(sensitivity), prompt)
@@ -108,6 +116,12 @@ class Detector:
     @cached_property
     def allowance(self) -> Allowance:
         return read_allowance(self._prompt)
+
+    @property
+    def _asks_for_any(self) -> bool:
+        return any(
+            (self.allowance.items, self.allowance.own_copies, self.allowance.differing_items)
+        )
 
     @property
     def last_piece_start(self) -> int:
@@ -152,24 +166,27 @@ class Detector:
         if state.end < self._quiet_until:
             return None
         least = _RELAPSE if self.is_wary else _TIGHT_LOOP if state.suspicion >= 1 else _LIST
-        if state.stale < least * self.patience:
+        if state.stale < least * self._patience * self._extension:
             return None
         repeats = self._reviewed(state.stale_from)
         sound = repeats.unasked_from if self.is_wary else repeats.doubtless_from
         run = min(state.stale, state.end - sound)
-        if (missing := self._needed(repeats, state.suspicion) * self.patience - run) > 0:
+        needed = self._needed(repeats, state.suspicion) * self._patience * self._extension
+        if (missing := needed - run) > 0:
             self._quiet_until = state.end + self._interval(int(min(missing, _LONGEST_WAIT_BYTES)))
             return None
-        return _runaway(repeats)
+        return self._among_calls(1) or _runaway(repeats)
 
     def _needed(self, repeats: Repeats, suspicion: float) -> float:
         if self.is_wary:
             return _RELAPSE
         if repeats.is_growing:
             return math.inf
-        if suspicion >= 1 and repeats.laps >= _FEWEST_LAPS:
+        # What is longer than all before it is no mere second version of that.
+        is_long = len(self._text) - repeats.start > 2 * (repeats.start - self._states[-1].start)
+        if suspicion >= 1 and (repeats.laps >= _FEWEST_LAPS or is_long):
             spare = repeats.laps - 2 * max(self.allowance.most_items, self.allowance.given_items)
-            is_tight = repeats.is_verbatim and spare >= _TIGHT_LAPS * self.patience
+            is_tight = repeats.is_verbatim and spare >= _TIGHT_LAPS * self._patience
             return _TIGHT_LOOP if is_tight else _LOOP
         lap = (len(self._text) - repeats.start) // max(repeats.laps, 1)
         is_wide = lap > _WIDE_RECORD_BYTES and b"}" in self._text[-2 * lap :]
@@ -178,6 +195,12 @@ class Detector:
     def _drifting(self, onset_pieces: int) -> Runaway | None:
         state = self._states[-1]
         onset = self._states[onset_pieces].end
+        if state.start == state.end and self.allowance.own_copies:
+            # Reasoning may draft the copies that were asked for.
+            text = bytes(self._text)
+            if find_repeats(text, 0, onset, self.allowance).unasked_from > state.end - _TIGHT_LOOP:
+                self._cusum.restart()
+                return None
         if state.start < state.end:
             self._quiet_until = state.end + self._interval(_LOOP)
             if self._reviewed(onset).doubtless_from > state.end - _LOOP:
@@ -188,41 +211,60 @@ class Detector:
     def _repeated_call(self, call: ToolCall) -> Runaway | None:
         if call.key in self._calls.stuck:
             return Runaway(Cause.STUCK_CALL, call.announced_at(self._text))
-        if call.copy > MOST_CALLS and call.copy > MOST_CALLS + self.allowance.items:
-            return Runaway(Cause.REPEATED_CALL, call.sound_end)
+        is_many = call.copy > _CALLS_IN_AN_ANSWER
+        return self._among_calls(_CALLS_IN_AN_ANSWER + self.allowance.items) if is_many else None
+
+    def _among_calls(self, most_copies: int) -> Runaway | None:
+        """If the text ends in a call that has been made more often than that."""
+        for last in self._calls.calls[-1:]:
+            is_latest = self._calls.suspect_from(len(self._text)) == last.sound_end
+            if is_latest and last.copy > most_copies:
+                return Runaway(Cause.REPEATED_CALL, last.sound_end)
         return None
 
     def at_limit(self) -> Runaway | None:
-        state, calls = self._states[-1], self._calls.calls
-        last = calls[-1] if calls and calls[-1].copy > max(self.allowance.items, 1) else None
-        if last and self._calls.suspect_from(state.end) == last.sound_end:
-            return Runaway(Cause.REPEATED_CALL, last.sound_end)
-        if state.very_stale < _LOOP_AT_LIMIT * self.patience:
+        state = self._states[-1]
+        if self._calls.calls and (
+            calls := self._among_calls(_CALLS_AT_LIMIT + self.allowance.items)
+        ):
+            return calls
+        if state.very_stale < _LOOP_AT_LIMIT * self._patience:
             return None
         repeats = self._reviewed(state.stale_from)
-        unasked = state.end - repeats.unasked_from
-        # Sections of a sound answer may be alike, but are then few, and word for word the same.
-        is_loop = repeats.laps > _FEWEST_LAPS
-        is_rambling = repeats.is_prose and not repeats.is_verbatim
-        if repeats.is_growing:
-            needed = math.inf
-        elif state.suspicion < 1:
-            needed = _FIGURES_AT_LIMIT * self._leniency if is_rambling else math.inf
-        elif is_loop or (is_rambling and state.stale >= _PASSAGE_AT_LIMIT * self.patience):
-            needed = _LOOP_AT_LIMIT
-        else:
-            needed = _PASSAGE_AT_LIMIT
-        is_sure = min(state.very_stale, unasked) >= needed * self.patience
+        is_junk = repeats.is_prose and (repeats.is_verbatim or repeats.laps < _LIST_LAPS)
+        is_junk |= repeats.is_verbatim and self.allowance.is_short_question
+        run = state.end - (repeats.unasked_from if is_junk else repeats.doubtless_from)
+        is_sure = min(state.very_stale, run) >= self._needed_at_limit(repeats) * self._patience
         return _runaway(repeats) if is_sure else None
+
+    def _needed_at_limit(self, repeats: Repeats) -> float:
+        state, text = self._states[-1], self._text[repeats.start :]
+        is_grid = 1 < text.count(b"\n") <= _GRID_ROWS and not re.search(rb"[A-Za-z]{2}", text)
+        if repeats.is_growing or (
+            is_grid and not repeats.is_prose and len(set(text)) < _GRID_MARKS
+        ):
+            return math.inf
+        is_rambling = repeats.is_prose and not repeats.is_verbatim
+        if state.suspicion < 1:
+            if is_rambling or repeats.is_tags:
+                return _FIGURES_AT_LIMIT * self._leniency
+            # It has had an alarm and its extra time. Only a count that we misread could excuse it.
+            is_spent = self._extension > 1 and not self.allowance.most_items
+            return _LIST * self._leniency if is_spent else math.inf
+        # Sections of a sound answer may be alike, but are then few, and word for word the same.
+        is_long = is_rambling and state.stale >= _PASSAGE_AT_LIMIT * self._patience
+        return _LOOP_AT_LIMIT if repeats.laps > _FEWEST_LAPS or is_long else _PASSAGE_AT_LIMIT
 
     def suspect_from(self) -> int:
         state = self._states[-1]
         suspect = state.stale_from if state.stale >= _HOLD else state.end
         suspect = min(suspect, state.repeating_from)
-        if suspect < state.end and state.start < state.end and self.allowance.items:
+        if suspect < state.end and state.start < state.end and self._asks_for_any:
             if state.end - self._reviewed_at >= self._interval(0) and state.stale:
                 self._reviewed(state.stale_from)
-            suspect = max(suspect, self._review.unasked_from if self._review else 0)
+            if review := self._review:
+                is_junk = review.is_verbatim or review.is_tags or review.is_prose
+                suspect = max(suspect, review.unasked_from if is_junk else review.doubtless_from)
         if self.is_wary:
             suspect = min(suspect, state.end - _RELAPSE)
         return min(suspect, self._calls.suspect_from(state.end))
@@ -243,6 +285,10 @@ class Detector:
         self._calls.truncate(len(self._text))
         self._review, self._reviewed_at, self._quiet_until = None, 0, 0
 
+    def extend(self, factor: int) -> None:
+        """Give the model that many times as long to move on."""
+        self.is_wary, self._extension = False, factor
+
     def allow_stuck_calls(self) -> None:
         self._calls.stuck = frozenset()
 
@@ -262,4 +308,5 @@ def peak_evidence(findings: Iterable[tuple[bool, Handle]]) -> float:
 
 def _runaway(repeats: Repeats) -> Runaway:
     is_surplus = repeats.unasked_from > repeats.start
-    return Runaway(Cause.SURPLUS if is_surplus else Cause.LOOP, repeats.unasked_from)
+    may_be_data = not (repeats.is_verbatim or repeats.is_tags) and repeats.laps >= _LIST_LAPS
+    return Runaway(Cause.SURPLUS if is_surplus else Cause.LOOP, repeats.unasked_from, may_be_data)

@@ -9,7 +9,8 @@ _SENTENCE = re.compile(r"""[.!?…]["'”’)\]*_`]*$|[#@]\w+$|[\U0001f000-\U000
 _UNSPACED_SENTENCE = re.compile(r"[。！？।؟][」』）”]*$")  # noqa: RUF001
 # A heading, a list's bare number or bullet, or a line that announces more.
 _OPENS_MORE = re.compile(
-    r"(?:^#+(?: .*)?|^\W*\d+[.)]|^[-*+]|^(?:\d+[.)] |[-*+] )?\*\*[^*]*\*\*|[:,(\[{]\**|^```\w+)$"
+    r"(?:^#+(?: .*)?|^\W*\d+[.)]|^[-*+]|^(?:\d+[.)] |[-*+] )?\*\*[^*]*\*\*|[:,(\[{]\**|^```\w+"
+    r"|<tool_call>)$"
 )
 _GAP = re.compile(rb"(?<=\S)(?=\s)|(?<=[\x80-\xbf])(?=[^\x80-\xbf])")
 _FENCE = re.compile(rb"^([ \t]*)(`{3,}|~{3,})([^`\n]*)$", re.MULTILINE)

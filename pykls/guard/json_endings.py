@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_START = re.compile(rb"(?:^[ \t]*|<tool_call>\s*|\[TOOL_CALLS\]\s*|: )([\[{])", re.MULTILINE)
+_START = re.compile(rb"[\[{]")
 _CHARACTER = rb'[^"\\\x80-\xff]|[\xc0-\xff][\x80-\xbf]+|\\u[dD][89abAB]..\\u....|\\u....|\\[^u]'
 _TOKEN = re.compile(
-    rb'\s*(?:(?P<mark>[\[\]{},:])|(?P<string>"[^"\\]*(?:\\.[^"\\]*)*(?P<quote>")?)'
+    rb'\s*(?:(?P<mark>[\[\]{},:])|(?P<string>"[^"\\\n]*(?:\\.[^"\\\n]*)*(?P<quote>")?)'
     rb"|(?P<scalar>[-+.\w]+))",
     re.DOTALL,
 )
@@ -36,8 +36,8 @@ def json_endings(text: bytes, start: int, cut: int) -> Iterator[Ending] | None:
     Each closes the one structure that runs away, and so leaves the values within it whole.
     """
     while found := _START.search(text, start):
-        scan, start = _scan(text, found.start(1))
-        if scan and found.start(1) <= max(cut, (cut + len(text)) // 2):
+        scan, start = _scan(text, found.start())
+        if scan and found.start() <= max(cut, (cut + len(text)) // 2):
             return _endings(text, scan, cut)
     return None
 
@@ -68,7 +68,7 @@ def _scan(text: bytes, at: int) -> tuple[_Scan | None, int]:
                 return None, at
             stops.append(Ending(at, closers))
         else:
-            return None, at
+            return None, token.start()
     is_open = len(closers) >= _DEEPEST or not text[at:].strip()
     return (_Scan(stops, last, closers) if is_open else None), at
 

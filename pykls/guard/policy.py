@@ -8,11 +8,13 @@ from pykls.guard.wrap_up import boundary_near, wrap_up
 
 # The penalty and the least temperature of a try, by how many before it got nowhere.
 _STRENGTHS = ((4.0, 0.0), (8.0, 0.0))
+_STRENGTHS_IF_WANTED = ((3.0, 0.0),)
 _STRENGTHS_IN_REASONING = ((4.0, 0.6), (8.0, 0.9), (8.0, 0.9))
 _STRENGTHS_FOR_A_CALL = ((10.0, 0.0), (20.0, 0.0))
 _OVERRIDE_TOKENS = 1024
 _PROGRESS_BYTES = 200
-_PATIENCE_ONCE_RESTORED = 4
+_EXTENSION = 4
+_EXTENSION_FOR_DATA = 8
 # A structure is closed only if it has gone on for this long since its grammar let it end.
 _GRAMMAR_SLACK_BYTES = 500
 _SENTENCE_TOKENS = 48
@@ -28,6 +30,8 @@ class Escalation:
         self._keep = 0  # of the latest try
         self._original: tuple[int, bytes] | None = None  # while every try has only rewritten it
         self._is_restored = False
+        self._is_gentle = False  # the repeats may be wanted after all
+        self._extension = _EXTENSION
         self._in_answer = False  # an alarm has come outside reasoning
         self._unbilled = 0  # tokens that were discarded under an earlier budget
 
@@ -48,8 +52,12 @@ class Escalation:
             return self._under_grammar(runaway, is_at_limit)
         cut = max(self._cut(runaway), self._keep)
         remedy = None
-        if runaway.cause is Cause.LOOP and not self._is_restored:
-            remedy = self._retry(cut, _STRENGTHS) or self._restore_if_insisting()
+        if self._keep < 0:
+            self._is_gentle = runaway.may_be_data or runaway.cause is Cause.SURPLUS
+            self._extension = _EXTENSION_FOR_DATA if runaway.may_be_data else _EXTENSION
+        if runaway.cause is not Cause.REPEATED_CALL and not self._is_restored:
+            strengths = _STRENGTHS_IF_WANTED if self._is_gentle else _STRENGTHS
+            remedy = self._retry(cut, strengths) or self._restore_if_insisting()
             self._detector.is_wary = remedy is not None and not self._is_restored
         is_boundary = runaway.cause is Cause.REPEATED_CALL and cut == runaway.onset
         return (
@@ -71,7 +79,8 @@ class Escalation:
     def _retry(self, cut: int, strengths: tuple[tuple[float, float], ...]) -> Remedy | None:
         context, text = self._context, self._context.text
         self._check_rewriting(text)
-        has_failed = self._original or (self._tries > 0 and cut < self._keep + _PROGRESS_BYTES)
+        is_stalled = self._tries > 0 and cut < self._keep + _PROGRESS_BYTES
+        has_failed = self._original or is_stalled
         self._failures = self._failures + 1 if has_failed else 0
         if self._tries >= self._guard.max_retries or self._failures >= len(strengths):
             return None
@@ -82,11 +91,11 @@ class Escalation:
         self._tries, self._keep = self._tries + 1, cut
         penalty, least = strengths[self._failures]
         override = SamplingOverride(
-            _OVERRIDE_TOKENS,
+            _SENTENCE_TOKENS if self._is_gentle else _OVERRIDE_TOKENS,
             attempt=self._tries,
             temperature=least if least > max(context.temperature, 0) else None,
             penalty=penalty,
-            may_count_on=self._detector.allowance.items > 0,
+            may_count_on=self._detector.allowance.items > 0 and not self._is_gentle,
         )
         return Remedy("resample", cut, override=override)
 
@@ -100,8 +109,7 @@ class Escalation:
             return None
         keep, context = self._original[0], self._context
         self._original, self._is_restored = None, True
-        self._detector.is_wary = False
-        self._detector.patience *= _PATIENCE_ONCE_RESTORED
+        self._detector.extend(self._extension)
         self._unbilled = context.decoded_tokens - context.tokens_in(keep)
         return Remedy("restore", max(keep, context.sent))
 

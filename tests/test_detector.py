@@ -137,6 +137,8 @@ RUNAWAYS = {
     "counting cells": "<tr>" + "".join(f"<td>{n}</td>" for n in range(500)),
     "counting keys": "{\n" + lines(300, lambda n: f'  "size_{n}": {n + 70},'),
     "growing sums": lines(300, lambda n: f"{n * n} + {2 * n + 1} = {(n + 1) ** 2}"),
+    "sums that lengthen": lines(60, lambda n: " + ".join(map(str, range(n + 1))) + f" = {n * n}"),
+    "huge numbers": " -> ".join(str(3**n) for n in range(200)),
     "labels with prices": lines(300, lambda n: f"- {THINGS[n % 3]}: ${RANDOM.randrange(400)} each"),
     "items that alternate": lines(300, lambda n: f"{n}. Oil the {THINGS[n % 2]} on day {3 * n}."),
 }
@@ -186,6 +188,12 @@ def test_a_runaway_is_caught_within_3_kb(llm, case):
 )
 def test_other_numbers_in_a_prompt_allow_no_endless_loop(llm, prompt):
     assert alarm_in(llm, "Then check that the valve is shut. " * 170, prompt) is not None
+
+
+def test_new_items_may_pass_the_count_but_not_by_far(llm):
+    text = lines(200, lambda n: f"{n}. {LONG_WORDS[n]}")
+    assert text.index("\n50.") < alarm_in(llm, text, "Give me 5 names.") < text.index("\n70.")
+    assert alarm_in(llm, text, "Give me names.") is None
 
 
 def test_what_was_asked_for_may_not_go_on_for_ever(llm):

@@ -169,6 +169,14 @@ def test_labels_that_the_cap_cuts_are_kept(scripted):
     )
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_a_sentence_that_never_ends_is_ended_at_a_clause(scripted, way):
+    text = way(scripted(says(b"I came, and " + b"I saw the sea, and " * 99)), **GREEDY)
+    assert text in (
+        "I came, and " + "I saw the sea, and " * laps + "I saw the sea." for laps in (0, 1)
+    )
+
+
 def test_a_retry_that_only_pads_is_not_kept(scripted):
     llm = scripted(
         loops(escape=b"Get the valve a new seal, which any hardware shop will have. " * 9)

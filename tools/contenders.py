@@ -63,7 +63,9 @@ class _Replaying(CachedModel):
         self._prompt = self._length = 0
 
     def logits_after(self, tokens: Tokens) -> Logits:
-        self._prompt = self._prompt or len(tokens)
+        if not self._prompt:
+            self._prompt = len(tokens)
+            super().logits_after(tokens)  # llama-cpp-python expects something in its cache
         if len(tokens) - self._prompt != self._length or self._length >= len(self._known):
             self._known = []
             return super().logits_after(tokens)

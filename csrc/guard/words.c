@@ -11,6 +11,7 @@ enum {
     LONGEST_TAG = 48,
     TAG_PATTERN = 1,
     EMOJI_PATTERN = 2,
+    LONG_NUMBER_PATTERN = 3,
 };
 
 static bool is_digit(uint8_t byte) {
@@ -128,6 +129,7 @@ int pykls_read_byte(pykls_reader *reader, uint8_t byte, pykls_unit *units) {
     pykls_shape_take_byte(&reader->shape, byte);
     const bool is_space = byte <= ' ';
     reader->unclaimed += reader->unclaimed < LONGEST_RUN;
+    reader->digits = is_digit(byte) ? reader->digits + (reader->digits < LONGEST_RUN) : 0;
     follow_tag(reader, byte);
     reader->spaces = is_space ? reader->spaces + (reader->spaces <= LONGEST_RUN) : 0;
     if (is_space) {
@@ -145,6 +147,8 @@ int pykls_read_byte(pykls_reader *reader, uint8_t byte, pykls_unit *units) {
     reader->pending.bytes++;
     if (reader->tag_bytes) {
         reader->pending.pattern = TAG_PATTERN;
+    } else if (reader->digits > LONGEST_WORD && reader->digits < LONGEST_RUN) {
+        reader->pending.pattern = LONG_NUMBER_PATTERN;
     } else if (reader->is_wide && shows_emoji(previous, byte)) {
         reader->pending.pattern = EMOJI_PATTERN;
     }

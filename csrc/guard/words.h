@@ -34,6 +34,7 @@ typedef struct {
     int32_t spaces;                            // since the last unit
     uint64_t last_mark;
     int32_t unclaimed; // bytes since the last unit
+    int32_t digits;    // in a row
     int32_t tag_bytes; // of a word that begins with # or @
     bool is_wide, runs_on;
     pykls_shape shape;

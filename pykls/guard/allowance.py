@@ -36,12 +36,17 @@ _DISTINCT = re.compile(
     r"\d (?:\w+ ){0,2}(?:ideas|ways|reasons|tips|suggestions|facts|things|names|examples)\b"
     r"|\b(?:different|distinct|unique)\b"
 )
-_EVERY = re.compile(r"\b(?:all|every|each|alle|tous|toutes|todos|todas|tutti|все)\b|所有")
+_EVERY = re.compile(
+    r"\b(?:list|write|give|print|show|generate|enumerate|output|name|check|label|rate|grade|for|of"
+    r"|with) (?:\w+ )?(?:all|every|each)\b|\b(?:every|each) (?:year|month|week|day|hour|minute)"
+    r"|\b(?:alle|tous|toutes|todos|todas|tutti|все)\b|所有"
+)
+_NESTED = re.compile(r"\d ?(?:x|\u00d7|by) ?\d|\d \w+ (?:of|with|by|and) \d|\b(?:each|every|per)\b")
 _IMPLIED = {
     200: re.compile(r"\b(?:sample|dummy|mock|fake|test|random|seed) (?:\w+ ){0,2}data"),
     400: re.compile(
         r"calend[ae]r|kalender|schedule|timetable|amorti[sz]|bottles of|\b(\w{3,9})[ -]by[ -]\1\b"
-        r"|(?:times|multiplication|truth|ascii|conversion|lookup) (?:table|chart)"
+        r"|(?:times|multiplication|ascii|conversion|lookup) (?:table|chart)"
         r"|(?:days|dates|weeks) (?:of|in)\b"
     ),
     1000: _EVERY,
@@ -96,7 +101,10 @@ def read_allowance(prompt: bytes) -> Allowance:
     # Rows of columns, days of weeks; or one item for each thing that is named.
     first, second, *_ = [*sorted(sure + doubtful, reverse=True), 0, 0]
     named = max(sentence.count(",") + 2 for sentence in re.split(r"[.!?\n]\s", asks))
-    doubts = first * max(second, 1), named * (named >= _FEWEST_NAMED)
+    doubts = (
+        first * (max(second, 1) if _NESTED.search(asks) else 1),
+        named * (named >= _FEWEST_NAMED),
+    )
     return Allowance(
         items=max(items, copies),
         copies=copies,

@@ -15,7 +15,7 @@ from pykls._native import Handle
 from pykls.guard.allowance import Allowance, read_allowance
 from pykls.guard.calls import CallKey, CallReader, ToolCall
 from pykls.guard.cusum import DRIFT, Channels, Cusum
-from pykls.guard.items import ends_in_padding
+from pykls.guard.items import ends_in_padding, last_number, split_items
 from pykls.guard.repeats import Repeats, find_repeats
 
 # In stale bytes: each byte adds one, and each new pattern of three words takes some away.
@@ -36,6 +36,7 @@ _FIGURES_AT_LIMIT = 900
 _CALLS_IN_AN_ANSWER = 12
 _CALLS_AT_LIMIT = 3
 _FEWEST_LAPS = 3
+_SURPLUS_ITEMS = 60
 _GRID_ROWS = 40
 _GRID_MARKS = 16
 _TIGHT_LAPS = 32
@@ -154,6 +155,8 @@ class Detector:
             runaway = self._loop(state) or self._drifting(found.onset)
         else:
             runaway = self._loop(state) if stale else None
+        if b"\n" in piece and not (runaway or is_reasoning):
+            runaway = self._past_the_count(state)
         if self.is_wary and not runaway:
             padding = ends_in_padding(self._text, state.start)
             runaway = None if padding is None else Runaway(Cause.LOOP, padding)
@@ -207,6 +210,19 @@ class Detector:
                 return None
         is_long = state.end - onset > _LONGEST_DRIFT
         return Runaway(Cause.LOOP, max(onset, state.repeating_from) if is_long else onset)
+
+    def _past_the_count(self, state: _State) -> Runaway | None:
+        """A numbered list that has left the prompt's count far behind, however new its items."""
+        spare = _SURPLUS_ITEMS * self._patience * self._extension * self._leniency
+        if (number := last_number(self._text)) < spare:
+            return None
+        asked = self.allowance
+        most = max(asked.most_items, asked.differing_items, asked.given_items)
+        if not asked.items or number != most + math.ceil(spare):
+            return None
+        items = split_items(bytes(self._text), state.start)
+        starts = [item.start for item in items if item.number == asked.items + 1]
+        return Runaway(Cause.SURPLUS, starts[-1], may_be_data=True) if starts else None
 
     def _repeated_call(self, call: ToolCall) -> Runaway | None:
         if call.key in self._calls.stuck:

@@ -22,6 +22,7 @@ _LIST_MARKER = re.compile(rb"^(?:[#*]* ?(\d{1,7})[.)]\**|[-*+]|\xe2\x80\xa2) ")
 _TAG = rb"[#@][\w\x80-\xff]+|\xf0\x9f..|\xe2[\x98-\xac].|\xef\xb8\x8f|\xe2\x80\x8d"
 _TAGS = re.compile(rb"(?:(?:%s) ?)+" % _TAG)
 _NUMBER = re.compile(rb"-?\d+(?:[.,]\d+)*")
+_TERMS = re.compile(rb"(0\W{1,4})\1+")  # a sum is the same sum, however long it grows
 _PROSE = re.compile(rb"(?:[a-z\x80-\xff']+[,:;]? ){3}")
 _WORD = re.compile(rb"[\xe0-\xff][\x80-\xbf]+|[\w\x80-\xdf]+")
 _NAME = re.compile(rb"[\xe0-\xff][\x80-\xbf]+|[a-z\x80-\xdf]+")
@@ -57,7 +58,7 @@ def split_items(text: bytes, start: int) -> list[Item]:
             continue
         marker = _LIST_MARKER.match(plain)
         plain = plain[marker.end() :] if marker else plain
-        pattern = _NUMBER.sub(b"0", _TAGS.sub(b"#", plain))
+        pattern = _TERMS.sub(rb"\1", _NUMBER.sub(b"0", _TAGS.sub(b"#", plain)))
         copies[plain] += 1
         laps[pattern] += 1
         words = _WORD.findall(plain)
@@ -94,6 +95,14 @@ def _spans(text: bytes, start: int, end: int, level: int) -> Iterator[tuple[int,
         yield from _spans(text, start, found.end(), level + 1)
         start = found.end()
     yield from _spans(text, start, end, level + 1)
+
+
+def last_number(text: bytearray) -> int:
+    """The marker of the last whole line, or 0."""
+    end = text.rfind(b"\n", max(len(text) - _LONGEST_ITEM, 0))
+    start = text.rfind(b"\n", max(end - _LONGEST_ITEM, 0), max(end, 0)) + 1
+    marker = _LIST_MARKER.match(text[start:end][:_LONGEST_ITEM]) if start else None
+    return int(marker[1] or 0) if marker else 0
 
 
 def ends_in_padding(text: bytearray, start: int) -> int | None:

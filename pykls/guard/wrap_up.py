@@ -1,5 +1,6 @@
 """Ends an answer that has run away, so that what is kept reads and parses as whole."""
 
+import re
 from collections.abc import Iterable
 from itertools import islice
 
@@ -7,6 +8,7 @@ from pykls.guard.endings import boundaries, fence_closer
 from pykls.guard.json_endings import Ending, json_endings
 from pykls.guard.remedy import END, Grammar, PolicyContext, Remedy
 
+_CLAUSE_END = re.compile(rb"(?<=[a-z\x80-\xbf])(?:[,;] |(?P<wide>\xef\xbc\x8c))")
 _LOOK_BACK = 400
 _LOOK_AHEAD = 2048
 _LONGEST_FORCED_ENDING = 32
@@ -27,7 +29,9 @@ def wrap_up(context: PolicyContext, cut: int, is_boundary: bool = False) -> Reme
         ending = next(endings, None)
     else:
         keep = cut if is_boundary else boundary_near(text, cut, floor)
-        ending = Ending(keep, b"") if keep and text[start:keep].strip() else None
+        if keep is None:
+            return _end_at_a_clause(context, cut)
+        ending = Ending(keep, b"") if text[start:keep].strip() else None
     if ending is None:
         return None
     kept = text[start : ending.keep]
@@ -48,6 +52,18 @@ def boundary_near(text: bytes, cut: int, floor: int) -> int | None:
         [] if before else boundaries(text, max(floor, cut), min(cut + _LOOK_AHEAD, len(text) - 1))
     )
     return before[-1] if before else next(iter(after), None)
+
+
+def _end_at_a_clause(context: PolicyContext, cut: int) -> Remedy | None:
+    """For a sentence that never ends."""
+    text = context.text
+    comma = _CLAUSE_END.search(text, max(cut - len(b", "), context.sent), cut + _LOOK_BACK)
+    if comma is None or fence_closer(text[context.start : cut]):
+        return None
+    stop = "\u3002".encode() if comma["wide"] else b"."
+    if not context.can_write(comma.start(), stop):
+        return None
+    return Remedy("wrap_up", comma.start(), stop, stop_cause="wrapped_up")
 
 
 def _laid_out(kept: bytes, closers: bytes) -> bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pykls.guard.counts import TIMES, in_digits, read_counts
 
 _READ_BYTES = 16_384  # from each end of the prompt
-_LAST_CHARS = 400  # this near the end, all is part of the request. Elsewhere that takes a verb
+_EDGE_CHARS = 400  # at a turn's ends, all is request. In between, that takes a verb
 _FEWEST_ITEMS = 4
 _FEWEST_NAMED = 6
 _FEWEST_LINES = 20
@@ -38,7 +38,8 @@ _DISTINCT = re.compile(
 )
 _EVERY = re.compile(
     r"\b(?:list|write|give|print|show|generate|enumerate|output|name|check|label|rate|grade|for|of"
-    r"|with) (?:\w+ )?(?:all|every|each)\b|\b(?:every|each) (?:year|month|week|day|hour|minute)"
+    r"|with) (?:\w+ )?(?:all|every|each)\b"
+    r"|\b(?:every|each) (?:year|month|week|day|hour|minute|second)"
     r"|\b(?:alle|tous|toutes|todos|todas|tutti|все)\b|所有"
 )
 _NESTED = re.compile(r"\d ?(?:x|\u00d7|by) ?\d|\d \w+ (?:of|with|by|and) \d|\b(?:each|every|per)\b")
@@ -78,8 +79,8 @@ class Allowance:
 def read_allowance(prompt: bytes) -> Allowance:
     ends = prompt[:_READ_BYTES], prompt[_READ_BYTES:][-_READ_BYTES:]
     text = b"\n".join(ends).decode(errors="ignore").lower()
-    request = _request(text)
-    asks = "\n".join([*_ASKING.findall(request[:-_LAST_CHARS]), request[-_LAST_CHARS:]])
+    turns = _request(text)
+    request, asks = "\n".join(turns), "\n".join(map(_asks, turns))
     asks = in_digits(_NO_COPIES.sub("different", asks))
     sure, doubtful = read_counts(asks)
     implied = max((count for count, words in _IMPLIED.items() if words.search(asks)), default=0)
@@ -118,9 +119,17 @@ def read_allowance(prompt: bytes) -> Allowance:
     )
 
 
-def _request(text: str) -> str:
+def _asks(turn: str) -> str:
+    """Less any document that was pasted into it."""
+    head, rest = turn[:_EDGE_CHARS], turn[_EDGE_CHARS:]
+    if len(rest) <= _EDGE_CHARS:
+        return turn
+    return "\n".join([head, *_ASKING.findall(rest[:-_EDGE_CHARS]), rest[-_EDGE_CHARS:]])
+
+
+def _request(text: str) -> list[str]:
     """The system prompt and the user's last turn, with the turn before if it follows on."""
     system, *turns = _USER_TURN.split(text)
-    follows_on = turns and len(turns[-1]) < _LAST_CHARS and _FOLLOW_UP.search(turns[-1])
-    earlier = [turn[:_LAST_CHARS].partition("<")[0] for turn in turns[-2:-1] if follows_on]
-    return "\n".join([system, *earlier, *turns[-1:]])
+    follows_on = turns and len(turns[-1]) < _EDGE_CHARS and _FOLLOW_UP.search(turns[-1])
+    earlier = [turn[:_EDGE_CHARS].partition("<")[0] for turn in turns[-2:-1] if follows_on]
+    return [system, *earlier, *turns[-1:]]

@@ -92,6 +92,10 @@ WANTED = {
     "all of a kind": ("List all 8-bit numbers.", lines(255, lambda n: f"{n:08b} = {n}")),
     "counting, in German": ("Zähle von 1 bis 1.000", ", ".join(map(str, range(1, 1001)))),
     "lines, by a Chinese numeral": ("抄写一百遍 我不再迟到了", "我不再迟到了。\n" * 100),
+    "items of a given form": (
+        "List 80 reasons, each starting 'I like it as'.",
+        lines(80, lambda n: f"{n}. I like it as it is very {COLOURS[n % 2]}."),
+    ),
     "two counts": (
         "Write 90 times A, then 90 times B.",
         lines(180, lambda n: f"{n}. I will keep rule {'AB'[n > 90]}."),

@@ -65,7 +65,7 @@ class _Replaying(CachedModel):
     def logits_after(self, tokens: Tokens) -> Logits:
         if not self._prompt:
             self._prompt = len(tokens)
-            super().logits_after(tokens)  # llama-cpp-python expects something in its cache
+            super().logits_after(tokens[:1])  # llama-cpp-python expects something in its cache
         if len(tokens) - self._prompt != self._length or self._length >= len(self._known):
             self._known = []
             return super().logits_after(tokens)

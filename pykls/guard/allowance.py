@@ -10,6 +10,7 @@ _READ_BYTES = 16_384  # from each end of the prompt
 _EDGE_CHARS = 400  # at a turn's ends, all is request. In between, that takes a verb
 _FEWEST_ITEMS = 4
 _FEWEST_NAMED = 6
+_FEWEST_GIVEN = 10  # a chat template alone has a few lines
 _FEWEST_LINES = 20
 _SHORTEST_LINE = 6
 _COPIES_IF_UNSAID = 300  # of the user's own words
@@ -36,6 +37,7 @@ _DISTINCT = re.compile(
     r"\d (?:\w+ ){0,2}(?:ideas|ways|reasons|tips|suggestions|facts|things|names|examples)\b"
     r"|\b(?:different|distinct|unique)\b"
 )
+_TEMPLATE = re.compile(r"\b(?:each|every|start\w*|begin\w*|form|format|template|same)\b")
 _EVERY = re.compile(
     r"\b(?:list|write|give|print|show|generate|enumerate|output|name|check|label|rate|grade|for|of"
     r"|with) (?:\w+ )?(?:all|every|each)\b"
@@ -106,15 +108,18 @@ def read_allowance(prompt: bytes) -> Allowance:
         first * (max(second, 1) if _NESTED.search(asks) else 1),
         named * (named >= _FEWEST_NAMED),
     )
+    given = max(len(re.findall(rb"\d+", prompt)), prompt.count(b"\n"), prompt.count(b","))
     return Allowance(
         items=max(items, copies),
         copies=copies,
         own_copies=(copies if sure else _COPIES_IF_UNSAID) * wants_copies,
-        wants_distinct=not (copies or wants_copies) and bool(_DISTINCT.search(asks)),
+        wants_distinct=not (copies or wants_copies)
+        and bool(_DISTINCT.search(asks))
+        and not _TEMPLATE.search(asks),
         is_short_question=is_question and not has_lines,
         most_items=max(items, copies, *doubts, _DOUBTFUL_COPIES * wants_copies),
         differing_items=implied,
-        given_items=max(len(re.findall(rb"\d+", prompt)), prompt.count(b"\n"), prompt.count(b",")),
+        given_items=given if given >= _FEWEST_GIVEN else 0,
         text=" ".join(text.split()),
     )
 

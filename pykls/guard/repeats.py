@@ -98,6 +98,8 @@ def _ordinals(items: list[Item], repeats: list[Item]) -> list[int]:
     if all(item.is_listed and item.number is None for item in repeats):
         before = sum(item.is_listed for item in items[: -len(repeats)])
         return list(range(before + 1, before + 1 + len(repeats)))
+    if repeats[-1].is_tag and repeats[-1].number is None:
+        return list(range(2, len(repeats) + 2))
     ordinals, number = [], 0
     for item in repeats:
         number = item.number or number

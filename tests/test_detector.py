@@ -89,6 +89,7 @@ WANTED = {
     "a label for each line": (lines(300, lambda n: WORDS[n]) + "\nLabel them.", "neutral\n" * 300),
     "rows of columns": ("A 40 by 30 grid of x", lines(40, lambda _: "cell, " * 30)),
     "a range of addresses": ("10.0.0.1 to 10.0.0.250", lines(250, lambda n: f"10.0.0.{n} node{n}")),
+    "a range with between": ("Ports between 300 and 499", lines(200, lambda n: f"allow tcp {n}")),
     "all of a kind": ("List all 8-bit numbers.", lines(255, lambda n: f"{n:08b} = {n}")),
     "counting, in German": ("Zähle von 1 bis 1.000", ", ".join(map(str, range(1, 1001)))),
     "lines, by a Chinese numeral": ("抄写一百遍 我不再迟到了", "我不再迟到了。\n" * 100),

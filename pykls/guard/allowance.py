@@ -40,7 +40,7 @@ _DISTINCT = re.compile(
 _TEMPLATE = re.compile(r"\b(?:each|every|start\w*|begin\w*|form|format|template|same)\b")
 _EVERY = re.compile(
     r"\b(?:list|write|give|print|show|generate|enumerate|output|name|check|label|rate|grade|for|of"
-    r"|with) (?:\w+ )?(?:all|every|each)\b"
+    r"|with|from) (?:\w+ )?(?:all|every|each)\b|\b1 (?:line|row|rule|entry|item) per\b"
     r"|\b(?:every|each) (?:year|month|week|day|hour|minute|second)"
     r"|\b(?:alle|tous|toutes|todos|todas|tutti|все)\b|所有"
 )

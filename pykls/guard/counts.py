@@ -46,8 +46,9 @@ _CONTEXT_CHARS = 60
 
 
 def in_digits(text: str) -> str:
-    """With English number words, "2k" and thousands separators as plain digits."""
+    """With number words, "2k" and thousands separators as plain digits, and ranges with "to"."""
     text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), _SPELLED.sub(_value, text))
+    text = re.sub(r"\bbetween (\S{1,20}) and ", r"\1 to ", text)
     return re.sub(r"\b(\d{1,2})k\b", r"\g<1>000", text)
 
 

@@ -177,6 +177,13 @@ def test_a_sentence_that_never_ends_is_ended_at_a_clause(scripted, way):
     )
 
 
+def test_counting_that_meets_the_cap_is_cut_unless_it_was_asked_for(scripted):
+    counting = "The sums are these. " + ", ".join(map(str, range(2, 999)))
+    llm = scripted(says(counting.encode()))
+    assert whole(llm, **GREEDY) == "The sums are these."
+    assert whole(llm, ask("Count to 998."), **GREEDY) == counting[:1000]
+
+
 def test_a_retry_that_only_pads_is_not_kept(scripted):
     llm = scripted(
         loops(escape=b"Get the valve a new seal, which any hardware shop will have. " * 9)

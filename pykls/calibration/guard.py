@@ -23,7 +23,7 @@ from pykls.files.progress import progress_bar
 from pykls.files.shards import ModelFile
 from pykls.files.thresholds import Thresholds
 from pykls.guard.cusum import Channels, Cusum, CusumChannel
-from pykls.guard.detector import peak_evidence
+from pykls.guard.staleness import peak_evidence
 
 MOST_BYTES = 16 * 2**20
 

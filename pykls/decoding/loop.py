@@ -13,8 +13,8 @@ from pykls.decoding.chain import Chain
 from pykls.decoding.checks import Logits, Tokens
 from pykls.decoding.events import Alarm, Report
 from pykls.decoding.steering import Steering
-from pykls.guard.detector import Finding, Watcher
 from pykls.guard.endings import ends_character
+from pykls.guard.finding import Finding, Watcher
 from pykls.guard.remedy import Policy, Remedy
 
 # The most text that a stream holds back while the evidence of a runaway grows.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pykls._checks import check_integer, check_number
 from pykls.decoding.reasoning import Block
-from pykls.guard.detector import Watcher
+from pykls.guard.finding import Watcher
 
 _MAX_ENTROPY = 1000
 

@@ -8,7 +8,8 @@ from pykls.files.shards import ModelFile
 from pykls.files.thresholds import read_thresholds
 from pykls.guard.calls import CallKey
 from pykls.guard.cusum import Channels
-from pykls.guard.detector import Detector, Watcher
+from pykls.guard.detector import Detector
+from pykls.guard.finding import Watcher
 from pykls.guard.paper import PaperMonitor, PaperPolicy
 from pykls.guard.policy import Escalation
 from pykls.guard.remedy import Policy, PolicyContext

@@ -32,7 +32,7 @@ _COPIES = re.compile(
     r"|(?:ть|сто|сот|сят|сорок|тысячу) раз|重复|繰り返|반복"
 )
 _NO_COPIES = re.compile(r"(?:not|n't|never|without|avoid|no) (?:\w+ )?repe(?:at|tit)\w*")
-_SONG = re.compile(r"\b(?:songs?|sing|lyrics|chorus|refrain|shanty|lullaby|rhyme|hymn|carol)\b")
+_SONG = re.compile(r"\b(?:songs?|sing|lyrics|chorus|refrain|shanty|lullaby|nursery|hymn|carol)\b")
 _DISTINCT = re.compile(
     r"\d (?:\w+ ){0,2}(?:ideas|ways|reasons|tips|suggestions|facts|things|names|examples)\b"
     r"|\b(?:different|distinct|unique)\b"

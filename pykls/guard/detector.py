@@ -5,82 +5,26 @@ while with next to nothing new, beyond what the prompt asks for.
 """
 
 import math
-import re
-from collections.abc import Iterable, Sequence
-from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from pykls._native import Handle
+from pykls.guard import staleness
 from pykls.guard.allowance import Allowance, read_allowance
 from pykls.guard.calls import CallKey, CallReader, ToolCall
 from pykls.guard.cusum import DRIFT, Channels, Cusum
+from pykls.guard.finding import Cause, Finding, Runaway
 from pykls.guard.items import ends_in_padding, last_number, split_items
 from pykls.guard.repeats import Repeats, find_repeats
 
-# In stale bytes: each byte adds one, and each new pattern of three words takes some away.
-_NEW_PATTERN_BYTES = 30
-_HOLD = 40
-_RELAPSE = 240
-_TIGHT_LOOP = 600
-_LOOP = 1800
-_LIST = 2400
-_WIDE_LIST = 8000
-
-# At the cap, a single new word in each lap is enough to leave the text alone.
-_NEW_PATTERN_BYTES_AT_LIMIT = 90
-_LOOP_AT_LIMIT = 250
-_PASSAGE_AT_LIMIT = 550
-_FIGURES_AT_LIMIT = 900
-
+_HOLD = 40  # stale bytes, from which on a stream holds text back
 _CALLS_IN_AN_ANSWER = 12
 _CALLS_AT_LIMIT = 3
-_FEWEST_LAPS = 3
 _SURPLUS_ITEMS = 60
-_GRID_ROWS = 40
-_GRID_MARKS = 16
-_TIGHT_LAPS = 32
-_LIST_LAPS = 10
-_WIDE_RECORD_BYTES = 96
 _LEAST_REVIEW_BYTES = 48
 _LONGEST_WAIT_BYTES = 120
 _REVIEW_SHARE = 32  # a review reads the whole answer, so they thin out as it grows
 # Trouble that began longer ago is no one wrong turn, and a rewind would lose good work.
 _LONGEST_DRIFT = 8192
-
-
-class Cause(Enum):
-    LOOP = auto()
-    SURPLUS = auto()  # what was asked for is complete, and more follows
-    REPEATED_CALL = auto()
-    STUCK_CALL = auto()  # earlier turns made it, and always got the same result
-
-
-class Runaway(NamedTuple):
-    cause: Cause
-    onset: int  # how many bytes are sound
-    may_be_data: bool = False  # no two items are the same
-
-
-class Finding(NamedTuple):
-    """What a detector makes of the answer so far."""
-
-    runaway: Runaway | None
-    scores: Sequence[float]
-    suspicion: float  # the largest statistic, as a share of its threshold
-
-
-class Watcher(Protocol):
-    def step(self, piece: bytes, is_reasoning: bool, token: int, entropy: float) -> Finding: ...
-
-    def rewind(self, length: int) -> None:
-        """Return to the state after so many pieces."""
-
-    def at_limit(self) -> Runaway | None:
-        """For an answer that has met its cap. It will not end by itself, so less will do."""
-
-    def suspect_from(self) -> int:
-        """How many bytes a stream can send, and not want back."""
 
 
 class _State(NamedTuple):
@@ -136,13 +80,13 @@ class Detector:
         self._text += piece
         before, end = states[-1], len(self._text)
         size, new = 0 if is_reasoning else found.pattern_bytes, found.new_patterns
-        stale = _staleness(before.stale, size, new)
+        stale = staleness.advance(before.stale, size, new)
         state = _State(
             end,
             end if is_reasoning else before.start,
             stale,
             before.stale_from if stale else end,
-            _staleness(before.very_stale, size, new, _NEW_PATTERN_BYTES_AT_LIMIT),
+            staleness.advance(before.very_stale, size, new, staleness.NEW_PATTERN_BYTES_AT_LIMIT),
             states[found.suspect_from].end if found.suspect_from < len(states) else end,
             found.suspicion,
         )
@@ -168,32 +112,38 @@ class Detector:
     def _loop(self, state: _State) -> Runaway | None:
         if state.end < self._quiet_until:
             return None
-        least = _RELAPSE if self.is_wary else _TIGHT_LOOP if state.suspicion >= 1 else _LIST
+        least = (
+            staleness.RELAPSE
+            if self.is_wary
+            else staleness.TIGHT_LOOP
+            if state.suspicion >= 1
+            else staleness.LIST
+        )
         if state.stale < least * self._patience * self._extension:
             return None
         repeats = self._reviewed(state.stale_from)
         sound = repeats.unasked_from if self.is_wary else repeats.doubtless_from
         run = min(state.stale, state.end - sound)
-        needed = self._needed(repeats, state.suspicion) * self._patience * self._extension
+        needed = staleness.RELAPSE if self.is_wary else staleness.needed(self._case(repeats))
+        needed *= self._patience * self._extension
         if (missing := needed - run) > 0:
             self._quiet_until = state.end + self._interval(int(min(missing, _LONGEST_WAIT_BYTES)))
             return None
         return self._among_calls(1) or _runaway(repeats)
 
-    def _needed(self, repeats: Repeats, suspicion: float) -> float:
-        if self.is_wary:
-            return _RELAPSE
-        if repeats.is_growing:
-            return math.inf
-        # What is longer than all before it is no mere second version of that.
-        is_long = len(self._text) - repeats.start > 2 * (repeats.start - self._states[-1].start)
-        if suspicion >= 1 and (repeats.laps >= _FEWEST_LAPS or is_long):
-            spare = repeats.laps - 2 * max(self.allowance.most_items, self.allowance.given_items)
-            is_tight = repeats.is_verbatim and spare >= _TIGHT_LAPS * self._patience
-            return _TIGHT_LOOP if is_tight else _LOOP
-        lap = (len(self._text) - repeats.start) // max(repeats.laps, 1)
-        is_wide = lap > _WIDE_RECORD_BYTES and b"}" in self._text[-2 * lap :]
-        return self._leniency * (_WIDE_LIST if is_wide or repeats.laps < _LIST_LAPS else _LIST)
+    def _case(self, repeats: Repeats) -> staleness.Case:
+        state = self._states[-1]
+        return staleness.Case(
+            repeats,
+            text=bytes(self._text[repeats.start :]),
+            earlier_bytes=repeats.start - state.start,
+            stale=state.stale,
+            is_suspect=state.suspicion >= 1,
+            allowance=self.allowance,
+            patience=self._patience,
+            leniency=self._leniency,
+            was_restored=self._extension > 1,
+        )
 
     def _drifting(self, onset_pieces: int) -> Runaway | None:
         state = self._states[-1]
@@ -201,12 +151,15 @@ class Detector:
         if state.start == state.end and self.allowance.own_copies:
             # Reasoning may draft the copies that were asked for.
             text = bytes(self._text)
-            if find_repeats(text, 0, onset, self.allowance).unasked_from > state.end - _TIGHT_LOOP:
+            if (
+                find_repeats(text, 0, onset, self.allowance).unasked_from
+                > state.end - staleness.TIGHT_LOOP
+            ):
                 self._cusum.restart()
                 return None
         if state.start < state.end:
-            self._quiet_until = state.end + self._interval(_LOOP)
-            if self._reviewed(onset).doubtless_from > state.end - _LOOP:
+            self._quiet_until = state.end + self._interval(staleness.LOOP)
+            if self._reviewed(onset).doubtless_from > state.end - staleness.LOOP:
                 return None
         is_long = state.end - onset > _LONGEST_DRIFT
         return Runaway(Cause.LOOP, max(onset, state.repeating_from) if is_long else onset)
@@ -244,32 +197,17 @@ class Detector:
             calls := self._among_calls(_CALLS_AT_LIMIT + self.allowance.items)
         ):
             return calls
-        if state.very_stale < _LOOP_AT_LIMIT * self._patience:
+        if state.very_stale < staleness.LOOP_AT_LIMIT * self._patience:
             return None
         repeats = self._reviewed(state.stale_from)
-        is_junk = repeats.is_prose and (repeats.is_verbatim or repeats.laps < _LIST_LAPS)
+        is_junk = repeats.is_prose and (repeats.is_verbatim or repeats.laps < staleness.LIST_LAPS)
         is_junk |= repeats.is_verbatim and self.allowance.is_short_question
         run = state.end - (repeats.unasked_from if is_junk else repeats.doubtless_from)
-        is_sure = min(state.very_stale, run) >= self._needed_at_limit(repeats) * self._patience
+        is_sure = (
+            min(state.very_stale, run)
+            >= staleness.needed_at_limit(self._case(repeats)) * self._patience
+        )
         return _runaway(repeats) if is_sure else None
-
-    def _needed_at_limit(self, repeats: Repeats) -> float:
-        state, text = self._states[-1], self._text[repeats.start :]
-        is_grid = 1 < text.count(b"\n") <= _GRID_ROWS and not re.search(rb"[A-Za-z]{2}", text)
-        if repeats.is_growing or (
-            is_grid and not repeats.is_prose and len(set(text)) < _GRID_MARKS
-        ):
-            return math.inf
-        is_rambling = repeats.is_prose and not repeats.is_verbatim
-        if state.suspicion < 1:
-            if is_rambling or repeats.is_tags:
-                return _FIGURES_AT_LIMIT * self._leniency
-            # It has had an alarm and its extra time. Only a count that we misread could excuse it.
-            is_spent = self._extension > 1 and not self.allowance.most_items
-            return _LIST * self._leniency if is_spent else math.inf
-        # Sections of a sound answer may be alike, but are then few, and word for word the same.
-        is_long = is_rambling and state.stale >= _PASSAGE_AT_LIMIT * self._patience
-        return _LOOP_AT_LIMIT if repeats.laps > _FEWEST_LAPS or is_long else _PASSAGE_AT_LIMIT
 
     def suspect_from(self) -> int:
         state = self._states[-1]
@@ -282,7 +220,7 @@ class Detector:
                 is_junk = review.is_verbatim or review.is_tags or review.is_prose
                 suspect = max(suspect, review.unasked_from if is_junk else review.doubtless_from)
         if self.is_wary:
-            suspect = min(suspect, state.end - _RELAPSE)
+            suspect = min(suspect, state.end - staleness.RELAPSE)
         return min(suspect, self._calls.suspect_from(state.end))
 
     def _interval(self, least: int) -> int:
@@ -309,20 +247,9 @@ class Detector:
         self._calls.stuck = frozenset()
 
 
-def _staleness(before: int, size: int, new_patterns: int, cost: int = _NEW_PATTERN_BYTES) -> int:
-    return max(before + size - cost * new_patterns, 0)
-
-
-def peak_evidence(findings: Iterable[tuple[bool, Handle]]) -> float:
-    """The factor on all patience that spares a text, from `Cusum`'s findings in it."""
-    peak, stale = 0.0, 0
-    for is_reasoning, found in findings:
-        stale = 0 if is_reasoning else _staleness(stale, found.pattern_bytes, found.new_patterns)
-        peak = max(peak, found.suspicion, stale / _LIST)
-    return peak
-
-
 def _runaway(repeats: Repeats) -> Runaway:
     is_surplus = repeats.unasked_from > repeats.start
-    may_be_data = not (repeats.is_verbatim or repeats.is_tags) and repeats.laps >= _LIST_LAPS
+    may_be_data = (
+        not (repeats.is_verbatim or repeats.is_tags) and repeats.laps >= staleness.LIST_LAPS
+    )
     return Runaway(Cause.SURPLUS if is_surplus else Cause.LOOP, repeats.unasked_from, may_be_data)

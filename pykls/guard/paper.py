@@ -1,7 +1,7 @@
 """The e-CUSUM paper's controller. csrc/guard/monitor.c has its detector's arithmetic."""
 
 from pykls._native import ffi, lib, owned
-from pykls.guard.detector import Cause, Finding, Runaway
+from pykls.guard.finding import Cause, Finding, Runaway
 from pykls.guard.remedy import PolicyContext, Remedy, SamplingOverride
 from pykls.guard.settings import PaperGuard
 

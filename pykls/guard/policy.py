@@ -1,7 +1,8 @@
 """The guard's remedies, from the gentlest to the last, and the budget that bounds them."""
 
-from pykls.guard.detector import Cause, Detector, Finding, Runaway
+from pykls.guard.detector import Detector
 from pykls.guard.endings import character_start, ends_whole
+from pykls.guard.finding import Cause, Finding, Runaway
 from pykls.guard.remedy import PolicyContext, Remedy, SamplingOverride
 from pykls.guard.settings import Guard
 from pykls.guard.wrap_up import boundary_near, wrap_up

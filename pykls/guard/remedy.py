@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from pykls.guard.detector import Finding
+from pykls.guard.finding import Finding
 
 END = b"\0"  # among a grammar's next bytes: the text may end here
 

@@ -10,6 +10,7 @@ _CLOSER = re.compile(rb"[\W_]*$|</|end\b|fi$|done$")
 _LABEL = re.compile(rb"\W*([^:*]{2,40}?)\**(?::| -)")
 _BYTES_FOR_A_NAME = 600
 _FEW_VALUES = 5  # such as labels, one for each line of the prompt
+_LABEL_BYTES = 20
 _MOST_GIVEN = 4  # as in "Ha! Ha! Ha!", a hundred times
 _FREE_TAGS = 8
 _NEW_WEIGHT = 3  # losing sound text is worse than keeping a repeat
@@ -50,7 +51,10 @@ def find_repeats(text: bytes, start: int, stale_from: int, allowance: Allowance)
         item.has_new_name and (item.is_listed or not is_prose or _is_named(item, allowance))
         for item in recent
     )
-    has_few_values = len({item.text for item in recent}) <= _FEW_VALUES
+    values = {item.text for item in recent}
+    has_few_values = len(values) <= _FEW_VALUES and all(
+        len(each) <= _LABEL_BYTES for each in values
+    )
     unasked_from = _past(pairs, [_is_asked(*pair, is_prose, allowance) for pair in pairs])
     unmeant_from = _past(
         pairs, [_may_be_meant(*pair, is_prose, has_few_values, allowance) for pair in pairs]

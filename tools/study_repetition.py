@@ -36,25 +36,24 @@ def main() -> None:
     saved = Saved(options.answers, path.name, cap)
     lines = read_text(options.prompts).strip().split("\n")[: options.count]
 
-    changed, ended = defaultdict(list), defaultdict(list)
+    changed = defaultdict(list)
     for prompt in tqdm([json.loads(line) for line in lines], disable=None):
         question = prompt["turns"][0]
         settings: dict[str, Any] = {"temperature": 0.0, "max_tokens": cap}
         if "schema" in prompt:
             settings["response_format"] = {"type": "json_object", "schema": prompt["schema"]}
-        answer(contenders, saved, options.methods, question, settings)
+        answer(contenders, saved, ["stock"], question, settings)
         stock = saved.get("stock", question, 0.0)
+        if stock["stop_cause"] != "eos":
+            continue
+        answer(contenders, saved, options.methods, question, settings)
         for method in filter("stock".__ne__, options.methods):
             ours = saved.get(method, question, 0.0)
-            if stock["stop_cause"] != "eos":
-                ended[method].append(ours["stop_cause"] in ("eos", "wrapped_up"))
-                continue
             changed[method].append(ours["text"] != stock["text"])
             if changed[method][-1]:
                 tqdm.write(f"{method} changed ({prompt['kind']}): {question}")
     for method in changed:
         print(f"{method}: changed, where stock ends by itself: {share(changed[method])}")
-        print(f"{method}: ended, where stock meets the cap: {share(ended[method])}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import manifest
 import pytest
 from hypothesis import settings
 from scripts import ScriptedModel
-from serving import serving
 from tiny_models import write_model
 
 import pykls
@@ -77,6 +76,8 @@ def scripted(tiny_path, monkeypatch):
 
 @pytest.fixture
 def serve(scripted, tiny_path):
+    from serving import serving  # the GPU tests run without the server's packages
+
     with ExitStack() as stack:
 
         def start(script, path=tiny_path, **access):

@@ -10,6 +10,8 @@ from conftest import TINY
 from scripts import SERVICES, prose
 
 from pykls import Guard, Llama
+from pykls.guard.detector import Detector
+from pykls.guard.repeats import find_repeats
 
 RANDOM = random.Random(0)
 WORDS = prose(9000).decode().split()
@@ -234,6 +236,20 @@ def test_reasoning_that_goes_round_in_other_words_is_caught(llm):
     sentences = [" ".join(WORDS[at : at + 5]) + ". " for at in range(0, 100, 5)]
     rambling = "".join(random.Random(1).choices(sentences, k=900))
     assert alarm_in(llm, rambling, "<think>") is not None
+
+
+def test_the_text_that_reviews_read_grows_no_faster_than_the_answer(monkeypatch):
+    sizes = []
+
+    def noted(text, start, *others):
+        sizes.append(len(text) - start)
+        return find_repeats(text, start, *others)
+
+    monkeypatch.setattr("pykls.guard.detector.find_repeats", noted)
+    detector = Detector(b"")
+    alarms = sum(bool(detector.step(b"Check it again. ").runaway) for _ in range(20_000))
+    assert alarms > 10
+    assert sum(sizes) < 16 * 16 * 20_000
 
 
 def test_rewinding_forgets_a_loop(tiny):

@@ -1,5 +1,6 @@
 """Asks llama.cpp's grammar what may follow a part of the answer, on a sampler of its own."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from functools import cached_property
 
@@ -19,7 +20,8 @@ class GrammarProbe:
     def __init__(
         self, context: AnswerContext, new_sampler: Callable[[], Sampler], end_token: int
     ) -> None:
-        self._context, self._new_sampler, self._end_token = context, new_sampler, end_token
+        self._context: AnswerContext = weakref.proxy(context)  # which holds this probe
+        self._new_sampler, self._end_token = new_sampler, end_token
         self._accepted: list[int] = []
 
     @cached_property

@@ -22,7 +22,8 @@ _CALLS_AT_LIMIT = 3
 _SURPLUS_ITEMS = 60
 _LEAST_REVIEW_BYTES = 48
 _LONGEST_WAIT_BYTES = 120
-_REVIEW_SHARE = 32  # a review reads the whole answer, so they thin out as it grows
+_REVIEWED_PAST_BYTES = 8192  # before the stale text
+_REVIEW_SHARE = 32  # a review may read the whole answer, so they thin out as it grows
 # Trouble that began longer ago is no one wrong turn, and a rewind would lose good work.
 _LONGEST_DRIFT = 8192
 
@@ -105,6 +106,7 @@ class Detector:
             padding = ends_in_padding(self._text, state.start)
             runaway = None if padding is None else Runaway(Cause.LOOP, padding)
         if runaway:
+            self._quiet_until = end + len(self._text) // _REVIEW_SHARE
             self._cusum.restart()
             states[-1] = state._replace(stale=0, stale_from=end, very_stale=0)
         return Finding(runaway, tuple(found.scores), found.suspicion)
@@ -227,7 +229,8 @@ class Detector:
         return max(least, _LEAST_REVIEW_BYTES, len(self._text) // _REVIEW_SHARE)
 
     def _reviewed(self, stale_from: int) -> Repeats:
-        text, start = bytes(self._text), self._states[-1].start
+        text = bytes(self._text)
+        start = max(self._states[-1].start, stale_from - _REVIEWED_PAST_BYTES)
         self._review = find_repeats(text, start, max(stale_from, start), self.allowance)
         self._reviewed_at = len(text)
         return self._review

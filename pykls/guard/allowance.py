@@ -77,6 +77,11 @@ class Allowance:
     given_items: int = 0  # numbers or lines, for each of which an answer may have a value
     text: str = ""  # the part of the prompt that was read, in lower case
 
+    @property
+    def most_differing(self) -> int:
+        """How many items may be meant, if no two are the same."""
+        return max(self.most_items, self.differing_items, self.given_items)
+
 
 def read_allowance(prompt: bytes) -> Allowance:
     ends = prompt[:_READ_BYTES], prompt[_READ_BYTES:][-_READ_BYTES:]

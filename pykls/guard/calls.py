@@ -108,22 +108,19 @@ class CallReader:
         if key is None:
             return None
         self._open, self._searched = None, end
-        last = self.calls[-1] if self.calls else None
-        follows = last is not None and start - last.end < _OPENING_BYTES
-        copy = 1 + self._copies(key) if follows else 1
-        self.calls.append(
-            ToolCall(start, end, key, copy, last.sound_end if last and copy > 1 else end)
-        )
+        copy = 1 + self._copies(key, start)
+        sound_end = self.calls[-1].sound_end if copy > 1 else end
+        self.calls.append(ToolCall(start, end, key, copy, sound_end))
         return self.calls[-1]
 
-    def _copies(self, key: CallKey) -> int:
-        later = None
+    def _copies(self, key: CallKey, start: int) -> int:
+        """Among the calls that lead up to `start` with no long gap."""
         for call in reversed(self.calls):
-            if later and later.start - call.end >= _OPENING_BYTES:
+            if start - call.end >= _OPENING_BYTES:
                 break
             if call.key == key:
                 return call.copy
-            later = call
+            start = call.start
         return 0
 
     def _complete(self, text: bytearray, opening: re.Match[bytes]) -> tuple[int, CallKey | None]:
@@ -153,11 +150,11 @@ class CallReader:
 
     def suspect_from(self, length: int) -> int:
         """How much of a text of this length is surely no call that repeats."""
-        if self.calls and self.calls[-1].copy > 1 and length - self.calls[-1].end < _OPENING_BYTES:
-            return self.calls[-1].sound_end
-        if not self.calls and not self.stuck:
-            return length
         last = self.calls[-1] if self.calls else None
+        if not last and not self.stuck:
+            return length
+        if last and last.copy > 1 and length - last.end < _OPENING_BYTES:
+            return last.sound_end
         if self._open:
             follows = last and self._open.start() - last.end < _OPENING_BYTES
             return last.sound_end if last and follows else self._open.start() - _OPENING_BYTES

@@ -106,7 +106,7 @@ class Detector:
             padding = ends_in_padding(self._text, state.start)
             runaway = None if padding is None else Runaway(Cause.LOOP, padding)
         if runaway:
-            self._quiet_until = end + len(self._text) // _REVIEW_SHARE
+            self._quiet_until = end + end // _REVIEW_SHARE
             self._cusum.restart()
             states[-1] = state._replace(stale=0, stale_from=end, very_stale=0)
         return Finding(runaway, tuple(found.scores), found.suspicion)
@@ -114,13 +114,9 @@ class Detector:
     def _loop(self, state: _State) -> Runaway | None:
         if state.end < self._quiet_until:
             return None
-        least = (
-            staleness.RELAPSE
-            if self.is_wary
-            else staleness.TIGHT_LOOP
-            if state.suspicion >= 1
-            else staleness.LIST
-        )
+        least = staleness.TIGHT_LOOP if state.suspicion >= 1 else staleness.LIST
+        if self.is_wary:
+            least = staleness.RELAPSE
         if state.stale < least * self._patience * self._extension:
             return None
         repeats = self._reviewed(state.stale_from)
@@ -172,8 +168,7 @@ class Detector:
         if (number := last_number(self._text)) < spare:
             return None
         asked = self.allowance
-        most = max(asked.most_items, asked.differing_items, asked.given_items)
-        if not asked.items or number != most + math.ceil(spare):
+        if not asked.items or number != asked.most_differing + math.ceil(spare):
             return None
         items = split_items(bytes(self._text), state.start)
         starts = [item.start for item in items if item.number == asked.items + 1]

@@ -87,7 +87,7 @@ class Escalation:
             return None
         if self._room(cut) <= 2 * _SENTENCE_TOKENS:
             return None
-        if self._keep < 0 and context.tokens_in() < context.max_tokens:
+        if self._keep < 0:
             self._original = cut, text
         self._tries, self._keep = self._tries + 1, cut
         penalty, least = strengths[self._failures]

@@ -1,6 +1,8 @@
 """Finds the repeats that an answer ends with, and how many of them the prompt allows."""
 
 import re
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from pykls.guard.allowance import Allowance
@@ -55,7 +57,10 @@ def find_repeats(text: bytes, start: int, stale_from: int, allowance: Allowance)
     has_few_values = len(values) <= _FEW_VALUES and all(
         len(each) <= _LABEL_BYTES for each in values
     )
-    unasked_from = _past(pairs, [_is_asked(*pair, is_prose, allowance) for pair in pairs])
+    times_given = cache(allowance.text.count)  # a loop asks about the same few items
+    unasked_from = _past(
+        pairs, [_is_asked(*pair, is_prose, times_given, allowance) for pair in pairs]
+    )
     unmeant_from = _past(
         pairs, [_may_be_meant(*pair, is_prose, has_few_values, allowance) for pair in pairs]
     )
@@ -111,13 +116,19 @@ def _ordinals(items: list[Item], repeats: list[Item]) -> list[int]:
     return ordinals
 
 
-def _is_asked(item: Item, ordinal: int, is_prose: bool, allowance: Allowance) -> bool:
+def _is_asked(
+    item: Item,
+    ordinal: int,
+    is_prose: bool,
+    times_given: Callable[[str], int],
+    allowance: Allowance,
+) -> bool:
     if item.lap == 1:
         return False
     if item.copy == 1 or item.is_tag:
         return ordinal <= max(allowance.items, _FREE_TAGS if item.is_tag else 0)
     own = item.text.decode(errors="ignore").strip("\"'.,!\u3002")
-    given = allowance.text.count(own) if own else 0
+    given = times_given(own) if own else 0
     if item.copy <= min(given, _MOST_GIVEN) * allowance.own_copies:
         return True
     if ordinal > allowance.items:
@@ -133,9 +144,7 @@ def _may_be_meant(
     if item.lap == 1:
         return False
     if item.copy == 1:
-        return ordinal <= max(
-            allowance.most_items, allowance.differing_items, allowance.given_items
-        )
+        return ordinal <= allowance.most_differing
     most = 0 if allowance.wants_distinct else min(allowance.most_items, _MOST_DOUBTFUL_COPIES)
     if not is_prose:
         most = max(allowance.most_items, allowance.given_items if has_few_values else 0)

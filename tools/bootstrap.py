@@ -20,15 +20,8 @@ ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 OLDEST_PYTHON = (3, 10)
 
-# From ggml's option for an instruction set to Linux's name for it.
-_X86_OPTIONS = {
-    "GGML_SSE42": "sse4_2",
-    "GGML_AVX": "avx",
-    "GGML_AVX2": "avx2",
-    "GGML_BMI2": "bmi2",
-    "GGML_FMA": "fma",
-    "GGML_F16C": "f16c",
-}
+# ggml's AMX kernels die with "Illegal instruction" under some compilers, such as gcc 12.2.
+_NO_AMX = ("-mno-amx-tile", "-mno-amx-int8", "-mno-amx-bf16")
 _BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 _LOG_TAIL_LINES = 30
 
@@ -45,27 +38,35 @@ def describe_cpu() -> str:
     return "\n".join(sorted({line for line in lines if line.startswith(wanted)}))
 
 
-def cmake_arguments(machine: str, cpu: str, users_own: str) -> str:
-    """On x86 a native build may use AMX, and then crash. So we name the instruction sets."""
-    arguments = [*users_own.split(), "-DLLAVA_BUILD=off"]
-    if machine.lower() in ("x86_64", "amd64"):
-        arguments.append("-DGGML_NATIVE=OFF")
-        listed = re.search(r"^flags\s*:(.*)$", cpu, re.MULTILINE)
-        if listed:
-            flags = listed[1].split()
-            arguments += [
-                f"-D{option}={'ON' if flag in flags else 'OFF'}"
-                for option, flag in _X86_OPTIONS.items()
-            ]
-    return " ".join(arguments)
+def build_variables(cpu: str) -> "dict[str, str]":
+    """For a native build without AMX. The user's own settings come last, and so count."""
+    variables = {name: os.environ.get(name, "") for name in _BUILD_VARIABLES}
+    if "amx_tile" in cpu.split() and _compiler_accepts(_NO_AMX):
+        for name in ("CFLAGS", "CXXFLAGS"):
+            variables[name] = " ".join([*_NO_AMX, *variables[name].split()])
+    arguments = ["-DGGML_NATIVE=ON", "-DLLAVA_BUILD=off", os.environ.get("CMAKE_ARGS", "")]
+    variables["CMAKE_ARGS"] = " ".join(arguments).strip()
+    return {name: value for name, value in variables.items() if value}
 
 
-def wheel_folder(requirement: str, cpu: str, arguments: str) -> Path:
+def _compiler() -> "list[str]":
+    for command in (os.environ.get("CXX", "").split(), ["c++"], ["g++"], ["clang++"]):
+        if command and shutil.which(command[0]):
+            return command
+    sys.exit("No C++ compiler found; install build-essential, or Xcode's command line tools.")
+
+
+def _compiler_accepts(flags: "tuple[str, ...]") -> bool:
+    """One that is older than AMX refuses the flags, and has no need of them."""
+    command = [*_compiler(), *flags, "-E", "-x", "c++", os.devnull]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+def wheel_folder(requirement: str, cpu: str, variables: "dict[str, str]") -> Path:
     shared_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pykls")
     cache = Path(os.environ.get("PYKLS_CACHE") or shared_cache).expanduser().absolute()
     system = [sys.platform, platform.machine(), *platform.libc_ver(), platform.mac_ver()[0]]
-    compiler = [os.environ.get(name, "") for name in _BUILD_VARIABLES]
-    return cache / "wheels" / _digest([requirement, cpu, arguments, *system, *compiler])
+    return cache / "wheels" / _digest([requirement, cpu, *system, repr(variables)])
 
 
 def _digest(parts: "list[str]") -> str:
@@ -95,17 +96,16 @@ def _pip(what: str, *arguments: "str | Path", **variables: str) -> None:
     _run(what, PYTHON, "-m", "pip", *arguments, **variables)
 
 
-def _build_wheel(requirement: str, arguments: str, folder: Path) -> None:
-    compilers = [*os.environ.get("CXX", "").split()[:1], "c++", "g++", "clang++"]
-    if os.name != "nt" and not any(map(shutil.which, compilers)):
-        sys.exit("No C++ compiler found; install build-essential, or Xcode's command line tools.")
+def _build_wheel(requirement: str, variables: "dict[str, str]", folder: Path) -> None:
+    if os.name != "nt":
+        _compiler()
     _say("Building llama-cpp-python. This takes about 10 minutes on two cores, once.")
     _say(f"The wheel will be kept in {folder}")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         # pip's own cache knows nothing of CPUs or CMake arguments.
         options = ["--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python", "-w", scratch]
-        _pip("build llama-cpp-python", "wheel", *options, requirement, CMAKE_ARGS=arguments)
+        _pip("build llama-cpp-python", "wheel", *options, requirement, **variables)
         for wheel in Path(scratch).glob("*.whl"):
             wheel.replace(folder / wheel.name)
 
@@ -139,12 +139,12 @@ def _make_environment() -> None:
 def _install_llama(project: str) -> None:
     (requirement,) = re.findall(r'"(llama-cpp-python[<>=][^"]+)"', project)
     cpu = describe_cpu()
-    arguments = cmake_arguments(platform.machine(), cpu, os.environ.get("CMAKE_ARGS", ""))
-    folder = wheel_folder(requirement, cpu, arguments)
+    variables = build_variables(cpu)
+    folder = wheel_folder(requirement, cpu, variables)
     if _is_done("llama", folder.name):
         return
     if not any(folder.glob("*.whl")):
-        _build_wheel(requirement, arguments, folder)
+        _build_wheel(requirement, variables, folder)
     wheel = next(folder.glob("*.whl"))
     _pip("install llama-cpp-python", "install", "--force-reinstall", "--no-deps", wheel)
     _mark_done("llama", folder.name)

@@ -21,7 +21,7 @@ test: dev-environment
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: dev-environment
-	$(BIN)/python -m pytest -rs tests/test_gpu*.py $(ARGS)
+	$(BIN)/python -m pytest -rs tests/gpu $(ARGS)
 
 # The frameworks get an environment of their own, which sees .venv's packages but cannot change them.
 test-frameworks: dev-environment
@@ -36,7 +36,7 @@ lint: dev-environment
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES) tools/*.c
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES) tools/dev/*.c
 
 test-c: build/c-tests build/c-tests-sanitized
 	build/c-tests
@@ -61,10 +61,10 @@ wheel:
 	cp build/wheel/dist/*.tar.gz dist
 
 environment:
-	@$(PYTHON) tools/bootstrap.py
+	@$(PYTHON) tools/dev/bootstrap.py
 
 dev-environment:
-	@$(PYTHON) tools/bootstrap.py --dev
+	@$(PYTHON) tools/dev/bootstrap.py --dev
 
 build/c-tests: $(C_FILES)
 	@mkdir -p build
@@ -78,9 +78,9 @@ build/c-tests-aarch64: $(C_FILES)
 	@mkdir -p build
 	aarch64-linux-gnu-gcc $(STRICT) -O3 -static $(C_SOURCES) $(C_TESTS) -lm -o $@
 
-build/remote-engine-aarch64: $(C_FILES) tools/remote_engine.c
+build/remote-engine-aarch64: $(C_FILES) tools/dev/remote_engine.c
 	@mkdir -p build
-	aarch64-linux-gnu-gcc $(STRICT) -O2 -static $(EXACT_SOURCES) tools/remote_engine.c -lm -o $@
+	aarch64-linux-gnu-gcc $(STRICT) -O2 -static $(EXACT_SOURCES) tools/dev/remote_engine.c -lm -o $@
 
 build/emulated-cuda.so: $(C_FILES) $(CUDA_FILES)
 	@mkdir -p build

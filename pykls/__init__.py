@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pykls.decoding.events import Alarm, Done, Report, Retract, Text
-    from pykls.decoding.filter import Filter
-    from pykls.files.resolve import resolve
+    from pykls.compat.install import install
+    from pykls.compat.llama import Llama
+    from pykls.convert.resolve import resolve
+    from pykls.engine.events import Alarm, Done, Report, Retract, Text
     from pykls.guard.settings import Guard
-    from pykls.llama import Llama
-    from pykls.replacing import install
+    from pykls.sampling.filter import Filter
 
 __all__ = [
     "Alarm",
@@ -29,12 +29,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("Alarm", "Done", "Report", "Retract", "Text"), "decoding.events"),
-    "Filter": "decoding.filter",
+    **dict.fromkeys(("Alarm", "Done", "Report", "Retract", "Text"), "engine.events"),
+    "Filter": "sampling.filter",
     "Guard": "guard.settings",
-    "Llama": "llama",
-    "install": "replacing",
-    "resolve": "files.resolve",
+    "Llama": "compat.llama",
+    "install": "compat.install",
+    "resolve": "convert.resolve",
 }
 
 

@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from functools import partial
 
 import llama_cpp
-import manifest
 import pytest
 from hypothesis import settings
-from scripts import ScriptedModel
-from tiny_models import write_model
 
 import pykls
 from pykls._native import ffi, lib, use_kernels
-from pykls.hosting.model import ChatModel
+from pykls.chat.model import ChatModel
+from tests.helpers.scripts import ScriptedModel
+from tests.helpers.tiny_models import write_model
+from tools.dev import manifest
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -68,7 +68,7 @@ def scripted(tiny_path, monkeypatch):
     """Makes a real Llama, with real samplers, whose logits come from a script."""
 
     def make(script, path=tiny_path, **options):
-        monkeypatch.setattr("pykls.decoding.call.CachedModel", partial(ScriptedModel, script))
+        monkeypatch.setattr("pykls.compat.call.CachedModel", partial(ScriptedModel, script))
         return pykls.Llama(path, **TINY | options)
 
     return make
@@ -76,7 +76,7 @@ def scripted(tiny_path, monkeypatch):
 
 @pytest.fixture
 def serve(scripted, tiny_path):
-    from serving import serving  # the GPU tests run without the server's packages
+    from tests.helpers.serving import serving  # the GPU tests run without the server's packages
 
     with ExitStack() as stack:
 

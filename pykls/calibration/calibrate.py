@@ -5,22 +5,22 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
+from pykls._progress import progress_bar
 from pykls.calibration.corpus import Corpus, build_corpus
 from pykls.calibration.gate import judge
 from pykls.calibration.moments import Moments, MomentSettings
 from pykls.calibration.paired import fit_paired, reference_logits
-from pykls.decoding.filter import Filter
-from pykls.decoding.filter_settings import settings_for
+from pykls.evaluation.documents import Document
 from pykls.evaluation.recording import new_recording
 from pykls.evaluation.reference import check_same_model, record
 from pykls.evaluation.runner import Machine, Runner, count_targets
 from pykls.evaluation.scores import score
-from pykls.files.documents import Document
-from pykls.files.gains import Gain, KalmanGain
-from pykls.files.output_rows import OutputRows
-from pykls.files.progress import progress_bar
-from pykls.files.shards import ModelFile
-from pykls.files.tables import Table, fingerprint
+from pykls.gguf.gains import Gain, KalmanGain
+from pykls.gguf.shards import ModelFile
+from pykls.gguf.tables import Table, fingerprint
+from pykls.sampling.filter import Filter
+from pykls.sampling.filter_settings import settings_for
+from pykls.sampling.output_rows import OutputRows
 
 
 @dataclass(frozen=True)

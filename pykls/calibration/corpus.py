@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pykls.decoding.loading import trained_context
+from pykls.backend.limits import trained_context
+from pykls.evaluation.documents import Document
 from pykls.evaluation.generation import generate_windows
 from pykls.evaluation.runner import Runner, Window, count_targets
 from pykls.evaluation.windows import document_windows
-from pykls.files.documents import Document
 
 FEWEST_TOKENS = 4096
 FEWEST_DOCUMENTS = 16

@@ -12,18 +12,18 @@ import llama_cpp
 import numpy as np
 
 from pykls._native import Handle
-from pykls.decoding.detokenizer import Pieces
-from pykls.decoding.loading import trained_context
-from pykls.decoding.reasoning import Block, Delimiters, delimiters_of, shows_reasoning
-from pykls.decoding.sampling import Picking
+from pykls._progress import progress_bar
+from pykls.backend.limits import trained_context
+from pykls.backend.vocab import Pieces
+from pykls.evaluation.documents import Document
 from pykls.evaluation.generation import chat_prompts, generate_windows
 from pykls.evaluation.runner import Machine, Runner
-from pykls.files.documents import Document
-from pykls.files.progress import progress_bar
-from pykls.files.shards import ModelFile
-from pykls.files.thresholds import Thresholds
+from pykls.gguf.shards import ModelFile
+from pykls.gguf.thresholds import Thresholds
 from pykls.guard.cusum import Channels, Cusum, CusumChannel
+from pykls.guard.reasoning import Block, Delimiters, delimiters_of, shows_reasoning
 from pykls.guard.staleness import peak_evidence
+from pykls.sampling.params import Picking
 
 MOST_BYTES = 16 * 2**20
 

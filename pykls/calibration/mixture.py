@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pykls.backend.arrays import Logits
 from pykls.calibration.regression import Matrix, Solution
-from pykls.decoding.checks import Logits
 from pykls.evaluation.scores import log_probabilities
-from pykls.files.output_rows import OutputRows
+from pykls.sampling.output_rows import OutputRows
 
 _STEPS = 8
 _HALVINGS = 12

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pykls.decoding.checks import Logits, Tokens
-from pykls.files.gains import KalmanGain
+from pykls.backend.arrays import Logits, Tokens
+from pykls.gguf.gains import KalmanGain
 
 Values = NDArray[np.float64]
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pykls._progress import progress_bar
 from pykls.calibration.corpus import Corpus
 from pykls.calibration.mixture import Mixture, Weights
 from pykls.calibration.regression import Matrix, Regression, Solution, count_probes
 from pykls.evaluation.recording import Recording, new_recording
 from pykls.evaluation.runner import Runner, count_targets
 from pykls.evaluation.scores import log_probabilities
-from pykls.files.gains import MatrixGain, output_width
-from pykls.files.output_rows import OutputRows
-from pykls.files.progress import progress_bar
-from pykls.files.tables import MAX_ARRAY_LENGTH
+from pykls.gguf.gains import MatrixGain, output_width
+from pykls.gguf.tables import MAX_ARRAY_LENGTH
+from pykls.sampling.output_rows import OutputRows
 
 _ACTIVE = 512
 _LIMIT_NATS = 8.0

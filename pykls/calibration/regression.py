@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pykls.decoding.checks import Logits
-from pykls.files.output_rows import OutputRows
+from pykls.backend.arrays import Logits
+from pykls.sampling.output_rows import OutputRows
 
 Matrix = NDArray[np.float64]
 

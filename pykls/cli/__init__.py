@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from pykls.cli.printing import INTERRUPTED, note
+from pykls.cli.terminal.printing import INTERRUPTED, note
 
 # Each command's module, which names it too, and its line in the help.
 _COMMANDS = {

@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from pykls._upstream import quiet_log
+from pykls._text import read_text
+from pykls.backend.binding import quiet_log
 from pykls.calibration.calibrate import Plan
 from pykls.calibration.calibrate import calibrate as fit_tables
 from pykls.calibration.corpus import FEWEST_TOKENS
@@ -18,15 +19,15 @@ from pykls.calibration.moments import MomentSettings
 from pykls.cli import options
 from pykls.cli.inspect import describe_table, describe_thresholds, table_line, thresholds_line
 from pykls.cli.models import find_reference, open_distinct
-from pykls.cli.printing import printable
+from pykls.cli.terminal.printing import printable
+from pykls.evaluation.documents import split_documents
 from pykls.evaluation.reference import check_same_model
 from pykls.evaluation.runner import Machine
-from pykls.files.atomic import check_free_space
-from pykls.files.documents import read_text, split_documents
-from pykls.files.rewrite import output_paths
-from pykls.files.shards import ModelFile, open_model
-from pykls.files.tables import write_table
-from pykls.files.thresholds import write_thresholds
+from pykls.gguf.atomic import check_free_space
+from pykls.gguf.rewrite import output_paths
+from pykls.gguf.shards import ModelFile, open_model
+from pykls.gguf.tables import write_table
+from pykls.gguf.thresholds import write_thresholds
 
 _MOST_TOKENS = 10_000_000
 _MOMENTS = MomentSettings()

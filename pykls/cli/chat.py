@@ -14,15 +14,15 @@ from typing import Any
 import click
 import llama_cpp
 
-from pykls.cli import answers
-from pykls.cli.chat_commands import Commands
-from pykls.cli.hosting import ModelChoice, model_flags
-from pykls.cli.printing import INTERRUPTED, can_erase, note
-from pykls.cli.questions import argument_text, single_question
-from pykls.decoding.events import Event
-from pykls.hosting.conversation import Conversation
-from pykls.hosting.model import ChatModel
-from pykls.llama import is_filtering, latest_course
+from pykls.chat.conversation import Conversation
+from pykls.chat.model import ChatModel
+from pykls.cli.model_flags import ModelChoice, model_flags
+from pykls.cli.terminal import answers
+from pykls.cli.terminal.commands import Commands
+from pykls.cli.terminal.printing import INTERRUPTED, can_erase, note
+from pykls.cli.terminal.questions import argument_text, single_question
+from pykls.compat.llama import is_filtering, latest_course
+from pykls.engine.events import Event
 
 _SEEDS = click.IntRange(-1, llama_cpp.LLAMA_DEFAULT_SEED - 1)
 
@@ -59,7 +59,7 @@ def chat(
     system = argument_text(system or "", "--system")
     seed = secrets.randbits(31) if seed == -1 else seed
     if question is None:  # while llama.cpp loads the model, Python has nothing else to do
-        threading.Thread(target=import_module, args=["pykls.cli.keyboard"]).start()
+        threading.Thread(target=import_module, args=["pykls.cli.terminal.keyboard"]).start()
     with choice.loaded() as hosted:
         llm = hosted.llm
         conversation = Conversation(llm, system, seed, hosted.sampling, notify=note)
@@ -72,7 +72,7 @@ def chat(
                 note(f"[seed {seed}]")
             return 0 if finished else INTERRUPTED
 
-        from pykls.cli.keyboard import typed_lines
+        from pykls.cli.terminal.keyboard import typed_lines
 
         filtered = ", filter on" if is_filtering(llm) else ""
         note(f"{Path(llm.model_path).name}, context {llm.n_ctx()}, seed {seed}{filtered}")
@@ -127,7 +127,7 @@ def _show(
             answers.print_text(conversation.answer)
         answers.summarise(report, conversation.seconds, is_chatting)
     if plot and (course := latest_course(llm)):
-        from pykls.cli.course_plot import plot_course
+        from pykls.cli.terminal.trace_plot import plot_course
 
         plot_course(course, plot)
     return finished

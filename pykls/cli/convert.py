@@ -6,14 +6,19 @@ from pathlib import Path
 
 import click
 
+from pykls._native.cpu import usable_cores
 from pykls.cli import options
 from pykls.cli.costs import cost_notes
-from pykls.cli.printing import note, printable
-from pykls.files.atomic import check_output
-from pykls.files.convert import convert as convert_folder
-from pykls.files.convert.quantize import TYPES, checked_type
-from pykls.files.fetching import checkpoint_folder
-from pykls.files.resolve import repository_name
+from pykls.cli.terminal.printing import note, printable
+from pykls.convert import convert as convert_folder
+from pykls.convert.fetching import checkpoint_folder
+from pykls.convert.quantize import TYPES, checked_type
+from pykls.convert.resolve import repository_name
+from pykls.gguf.atomic import check_output
+from pykls.gguf.shards import open_model
+from pykls.quantize.plan import make_plan
+from pykls.quantize.report import Report, make_report
+from pykls.quantize.writing import write
 
 
 @click.command(epilog=f"Types: {', '.join(TYPES)}.")
@@ -40,9 +45,13 @@ def convert(
     folder = checkpoint_folder(source)
     named = Path(source).resolve()
     name = (named.parent if named.is_file() else named).name
-    report = convert_folder(
-        folder, output, type_name, name, repository_name(source), pow2=pow2, promote=promote
-    )
+
+    def with_pow2(stock: Path, unquantized: Path, target: Path) -> Report:
+        plan = make_plan(open_model(stock), open_model(unquantized), promote=promote)
+        return make_report(plan, write(plan, target, usable_cores())[1])
+
+    requantize = with_pow2 if pow2 else None
+    report = convert_folder(folder, output, type_name, name, repository_name(source), requantize)
     size = output.stat().st_size
     if as_json:
         costs = asdict(report) if report else {}

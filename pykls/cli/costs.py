@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from pykls.cli.printing import counted
-from pykls.files.requantize.report import Report, Row
+from pykls.cli.terminal.printing import counted
+from pykls.quantize.report import Report, Row
 
 _REMARKS = {
     "kept": "powers of two already",

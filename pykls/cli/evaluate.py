@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from pykls._upstream import quiet_log
+from pykls.backend.binding import quiet_log
+from pykls.backend.limits import MAX_CONTEXT
 from pykls.cli import options
 from pykls.cli.models import find_reference, open_distinct
-from pykls.cli.printing import printable
-from pykls.decoding.loading import MAX_CONTEXT
+from pykls.cli.terminal.printing import printable
 from pykls.evaluation.evaluate import FEWEST_WINDOWS
 from pykls.evaluation.evaluate import evaluate as measure
 from pykls.evaluation.markdown import to_markdown

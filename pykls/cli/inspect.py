@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 from pykls.cli import options
-from pykls.cli.printing import counted, printable
-from pykls.files.header import Value
-from pykls.files.requantize.scales import survey
-from pykls.files.resolve import open_named
-from pykls.files.shards import ModelFile
-from pykls.files.tables import UnusableTableError, read_table, table_bytes
-from pykls.files.thresholds import read_thresholds
+from pykls.cli.terminal.printing import counted, printable
+from pykls.convert.resolve import open_named
+from pykls.gguf.header import Value
+from pykls.gguf.shards import ModelFile
+from pykls.gguf.tables import UnusableTableError, read_table, table_bytes
+from pykls.gguf.thresholds import read_thresholds
+from pykls.quantize.scales import survey
 
 
 @click.command()

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pykls.cli.printing import note
-from pykls.files.resolve import open_named, original_of
-from pykls.files.shards import ModelFile
+from pykls.cli.terminal.printing import note
+from pykls.convert.resolve import open_named, original_of
+from pykls.gguf.shards import ModelFile
 
 
 def open_distinct(names: Sequence[str]) -> list[ModelFile]:

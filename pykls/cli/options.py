@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from pykls._checks import INT32_MAX
-from pykls.decoding.loading import MAX_THREADS
+from pykls.backend.limits import MAX_THREADS
 
 
 class Number(click.FloatRange):

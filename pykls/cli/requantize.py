@@ -9,12 +9,12 @@ import click
 from pykls._native.cpu import usable_cores
 from pykls.cli import options
 from pykls.cli.costs import cost_notes, error_table
-from pykls.cli.printing import note, printable
-from pykls.files.requantize.plan import make_plan
-from pykls.files.requantize.report import make_report, sample_errors
-from pykls.files.requantize.writing import write
-from pykls.files.resolve import open_named
-from pykls.files.rewrite import output_paths
+from pykls.cli.terminal.printing import note, printable
+from pykls.convert.resolve import open_named
+from pykls.gguf.rewrite import output_paths
+from pykls.quantize.plan import make_plan
+from pykls.quantize.report import make_report, sample_errors
+from pykls.quantize.writing import write
 
 
 @click.command()

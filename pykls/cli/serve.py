@@ -8,11 +8,11 @@ from typing import Any
 import click
 import llama_cpp
 
-from pykls.cli.hosting import ModelChoice, model_flags
-from pykls.cli.printing import note
-from pykls.decoding.loading import trained_context
-from pykls.files.shards import ModelFile
-from pykls.hosting.defaults import CONTEXT
+from pykls.backend.limits import trained_context
+from pykls.chat.defaults import CONTEXT
+from pykls.cli.model_flags import ModelChoice, model_flags
+from pykls.cli.terminal.printing import note
+from pykls.gguf.shards import ModelFile
 
 
 @click.command()

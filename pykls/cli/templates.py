@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pykls.files.documents import read_text
+from pykls._text import read_text
 
 _MOST_TEMPLATE_BYTES = 2**20
 

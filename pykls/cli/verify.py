@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 import click
 
-from pykls._upstream import quiet_log
+from pykls.backend.binding import quiet_log
 from pykls.cli import options
-from pykls.cli.printing import note
+from pykls.cli.terminal.printing import note
+from pykls.convert.resolve import open_named
 from pykls.evaluation.verify import TOKENS, Outcome, Verdict, cuda_lack
 from pykls.evaluation.verify import verify as compare
-from pykls.files.resolve import open_named
 
 
 @click.command()

@@ -6,9 +6,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from pykls.decoding.filter import Filter
-from pykls.decoding.filter_settings import settings_for
-from pykls.decoding.loading import trained_context
+from pykls._text import read_text
+from pykls.backend.limits import trained_context
+from pykls.evaluation.documents import is_json_lines, split_documents
 from pykls.evaluation.generation import generate_windows
 from pykls.evaluation.recording import Recording, new_recording
 from pykls.evaluation.reference import check_same_model, record
@@ -16,9 +16,10 @@ from pykls.evaluation.runner import Machine, Runner, Window, count_targets
 from pykls.evaluation.scores import score
 from pykls.evaluation.summary import Change, Figures, change, figures
 from pykls.evaluation.windows import document_windows, stream_windows
-from pykls.files.documents import is_json_lines, read_text, split_documents
-from pykls.files.shards import ModelFile
-from pykls.files.tables import read_table
+from pykls.gguf.shards import ModelFile
+from pykls.gguf.tables import read_table
+from pykls.sampling.filter import Filter
+from pykls.sampling.filter_settings import settings_for
 
 FEWEST_WINDOWS = 4
 _GENERATION_SEED = 1  # not calibration's, whose text a table has seen

@@ -9,13 +9,13 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from pykls._upstream import is_exact
-from pykls.decoding.chain import Chain
-from pykls.decoding.sampling import Picking
+from pykls._progress import progress_bar
+from pykls.backend.binding import is_exact
+from pykls.compat.llama import chat_prompt
 from pykls.evaluation.runner import BATCH_TOKENS, Context, Runner, Window
 from pykls.evaluation.windows import shortened
-from pykls.files.progress import progress_bar
-from pykls.llama import chat_prompt
+from pykls.sampling.chain import Chain
+from pykls.sampling.params import Picking
 
 _MOST_SEQUENCES = 32
 _MOST_CACHED_TOKENS = 8192

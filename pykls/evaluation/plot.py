@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pykls.evaluation.evaluate import Evaluation
-from pykls.files.atomic import atomic_output, check_output
+from pykls.gguf.atomic import atomic_output, check_output
 
 _FORMATS = ("png", "svg", "pdf")
 

@@ -6,8 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from pykls.decoding.checks import Logits
-from pykls.evaluation.capture import capturing
+from pykls.backend.arrays import Logits
+from pykls.backend.capture import capturing
 from pykls.evaluation.runner import Context, Runner
 
 CACHES = ("warm", "rewound", "restored with a hole")

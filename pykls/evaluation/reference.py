@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from pykls._progress import progress_bar
 from pykls.evaluation.recording import Recording
 from pykls.evaluation.runner import Runner, Window, count_targets
-from pykls.files.progress import progress_bar
-from pykls.files.shards import ModelFile
+from pykls.gguf.shards import ModelFile
 
 
 def check_same_model(first: ModelFile, others: Sequence[ModelFile]) -> None:

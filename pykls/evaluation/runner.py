@@ -9,13 +9,13 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from pykls import _upstream
 from pykls._native.cpu import usable_cores
-from pykls.decoding.cache import check_can_generate
-from pykls.decoding.checks import Logits, Tokens
+from pykls.backend import binding as _upstream
+from pykls.backend.arrays import Logits, Tokens
+from pykls.compat.llama import Llama
+from pykls.engine.slot import check_can_generate
 from pykls.exact.device import raise_any_refusal
-from pykls.files.shards import ModelFile
-from pykls.llama import Llama
+from pykls.gguf.shards import ModelFile
 
 # Few enough rows of logits to keep memory low at any vocabulary size.
 BATCH_TOKENS = 128

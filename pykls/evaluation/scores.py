@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pykls.decoding.checks import Logits
-from pykls.decoding.filter import Filter
+from pykls._progress import progress_bar
+from pykls.backend.arrays import Logits
 from pykls.evaluation.recording import Recording
 from pykls.evaluation.runner import Runner, Window, count_targets
-from pykls.files.progress import progress_bar
+from pykls.sampling.filter import Filter
 
 Values = NDArray[np.float64]
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from pykls._native import lib, use_kernels
 from pykls._native.cpu import usable_cores
-from pykls._upstream import gpus
-from pykls.decoding.loading import position_limit
+from pykls.backend.binding import gpus
+from pykls.backend.limits import position_limit
 from pykls.evaluation.readings import CACHES, Reading, Way, fixed_tokens, read
 from pykls.evaluation.runner import Machine, Runner
 from pykls.exact.engines import Unavailable, cpu_engines, current_cpu_engine, trusted_engine
-from pykls.files.shards import ModelFile
+from pykls.gguf.shards import ModelFile
 
 TOKENS = 600  # past the 512 at which llama.cpp's batches and kernels change
 

@@ -6,9 +6,9 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
+from pykls.compat.llama import Llama, chat_prompt
+from pykls.evaluation.documents import Document
 from pykls.evaluation.runner import Window
-from pykls.files.documents import Document
-from pykls.llama import Llama, chat_prompt
 
 _MOST_CHARS_PER_TOKEN = 16
 # A model's first prediction has next to no context, and is unlike all later ones.

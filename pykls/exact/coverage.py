@@ -7,7 +7,7 @@ from typing import Any
 import llama_cpp
 from gguf import GGMLQuantizationType
 
-from pykls.files.shards import ModelFile, open_model
+from pykls.gguf.shards import ModelFile, open_model
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "gpt2")
 TYPES = (

@@ -8,8 +8,8 @@ from typing import Any
 
 import llama_cpp
 
-from pykls import _upstream
 from pykls._native import Handle, ffi, lib
+from pykls.backend import binding as _upstream
 from pykls.exact.engines import current_cpu_engine, trusted_engine
 
 # With any other values, llama.cpp would keep some nodes for other devices. Fused attention shows

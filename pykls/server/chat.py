@@ -4,9 +4,9 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from pykls.decoding.request import template_variables
+from pykls.chat.model import ChatModel
+from pykls.compat.request import template_variables
 from pykls.guard.calls import stuck_calls
-from pykls.hosting.model import ChatModel
 from pykls.server import requests
 from pykls.server.errors import Refusal
 from pykls.server.generation import Generation, Served

@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from pykls.decoding.checks import check_tokens
+from pykls.backend.arrays import check_tokens
 from pykls.server import requests
 from pykls.server.errors import Refusal
 from pykls.server.generation import Generation, Served

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pykls.decoding.checks import check_tokens
+from pykls.backend.arrays import check_tokens
 from pykls.server import requests
 from pykls.server.errors import Refusal, too_long
 from pykls.server.generation import Served

@@ -10,10 +10,10 @@ from typing import Any
 import llama_cpp
 from llama_cpp.llama_grammar import LlamaGrammar
 
-from pykls._upstream import context_limit, keeps_all_logits
+from pykls.backend.binding import context_limit, keeps_all_logits
+from pykls.chat.model import MOST_CHARS_PER_TOKEN, ChatModel
+from pykls.compat.llama import latest_course
 from pykls.guard.settings import Guard
-from pykls.hosting.model import MOST_CHARS_PER_TOKEN, ChatModel
-from pykls.llama import latest_course
 from pykls.server import requests
 from pykls.server.errors import Refusal, too_long
 from pykls.server.worker import Json

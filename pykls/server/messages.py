@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from pykls.hosting.model import ChatModel
+from pykls.chat.model import ChatModel
 from pykls.server import requests
 from pykls.server.tools import CALL_CLOSING, CALL_OPENING, instructions
 from pykls.server.worker import Json

@@ -2,8 +2,8 @@
 
 from functools import cache, partial
 
-from pykls.hosting.model import ChatModel
-from pykls.llama import latest_course
+from pykls.chat.model import ChatModel
+from pykls.compat.llama import latest_course
 from pykls.server.tools import without_start_of
 
 

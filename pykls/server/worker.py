@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from typing import Any
 
-from pykls.hosting.model import Abandoned, ChatModel
+from pykls.chat.model import Abandoned, ChatModel
 from pykls.server.errors import Refusal, as_refusal
 
 MAX_WAITING = 64

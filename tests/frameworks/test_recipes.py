@@ -9,12 +9,12 @@ import guidance
 import pytest
 from fastapi.testclient import TestClient
 from instructor.core import InstructorRetryException
-from judge import is_degenerate
 from llama_cpp import Llama as Stock
 from llama_cpp.server import app as server
 from llama_cpp.server.settings import Settings
 
 import pykls
+from tools.studies.common.judge import is_degenerate
 
 pytestmark = [
     pytest.mark.usefixtures("_uninstall", "_one_thread"),

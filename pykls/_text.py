@@ -1,0 +1,38 @@
+"""Text as people save it."""
+
+import codecs
+from pathlib import Path
+
+MAX_FILE_BYTES = 512 * 2**20
+# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
+_MARKED_ENCODINGS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
+    if path.is_dir() or not path.exists():
+        raise ValueError(
+            f"the text file {path} {'is a folder' if path.exists() else 'does not exist'}"
+        )
+    with path.open("rb") as file:
+        too_large = path.stat().st_size > max_bytes
+        data = b"" if too_large else file.read(max_bytes + 1)
+    if too_large or len(data) > max_bytes:
+        raise ValueError(f"{path} is over the limit of {max_bytes >> 20} MiB; use a part of it")
+    return decode_text(data, str(path))
+
+
+def decode_text(data: bytes, origin: str) -> str:
+    """Decode UTF-8, or UTF-16 or UTF-32 with a byte order mark, and make all line ends LF."""
+    encoding = next((name for marks, name in _MARKED_ENCODINGS if data.startswith(marks)), "utf-8")
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{origin} is not {encoding.upper()} text (at byte {error.start}); save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"{origin} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

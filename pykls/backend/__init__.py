@@ -1,0 +1,1 @@
+"""llama.cpp: its model, context, vocabulary and samplers."""

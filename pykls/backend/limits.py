@@ -1,0 +1,58 @@
+"""Checks before llama.cpp loads a model, since it answers some bad settings by aborting."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import llama_cpp
+from gguf import GGMLQuantizationType
+
+from pykls._checks import check_integer
+from pykls._native.cpu import check_build
+from pykls.gguf.shards import ModelFile
+
+MAX_CONTEXT = 2**24
+MAX_THREADS = 512  # ggml's own limit
+_MAX_LAYERS = 512  # llama.cpp's
+
+_CACHE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL")
+
+
+def check_settings(arguments: Mapping[str, Any], model: ModelFile) -> None:
+    """`arguments` are those of `llama_cpp.Llama`."""
+    check_integer("n_ctx", arguments["n_ctx"], 0, MAX_CONTEXT)
+    for name in ("n_batch", "n_ubatch"):
+        check_integer(name, arguments[name], 1)
+    for name in ("n_threads", "n_threads_batch"):
+        check_integer(name, arguments[name] or 0, -1, MAX_THREADS)
+    check_integer("pooling_type", arguments["pooling_type"], -1, llama_cpp.LLAMA_POOLING_TYPE_RANK)
+    layers_key = model.setting_key("block_count")
+    layers = (model.metadata | (arguments["kv_overrides"] or {})).get(layers_key, 1)
+    check_integer(layers_key, layers, 1, _MAX_LAYERS)
+    cache_types = {int(GGMLQuantizationType[name]): name for name in _CACHE_TYPES}
+    for name in ("type_k", "type_v"):
+        if arguments[name] is not None and arguments[name] not in cache_types:
+            choices = ", ".join(f"{number} ({label})" for number, label in cache_types.items())
+            raise ValueError(f"{name} must be one of {choices}, got {arguments[name]!r}")
+
+
+def reads_both_ways(arguments: Mapping[str, Any], model: ModelFile) -> bool:
+    """Whether attention is not causal, as in most embedding models."""
+    if arguments["attention_type"] == llama_cpp.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
+        return model.setting("attention.causal") is False
+    return bool(arguments["attention_type"] != llama_cpp.LLAMA_ATTENTION_TYPE_CAUSAL)
+
+
+def must_avoid_amx() -> bool:
+    """Also raises if this CPU cannot run the installed build at all."""
+    return check_build(llama_cpp.llama_print_system_info().decode(), llama_cpp.__version__)
+
+
+def position_limit(model: ModelFile) -> int:
+    """A model that learned a table of positions, as GPT-2 did, has none past its end."""
+    table = model.tensors.get("position_embd.weight")
+    return table.tensor.shape[-1] if table and table.tensor.shape else MAX_CONTEXT
+
+
+def trained_context(model: ModelFile) -> int:
+    length = model.setting("context_length")
+    return length if isinstance(length, int) and length > 0 else MAX_CONTEXT

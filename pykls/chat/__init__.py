@@ -1,0 +1,1 @@
+"""Chat templates and conversations, for `chat` and `serve`."""

@@ -1,0 +1,155 @@
+"""The flags that `chat` and `serve` share, and the model that they describe."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pykls._checks import INT32_MAX
+from pykls.backend.binding import quiet_log
+from pykls.backend.limits import MAX_CONTEXT
+from pykls.chat.defaults import CONTEXT, TEMPERATURE, sampling_defaults
+from pykls.chat.loading import load
+from pykls.chat.model import ChatModel
+from pykls.cli import options
+from pykls.cli.templates import read_template, reasoning_arguments
+from pykls.cli.terminal.printing import note
+from pykls.convert.resolve import open_named
+from pykls.gguf.shards import ModelFile
+from pykls.guard.settings import SENSITIVITIES, Guard
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "max_tokens")
+
+
+class _Layers(click.IntRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value in ("auto", "all"):
+            return None if value == "auto" else -1
+        return super().convert(value, param, ctx)
+
+
+_FLAGS = (
+    click.argument("model"),
+    click.option("--no-guard", is_flag=True, help="Never rewind."),
+    click.option(
+        "--guard-sensitivity",
+        type=options.Number(*SENSITIVITIES),
+        default=Guard.sensitivity,
+        show_default=True,
+        help="At 2 an alarm takes half the evidence, at 0.5 twice as much.",
+    ),
+    click.option("--no-kls", is_flag=True, help="Never filter logits."),
+    options.exact,
+    click.option(
+        "-n",
+        "--predict",
+        "--n-predict",
+        "max_tokens",
+        type=click.IntRange(-1, INT32_MAX),
+        help="The most tokens in an answer.  [default: -1, as many as fit]",
+    ),
+    click.option(
+        "-c",
+        "--ctx-size",
+        "context",
+        type=click.IntRange(0, MAX_CONTEXT),
+        help=f"Tokens of context; 0 for the model's own.  [default: at most {CONTEXT}]",
+    ),
+    options.threads,
+    click.option(
+        "-ngl",
+        "--gpu-layers",
+        "--n-gpu-layers",
+        type=_Layers(-1, INT32_MAX),
+        metavar="N",
+        help="Layers to put on the GPU, or all.  [default: auto, as many as fit]",
+    ),
+    click.option(
+        "--temp",
+        "temperature",
+        type=options.Number(0, 100),
+        help=f"0 always takes the likeliest token.  [default: the file's, or {TEMPERATURE}]",
+    ),
+    click.option("--top-k", type=click.IntRange(0, INT32_MAX), help="0 turns it off."),
+    click.option("--top-p", type=options.Number(0, 1), help="1 turns it off."),
+    click.option("--min-p", type=options.Number(0, 1), help="0 turns it off."),
+    click.option(
+        "--repeat-penalty", type=options.Number(0, 100, min_open=True), help="1 turns it off."
+    ),
+    click.option(
+        "--reasoning",
+        type=click.Choice(["on", "off", "auto"]),
+        default="auto",
+        help="Whether a reasoning model thinks first.  [default: auto, as its template says]",
+    ),
+    click.option(
+        "--reasoning-budget",
+        type=click.IntRange(-1, INT32_MAX),
+        default=-1,
+        help="The most tokens of thinking.  [default: -1, no limit]",
+    ),
+    click.option(
+        "--chat-template-file", type=Path, metavar="FILE", help="A Jinja template to use instead."
+    ),
+    click.option("--chat-template-kwargs", metavar="JSON", help="An object of template variables."),
+    click.option("-v", "--verbose", is_flag=True, help="Show llama.cpp's log."),
+)
+
+
+def model_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    for flag in reversed(_FLAGS):
+        command = flag(command)
+    return command
+
+
+@dataclass(frozen=True)
+class Hosted:
+    llm: ChatModel
+    sampling: dict[str, Any]
+
+
+class ModelChoice:
+    """Checks the flags at once, and loads the model later."""
+
+    def __init__(self, flags: dict[str, Any]) -> None:
+        if flags["max_tokens"] == 0:
+            raise click.BadParameter("0 tokens is no answer; -1 means no limit.", param_hint="'-n'")
+        self._flags: dict[str, Any] = (
+            flags | {"max_tokens": None} if flags["max_tokens"] == -1 else flags
+        )
+        template_file = flags["chat_template_file"]
+        self._template = read_template(template_file) if template_file else None
+        self._thinking = reasoning_arguments(
+            flags["reasoning"], flags["reasoning_budget"], flags["chat_template_kwargs"]
+        )
+
+    @contextmanager
+    def loaded(
+        self, more_arguments: Callable[[ModelFile], dict[str, Any]] = lambda _: {}
+    ) -> Iterator[Hosted]:
+        flags = self._flags
+        file = open_named(flags["model"])
+        given = {name: flags[name] for name in _SAMPLING if flags[name] is not None}
+        with nullcontext() if flags["verbose"] else quiet_log():
+            llm = load(
+                file,
+                flags["context"],
+                flags["gpu_layers"],
+                note,
+                guard=Guard(sensitivity=flags["guard_sensitivity"]),
+                kls=not flags["no_kls"],
+                exact=flags["exact"],
+                n_threads=flags["threads"],
+                n_threads_batch=flags["threads"],
+                verbose=flags["verbose"],
+                **self._thinking,
+                **more_arguments(file),
+            )
+            with closing(llm):
+                llm.is_guarded = not flags["no_guard"]
+                if self._template is not None:
+                    llm.use_template(self._template, str(flags["chat_template_file"]))
+                yield Hosted(llm, sampling_defaults(file) | given)

@@ -1,0 +1,1 @@
+"""What reads the keyboard and draws on the screen."""

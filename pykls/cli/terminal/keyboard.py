@@ -1,0 +1,45 @@
+"""What the user types in a chat."""
+
+import sys
+from collections.abc import Iterable, Iterator
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.output import create_output
+
+from pykls.cli.terminal.commands import HELP
+
+
+class _CommandCompleter(Completer):
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
+        name, space, argument = document.text_before_cursor.partition(" ")
+        if space and f"{name} FILE" in HELP:
+            yield from PathCompleter(expanduser=True).get_completions(Document(argument), event)
+        elif name.startswith("/") and not space:
+            names = (usage.partition(" ")[0] for usage in HELP)
+            yield from (Completion(each, -len(name)) for each in names if each.startswith(name))
+
+
+def typed_lines() -> Iterator[str]:
+    """Pasted text comes whole, however many lines it has."""
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session: PromptSession[str] = PromptSession(
+        "> ",
+        key_bindings=keys,
+        output=create_output(sys.stdout if sys.stdout.isatty() else sys.stderr),
+        completer=_CommandCompleter(),
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+    )
+    while True:
+        try:
+            line = session.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+        if line.strip():
+            yield line.encode(errors="replace").decode()

@@ -1,0 +1,140 @@
+"""Safetensors to GGUF, one tensor at a time and without PyTorch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import gguf
+import numpy as np
+from tqdm import tqdm
+
+from pykls._native.cpu import usable_cores
+from pykls.backend import binding as _upstream
+from pykls.convert.architectures import (
+    USE_UPSTREAM,
+    Architecture,
+    Weights,
+    architecture_of,
+)
+from pykls.convert.checkpoint import Checkpoint, read_json, weight_files
+from pykls.convert.quantize import FLOAT_TYPES, checked_type, file_type, quantize
+from pykls.convert.vocabulary import Vocabulary
+from pykls.gguf.atomic import atomic_output, check_free_space, check_output
+from pykls.gguf.rewrite import check_not_input
+from pykls.gguf.shards import SOURCE_KEY, open_model
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class _PlannedTensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[np.floating]
+    load: Callable[[], Weights]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def convert(
+    folder: Path,
+    output: Path,
+    type_name: str,
+    model_name: str,
+    repository: str | None = None,
+    requantize: Callable[[Path, Path, Path], Result] | None = None,
+) -> Result | None:
+    """Write the model in `folder` to `output`, which is left as it was if anything fails.
+
+    `requantize` gets ggml's quantized file, the unquantized one, and the path to write.
+    """
+    type_name = checked_type(type_name)
+    check_output(output)
+    config = read_json(folder / "config.json")
+    architecture = architecture_of(config)
+    checkpoint = Checkpoint.open(folder)
+    inputs = [*folder.glob("*.json"), *folder.glob("*.jinja")]
+    check_not_input(output, inputs + [folder / name for name in weight_files(folder)])
+
+    # BF16 has a wider range than F16, so it is made from F32.
+    float_type = "F32" if type_name in ("F32", "BF16") else "F16"
+    plan = _plan(checkpoint, architecture, float_type, tied=bool(config.get("tie_word_embeddings")))
+    float_bytes = sum(tensor.size_bytes for tensor in plan)
+    quantized_copies = (type_name not in FLOAT_TYPES) + bool(requantize)
+    check_free_space(output, float_bytes + quantized_copies * float_bytes * 3 // 5)
+
+    with atomic_output(output) as pending:
+        unquantized = pending if type_name in FLOAT_TYPES else pending.with_name("unquantized")
+        writer = gguf.GGUFWriter(unquantized, gguf.MODEL_ARCH_NAMES[architecture.kind])
+        writer.add_name(model_name)
+        if repository:
+            writer.add_string(SOURCE_KEY, repository)
+        writer.add_file_type(file_type(float_type))
+        writer.add_block_count(architecture.layers)
+        architecture.write_settings(writer)
+        Vocabulary(folder, architecture.vocabulary_size).write(writer)
+        _write_tensors(writer, plan, f"Converting to {type_name}")
+        _upstream.check_loads(unquantized)
+        if requantize:
+            # ggml goes first, since it alone knows each tensor's type in a mix such as Q4_K_M.
+            quantize(unquantized, stock := pending.with_name("stock"), type_name)
+            return requantize(stock, unquantized, pending)
+        if type_name not in FLOAT_TYPES:
+            quantize(unquantized, pending, type_name)
+    return None
+
+
+def _plan(
+    checkpoint: Checkpoint, architecture: Architecture, float_type: str, tied: bool
+) -> list[_PlannedTensor]:
+    def load(source: str, name: str) -> Weights:
+        return architecture.arrange(name, checkpoint.load(source))
+
+    names = gguf.get_tensor_name_map(architecture.kind, architecture.layers)
+    single = np.dtype(np.float32)
+    plan = [
+        _PlannedTensor(name, weights.shape, single, weights.copy)
+        for name, weights in architecture.derived_tensors().items()
+    ]
+    for source, tensor in checkpoint.tensors.items():
+        if source.endswith(architecture.buffers):
+            continue
+        # A model saved without its head lacks the prefix that the name map expects.
+        spellings = (source, f"transformer.{source}", f"model.{source}")
+        name = next(filter(None, (names.get_name(s, (".weight", ".bias")) for s in spellings)), "")
+        if not name:
+            raise ValueError(f"the tensor {source} has no place in this model; {USE_UPSTREAM}")
+        if tied and name == "output.weight":
+            continue
+        shape = architecture.arranged_shape(name, tensor.shape)
+        halved = float_type == "F16" and len(shape) == 2 and name != "position_embd.weight"
+        dtype = np.dtype(np.float16) if halved else single
+        plan.append(_PlannedTensor(name, shape, dtype, partial(load, source, name)))
+    return plan
+
+
+def _write_tensors(writer: gguf.GGUFWriter, plan: list[_PlannedTensor], label: str) -> None:
+    for tensor in plan:
+        writer.add_tensor_info(tensor.name, tensor.shape, tensor.dtype, tensor.size_bytes)
+    total = sum(tensor.size_bytes for tensor in plan)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=None) as progress:
+            for tensor in plan:
+                with np.errstate(over="ignore"):
+                    data = np.ascontiguousarray(tensor.load(), dtype=tensor.dtype)
+                if not np.isfinite(data).all():
+                    raise ValueError(
+                        f"{tensor.name} holds NaN, infinity or values too large for {tensor.dtype}"
+                    )
+                writer.write_tensor_data(data)
+                progress.update(tensor.size_bytes)
+    finally:
+        writer.close()

@@ -1,0 +1,153 @@
+"""The tokenizer of a hub model, as GGUF metadata that gives the same token ids."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import tokenizers
+
+from pykls._text import decode_text
+from pykls.backend import binding as _upstream
+from pykls.convert.architectures import USE_UPSTREAM
+from pykls.convert.checkpoint import read_json
+
+# llama.cpp knows the rules that split text into words by name only. Rather than recognise a
+# tokenizer's rules, we try the names, and keep the first that gives the tokenizer's own ids.
+_SPLITTING_RULES = (
+    "gpt-2",
+    "smollm",
+    "llama-bpe",
+    "qwen2",
+    "tekken",
+    "gpt-4o",
+    "falcon",
+    "deepseek-llm",
+    "deepseek-coder",
+)
+_PROBE = (
+    "It's what they'LL say, isn't it? I'M sure: \"No!\"\n\n\nNext.\r\n\tTabbed  twice   thrice \n"
+    "7 42 365 2024 31415 271828 1,000,000.25  8   9\n 10 x1y22z333 (a+b)==c; f(x)->{y}...\n/usr/bin"
+    " camelCaseName snake_case HTTPServer na\u00efve caf\u00e9 Stra\u00dfe \u043c\u0438\u0440 "
+    "\u4f60\u597d\uff0c\u4e16\u754c \u3053\u3093\u306b\u3061\u306f \U0001f642\U0001f680 \u20ac5 end"
+)
+_PROBE_VOCABULARY_SAMPLE = 2000
+
+
+class Vocabulary:
+    def __init__(self, folder: Path, size: int) -> None:
+        self._tokenizer = read_json(folder / "tokenizer.json")
+        self._reference = _load_reference(self._tokenizer, folder)
+        model = self._tokenizer["model"]
+        if model.get("type", "BPE") != "BPE" or "merges" not in model:
+            raise ValueError(f"only BPE tokenizers are supported; {USE_UPSTREAM}")
+        self._sentencepiece = bool(model.get("byte_fallback"))
+        self._merges = [
+            pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]
+        ]
+        self._special = _special_tokens(folder, self._tokenizer, size)
+        self._tokens, self._types = self._list_tokens(size)
+        self._variant = self._matching_variant()
+
+    def write(self, writer: gguf.GGUFWriter) -> None:
+        self._write_variant(writer, self._variant)
+
+    def _list_tokens(self, size: int) -> tuple[list[str], list[int]]:
+        entries = {
+            index: (text, gguf.TokenType.NORMAL)
+            for text, index in self._tokenizer["model"]["vocab"].items()
+        }
+        for added in self._tokenizer.get("added_tokens", []):
+            kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+            entries[added["id"]] = (added["content"], kind)
+        if max(entries) >= size:
+            raise ValueError(f"the tokenizer has id {max(entries)}, but vocab_size is {size}")
+        if self._sentencepiece:
+            byte_names = {f"<0x{byte:02X}>" for byte in range(256)}
+            byte_ids = {index: text for index, (text, _) in entries.items() if text in byte_names}
+            if len(byte_ids) != len(byte_names):
+                raise ValueError(f"the tokenizer lacks some byte tokens; {USE_UPSTREAM}")
+            entries |= {index: (text, gguf.TokenType.BYTE) for index, text in byte_ids.items()}
+        padded = [entries.get(i, (f"[PAD{i}]", gguf.TokenType.UNUSED)) for i in range(size)]
+        return [text for text, _ in padded], [int(kind) for _, kind in padded]
+
+    def _write_variant(self, writer: gguf.GGUFWriter, variant: str | bool) -> None:
+        """`variant` names the splitting rules, or for SentencePiece says if a space is prefixed."""
+        writer.add_token_list(self._tokens)
+        writer.add_token_types(self._types)
+        if isinstance(variant, str):
+            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_pre(variant)
+            writer.add_token_merges([" ".join(pair) for pair in self._merges])
+        else:
+            writer.add_tokenizer_model("llama")
+            writer.add_tokenizer_pre("default")
+            writer.add_add_space_prefix(variant)
+            writer.add_token_scores(self._merge_scores())
+        self._special.add_special_token.update(self._markers_added())
+        self._special.add_to_gguf(writer, quiet=True)
+
+    def _merge_scores(self) -> list[float]:
+        """SentencePiece merges the best-scored piece first, so an earlier merge scores higher."""
+        ranks: dict[str, int] = {}
+        for rank, pair in enumerate(self._merges):
+            ranks.setdefault("".join(pair), rank)
+        return [-float(ranks.get(text, len(self._merges))) for text in self._tokens]
+
+    def _markers_added(self) -> dict[str, bool]:
+        """Whether the tokenizer puts its own tokens before and after a text."""
+        bare = self._encode("a")
+        marked = list(self._reference.encode("a", add_special_tokens=True).ids)
+        return {"bos": marked[: len(bare)] != bare, "eos": marked[-len(bare) :] != bare}
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._reference.encode(text, add_special_tokens=False).ids)
+
+    def _matching_variant(self) -> str | bool:
+        ordinary = [i for i, kind in enumerate(self._types) if kind == gguf.TokenType.NORMAL]
+        sample = ordinary[256 :: max(1, len(ordinary) // _PROBE_VOCABULARY_SAMPLE)]
+        probe = _PROBE + self._reference.decode(sample)
+        expected = self._encode(probe)
+        variants = (True, False) if self._sentencepiece else _SPLITTING_RULES
+        for variant in variants:
+            if self._tokenize_with(variant, probe) == expected:
+                return variant
+        raise ValueError(f"llama.cpp would split text unlike this tokenizer; {USE_UPSTREAM}")
+
+    def _tokenize_with(self, variant: str | bool, text: str) -> list[int]:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "vocabulary.gguf")
+            writer = gguf.GGUFWriter(path, "llama")
+            self._write_variant(writer, variant)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.close()
+            return _upstream.tokenize_with_file(path, text)
+
+
+def _load_reference(tokenizer: dict[str, Any], folder: Path) -> Any:
+    try:
+        loaded: Any = tokenizers.Tokenizer.from_str(
+            json.dumps(tokenizer | {"truncation": None, "padding": None})
+        )
+        # From version 1.0 on, only a compiled tokenizer encodes.
+        return loaded.compile() if hasattr(loaded, "compile") else loaded
+    except Exception as error:  # the library raises the bare class
+        raise ValueError(f"{folder / 'tokenizer.json'} cannot be read: {error}") from None
+
+
+def _special_tokens(folder: Path, tokenizer: dict[str, Any], size: int) -> gguf.SpecialVocab:
+    """Let `gguf` find the special tokens and chat templates, in clean copies of the files."""
+    with tempfile.TemporaryDirectory() as name:
+        clean = Path(name)
+        (clean / "tokenizer.json").write_text(json.dumps(tokenizer | {"model": {}}))
+        for settings in ("config.json", "tokenizer_config.json", "chat_template.json"):
+            if (folder / settings).is_file():
+                (clean / settings).write_text(json.dumps(read_json(folder / settings)))
+        templates = [*folder.glob("chat_template.jinja"), *folder.glob("additional_chat*/*.jinja")]
+        for template in templates:
+            copy = clean / template.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(decode_text(template.read_bytes(), str(template)).encode())
+        return gguf.SpecialVocab(clean, n_vocab=size)

@@ -1,1 +1,0 @@
-"""The guarded decoding loop, and all that it drives."""

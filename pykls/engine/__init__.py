@@ -1,0 +1,1 @@
+"""Decodes several answers at once, each with its own sampler, filter and guard."""

@@ -1,0 +1,87 @@
+"""Shows an answer to the guard as text, and turns the guard's text back into tokens."""
+
+import hashlib
+from collections.abc import Callable
+
+from pykls.engine.answer import Answer
+from pykls.guard.endings import ends_character
+from pykls.guard.remedy import Grammar, SamplingOverride
+from pykls.sampling.params import Picking
+
+_TOP_K = 40
+_MIN_P = 0.07
+
+
+class AnswerContext:
+    """A `PolicyContext`."""
+
+    def __init__(
+        self,
+        answer: Answer,
+        picking: Picking,
+        seed_material: bytes,
+        tokenize: Callable[[bytes], list[int]],
+    ) -> None:
+        self.answer = answer
+        self.grammar: Grammar | None = None
+        self.max_tokens = answer.max_tokens
+        self.temperature = picking.temp
+        self.sent_tokens = 0
+        self.discarded_tokens = 0
+        self._picking = picking
+        self._seed_material = seed_material
+        self._tokenize = tokenize
+
+    @property
+    def text(self) -> bytes:
+        return bytes(self.answer.text)
+
+    @property
+    def sent(self) -> int:
+        return self.answer.text_offset(self.sent_tokens)
+
+    @property
+    def start(self) -> int:
+        block = self.answer.block
+        return self.answer.text_offset(block.start if block.is_open else block.extent)
+
+    @property
+    def way_out(self) -> bytes | None:
+        return self.answer.block.way_out if self.answer.block.is_open else None
+
+    @property
+    def decoded_tokens(self) -> int:
+        return len(self.answer) + self.discarded_tokens
+
+    def tokens_in(self, keep: int | None = None) -> int:
+        return len(self.answer) if keep is None else self.answer.tokens_within(keep)
+
+    def can_write(self, keep: int, insertion: bytes) -> bool:
+        length, tokens = self.as_tokens(keep, insertion)
+        return length + len(tokens) < self.max_tokens
+
+    def as_tokens(self, keep: int, insertion: bytes) -> tuple[int, list[int]]:
+        """How many tokens stay, and those that follow. One that `keep` splits is written anew."""
+        answer = self.answer
+        length = answer.tokens_within(keep)
+        if answer.text_offset(length) < keep:
+            while length > self.sent_tokens and not self._ends_character(length):
+                length -= 1
+        rest = bytes(answer.text[answer.text_offset(length) : keep])
+        if rest and not (self._ends_character(length) and answer.is_visible(length)):
+            length, rest = answer.tokens_within(keep) + 1, b""
+        text = rest + insertion if insertion else rest.rstrip()
+        return length, self._tokenize(text) if text else []
+
+    def _ends_character(self, length: int) -> bool:
+        return ends_character(self.answer.text, self.answer.text_offset(length))
+
+    def picking(self, override: SamplingOverride) -> Picking:
+        if override.temperature is None:
+            return self._picking
+        return Picking(override.temperature, _TOP_K, 1.0, override.min_p or _MIN_P)
+
+    def seed(self, attempt: int) -> int:
+        digest = hashlib.sha256(bytes([attempt]) + self._seed_material).digest()
+        # 31 bits, since llama.cpp takes 2**32 - 1 as a request for a random seed.
+        return int.from_bytes(digest[:4], "little") >> 1

@@ -1,0 +1,68 @@
+"""Puts together what watches one answer, and what acts on it."""
+
+import warnings
+from dataclasses import dataclass
+
+from pykls.engine.answer import Answer
+from pykls.gguf.shards import ModelFile
+from pykls.gguf.thresholds import read_thresholds
+from pykls.guard.calls import CallKey
+from pykls.guard.cusum import Channels
+from pykls.guard.detector import Detector
+from pykls.guard.finding import Watcher
+from pykls.guard.paper import PaperMonitor, PaperPolicy
+from pykls.guard.policy import Escalation
+from pykls.guard.remedy import Policy, PolicyContext
+from pykls.guard.settings import Guard, PaperGuard
+
+# Tokens kept free for an answer: a quarter of the cap, if that is worth having.
+_LEAST_RESERVE = 32
+_MOST_RESERVE = 1024
+
+
+@dataclass(frozen=True)
+class Oversight:
+    """What a Llama asks of every answer."""
+
+    guard: bool | Guard
+    channels: Channels
+    reasoning_budget: int | None = None
+    stuck_calls: frozenset[CallKey] = frozenset()  # that the messages no longer show as calls
+
+    @property
+    def settings(self) -> Guard:
+        return self.guard if isinstance(self.guard, Guard) else Guard()
+
+    @property
+    def is_papers(self) -> bool:
+        return isinstance(self.guard, PaperGuard)
+
+    def watcher(self, prompt: bytes, stuck_calls: frozenset[CallKey] = frozenset()) -> Watcher:
+        if isinstance(self.guard, PaperGuard):
+            return PaperMonitor(self.guard)
+        sensitivity = float(self.settings.sensitivity)
+        return Detector(prompt, self.channels, sensitivity, self.stuck_calls | stuck_calls)
+
+    def policy(self, watcher: Watcher, context: PolicyContext) -> Policy:
+        if isinstance(self.guard, PaperGuard):
+            return PaperPolicy(self.guard, context)
+        assert isinstance(watcher, Detector)
+        return Escalation(self.settings, context, watcher)
+
+    def has_reasoned_enough(self, answer: Answer, may_act: bool) -> bool:
+        """By the caller's budget, or because little room is left for the answer itself."""
+        budget = self.reasoning_budget
+        if budget is not None and len(answer) - answer.block.start >= budget:
+            return True
+        reserve = min(answer.max_tokens // 4, _MOST_RESERVE)
+        keeps_room = may_act and not self.is_papers and reserve >= _LEAST_RESERVE
+        return keeps_room and len(answer) >= answer.max_tokens - reserve
+
+
+def stored_channels(model: ModelFile) -> Channels:
+    try:
+        stored = read_thresholds(model)
+    except ValueError as error:
+        warnings.warn(f"{error}. Using the defaults.", stacklevel=3)
+        stored = None
+    return Channels().calibrated(stored.plain, stored.reasoning) if stored else Channels()

@@ -1,0 +1,98 @@
+"""Keeps a retry off the paths that the answer has taken already."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pykls._native import ffi, lib
+from pykls.backend.arrays import Logits, Tokens
+from pykls.guard.remedy import SamplingOverride
+
+_CANDIDATES = 48
+_SHORT, _LONG = 3, 6  # tokens before the one that is judged
+_REMEMBERED_TOKENS = 2048
+_NUMBER = b"0"
+_LINE_START = (b"\n",)
+
+_Step = tuple[tuple[bytes, ...], bytes]  # some tokens, and the next
+
+
+def _best_tokens(logits: Logits) -> Tokens:
+    """In the order of their ids, with ties settled the same way by every NumPy."""
+    count = min(_CANDIDATES, len(logits))
+    least = np.partition(logits, -count)[-count]
+    above = np.flatnonzero(logits > least)
+    tied = np.flatnonzero(logits == least)[: count - len(above)]
+    return np.sort(np.concatenate([above, tied])).astype(np.intc)
+
+
+def _log_sum_exp(logits: Logits) -> float:
+    """NumPy's exponential differs from one CPU to the next."""
+    return float(lib.pykls_log_sum_exp(ffi.from_buffer("float[]", logits), len(logits)))
+
+
+class Steering:
+    """A logits processor. It leaves the chance of an ending as it was."""
+
+    def __init__(
+        self,
+        tried: Tokens,
+        erased: int,
+        override: SamplingOverride,
+        piece: Callable[[int], bytes],
+        is_end: Callable[[int], bool],
+    ) -> None:
+        """`tried` is the prompt and the answer before the rewind, which takes `erased` tokens."""
+        self._override, self._piece, self._is_end = override, piece, is_end
+        self._taken: set[_Step] = set()
+        self._read = len(tried) - erased
+        start = max(self._read, len(tried) - _REMEMBERED_TOKENS)
+        self._recent = self._kinds_before(tried, start)
+        self._learn(tried[start:].tolist(), is_erased=True)
+        self._recent = self._kinds_before(tried, self._read)
+
+    def __call__(self, context: Tokens, logits: Logits) -> Logits:
+        self._learn(context[self._read :].tolist(), is_erased=False)
+        self._read = len(context)
+
+        logits = logits.copy()
+        best = _best_tokens(logits)
+        ends = np.array([self._is_end(token) for token in best.tolist()], dtype=bool)
+        others = best[~ends]
+        if not np.isfinite(before := _log_sum_exp(logits[others])):
+            return logits
+        contexts = self._contexts()
+        counts_on = self._override.may_count_on or not self._starts_line
+        for token in others.tolist():
+            kind = self._kind(token)
+            # Indentation has to be right, and so has a number, unless it counts a list's items.
+            if not (kind.isspace() or (kind == _NUMBER and counts_on)):
+                share = sum(part for each, part in contexts if (each, kind) in self._taken)
+                logits[token] -= np.float32(min(share, 1) * self._override.penalty)
+        # What the penalties took goes back to the same tokens, and none of it to an ending.
+        logits[others] -= np.float32(_log_sum_exp(logits[others]) - before)
+        return logits
+
+    def _kind(self, token: int) -> bytes:
+        piece = self._piece(token)
+        return _NUMBER if piece.strip().isdigit() else piece.lower()
+
+    def _kinds_before(self, tokens: Tokens, end: int) -> list[bytes]:
+        return [self._kind(token) for token in tokens[max(end - _LONG, 0) : end].tolist()]
+
+    @property
+    def _starts_line(self) -> bool:
+        return bool(self._recent) and self._recent[-1].endswith(b"\n")
+
+    def _contexts(self) -> list[tuple[tuple[bytes, ...], float]]:
+        """Each with its share of the penalty."""
+        contexts = [(tuple(self._recent[-size:]), 0.5) for size in (_LONG, _SHORT)]
+        return [*contexts, (_LINE_START, 0.5)] if self._starts_line else contexts
+
+    def _learn(self, tokens: Sequence[int], is_erased: bool) -> None:
+        """Of the retry's own text, only long phrases count."""
+        for token in tokens:
+            kind = self._kind(token)
+            contexts = self._contexts()[: None if is_erased else 1]
+            self._taken.update((each, kind) for each, _ in contexts)
+            self._recent = [*self._recent[1 - _LONG :], kind]

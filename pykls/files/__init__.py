@@ -1,1 +1,0 @@
-"""Model files: reading, finding and converting them."""

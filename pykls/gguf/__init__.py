@@ -1,0 +1,1 @@
+"""Reading and rewriting GGUF files, and what pykls stores in them."""

@@ -1,0 +1,103 @@
+"""Copies a GGUF with some metadata replaced. Every other key and tensor keeps its bytes."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from gguf import GGUFValueType
+from numpy.typing import NDArray
+
+from pykls.gguf.atomic import atomic_outputs, check_free_space, check_output
+from pykls.gguf.header import SCALAR_FORMATS, Header
+from pykls.gguf.shards import ModelFile, model_stem, shard_names
+
+NewValue = int | str | NDArray[Any]  # an integer is stored as UINT32
+
+_COPY_BYTES = 2**22
+_MAGIC_AND_COUNT_OF_TENSORS = range(16)
+_TYPES_BY_DTYPE = {np.dtype(layout): kind for kind, layout in SCALAR_FORMATS.items()}
+
+
+def output_paths(model: ModelFile, output: Path, other_inputs: Sequence[Path] = ()) -> list[Path]:
+    """One for each shard. Refuses places that cannot take them, before any long work."""
+    count = len(model.shards)
+    paths = [output]
+    if count > 1:
+        stem = model_stem(output.name) if output.name.endswith(".gguf") else output.name
+        paths = [output.with_name(name) for name in shard_names(f"{stem}-00001-of-{count:05}.gguf")]
+    for path in [output, *paths]:
+        check_output(path)
+        check_not_input(path, [*(shard.path for shard in model.shards), *other_inputs])
+    check_free_space(output, model.size_bytes)
+    return paths
+
+
+def check_not_input(output: Path, inputs: list[Path]) -> None:
+    for path in inputs:
+        if output.exists() and output.samefile(path):
+            raise ValueError(f"the output {output} is the input {path}; choose another")
+
+
+def rewrite(model: ModelFile, output: Path, prefix: str, entries: Mapping[str, NewValue]) -> Path:
+    """Write the model with `entries` in place of all keys that start with `prefix`.
+
+    Returns the first shard. No shard takes its place until all are written.
+    """
+    paths = output_paths(model, output)
+    with atomic_outputs(paths) as pending_paths:
+        for shard, path, pending in zip(model.shards, paths, pending_paths, strict=True):
+            with shard.path.open("rb") as source, pending.open("wb") as target:
+                tensor_list = shard.read(shard.tensor_list_span)
+                added = entries if path == paths[0] else {}
+                write_header(shard, source, target, prefix, added, tensor_list)
+                copy_span(source, target, range(shard.data_start, shard.path.stat().st_size))
+    return paths[0]
+
+
+def write_header(
+    header: Header,
+    source: BinaryIO,
+    target: BinaryIO,
+    dropped_prefix: str | None,
+    entries: Mapping[str, NewValue],
+    tensor_list: bytes,
+) -> None:
+    """All that comes before the tensors' data."""
+    kept = [
+        span
+        for key, span in header.entry_spans.items()
+        if key not in entries and not (dropped_prefix and key.startswith(dropped_prefix))
+    ]
+    copy_span(source, target, _MAGIC_AND_COUNT_OF_TENSORS)
+    target.write(struct.pack("<Q", len(kept) + len(entries)))
+    for span in kept:
+        copy_span(source, target, span)
+    for key, value in entries.items():
+        target.write(_string(key) + _typed(value))
+    target.write(tensor_list)
+    if header.path.stat().st_size >= header.data_start:  # a file without tensors may lack padding
+        target.write(bytes(-target.tell() % header.alignment))
+
+
+def copy_span(source: BinaryIO, target: BinaryIO, span: range) -> None:
+    source.seek(span.start)
+    for start in span[::_COPY_BYTES]:
+        size = min(_COPY_BYTES, span.stop - start)
+        if target.write(source.read(size)) != size:
+            raise OSError(f"{source.name} became shorter while it was being copied")
+
+
+def _string(text: str) -> bytes:
+    data = text.encode()
+    return struct.pack("<Q", len(data)) + data
+
+
+def _typed(value: NewValue) -> bytes:
+    if isinstance(value, int):
+        return struct.pack("<II", GGUFValueType.UINT32, value)
+    if isinstance(value, str):
+        return struct.pack("<I", GGUFValueType.STRING) + _string(value)
+    kind = _TYPES_BY_DTYPE[value.dtype]
+    return struct.pack("<IIQ", GGUFValueType.ARRAY, kind, value.size) + value.tobytes()

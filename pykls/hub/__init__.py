@@ -1,0 +1,1 @@
+"""Finding and fetching a repository's files."""

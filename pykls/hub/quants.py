@@ -1,0 +1,83 @@
+"""Reads a repository's name, and picks one model among its GGUF files."""
+
+import os
+import re
+from pathlib import PurePosixPath
+
+from pykls.gguf.shards import model_stem, shard_names
+
+_PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
+_TAG = re.compile(
+    r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|MXFP4(?:_MOE)?|BF16|FP?16|FP?32))(?=$|[-._])",
+    re.IGNORECASE,
+)
+# Projectors, importance matrices and draft heads lie beside models. A model that was made with an
+# importance matrix may say so in its name, but then has a quantization tag too.
+_COMPANION = re.compile(r"mmproj|(?:^|/)(?:mtp|eagle3|dflash)[-/]", re.IGNORECASE)
+_IMPORTANCE_MATRIX = re.compile(r"^imatrix|imatrix$", re.IGNORECASE)
+_REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[^:]{1,200}))?", re.ASCII)
+
+
+def as_repository(model: str | os.PathLike[str]) -> re.Match[str] | None:
+    match = _REPOSITORY.fullmatch(model) if isinstance(model, str) else None
+    if match is None or os.path.exists(model):  # noqa: PTH110 (Path raises on overlong names)
+        return None
+    is_missing_file = match["name"].lower().endswith((".gguf", ".safetensors")) and not match["tag"]
+    return None if is_missing_file else match
+
+
+def model_files(listing: list[str]) -> list[str]:
+    """The first shard of each model in a repository's listing."""
+    names = {shard_names(name)[0] for name in listing if name.lower().endswith(".gguf")}
+    models: dict[str, str] = {}
+    # A model that is published both whole and split counts once.
+    for name in sorted(filter(_is_model, names), key=lambda name: (len(name), name)):
+        models.setdefault(model_stem(name), name)
+    return list(models.values())
+
+
+def choose(repository: str, models: list[str], tag: str | None) -> str:
+    """The model with this quantization tag or file name, or with None a sensible default."""
+    for wanted in [tag] if tag else _PREFERRED:
+        matches = _matches(models, _canonical(wanted)) or _matches(models, f"UD-{wanted.upper()}")
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise ValueError(
+                f"{repository} has several {wanted} models; put one of these after the colon: "
+                + ", ".join(matches)
+            )
+    if tag is None and len(models) == 1:
+        return models[0]
+    problem = f"has no {tag} model" if tag else "has no usual default"
+    choices = ", ".join(sorted({_tag(name) or name for name in models}))
+    raise ValueError(f"{repository} {problem}; put one of these after the colon: {choices}")
+
+
+def _stem(name: str) -> str:
+    return model_stem(PurePosixPath(name).name)
+
+
+def _is_model(name: str) -> bool:
+    stem = _stem(name)
+    is_matrix = _IMPORTANCE_MATRIX.search(stem) and not re.search(r"Q\d", _tag(name) or "")
+    return not _COMPANION.search(name) and not is_matrix
+
+
+def _tag(name: str) -> str | None:
+    """The last quantization tag in the file's name, or failing that in its folder's."""
+    tags = _TAG.findall(_stem(name)) or _TAG.findall(PurePosixPath(name).parent.name)
+    return _canonical(tags[-1]) if tags else None
+
+
+def _canonical(tag: str) -> str:
+    return re.sub(r"^FP(16|32)$", r"F\1", tag.upper())
+
+
+def _matches(models: list[str], wanted: str) -> list[str]:
+    return [
+        name
+        for name in models
+        if wanted
+        in (_tag(name), name.upper(), PurePosixPath(name).name.upper(), _stem(name).upper())
+    ]

@@ -1,0 +1,1 @@
+"""From logits to a token: the KLS filter and the sampler chain."""

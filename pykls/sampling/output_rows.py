@@ -1,0 +1,42 @@
+"""A model's output matrix, read a row at a time."""
+
+from dataclasses import replace
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from numpy.typing import NDArray
+
+from pykls._native import ffi
+from pykls.backend import binding as _upstream
+from pykls.gguf.gains import output_width
+from pykls.gguf.shards import ModelFile
+
+
+class OutputRows:
+    """The matrix stays in its file, in its own type, and so shares pages with llama.cpp."""
+
+    def __init__(self, model: ModelFile) -> None:
+        self.width = output_width(model)
+        placed = model.output_matrix
+        assert placed is not None
+        self.to_float = ffi.cast(
+            "void (*)(const void *, float *, int64_t)",
+            _upstream.row_decoder(placed.tensor.ggml_type),
+        )
+        self.row_bytes = replace(placed.tensor, shape=(self.width,)).known_bytes
+        if (
+            self.width % GGML_QUANT_SIZES[GGMLQuantizationType(placed.tensor.ggml_type)][0]
+            or not self.width
+        ):
+            raise ValueError(f"{model.path} has an output matrix with rows of a wrong length")
+        shape = (placed.tensor.shape[1], self.row_bytes)
+        self._stored = np.memmap(placed.path, np.uint8, "r", placed.start, shape)
+        self.start = ffi.from_buffer(self._stored)
+
+    def read(self, tokens: NDArray[np.integer]) -> NDArray[np.float32]:
+        stored = np.ascontiguousarray(self._stored[tokens])
+        if not self.to_float:
+            return stored.view(np.float32)
+        rows = np.empty((*tokens.shape, self.width), dtype=np.float32)
+        self.to_float(ffi.from_buffer(stored), ffi.from_buffer("float[]", rows), rows.size)
+        return rows

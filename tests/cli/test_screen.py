@@ -1,0 +1,83 @@
+"""The live display, read back through a terminal emulator."""
+
+import io
+import os
+
+import pyte
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pykls.cli.terminal.printing import printable
+from pykls.cli.terminal.screen import Screen
+
+COLUMNS = 12
+
+
+def emulate(output, lines):
+    terminal = pyte.Screen(COLUMNS, lines)
+    pyte.Stream(terminal).feed(output.replace("\n", "\r\n"))
+    return "\n".join(row.rstrip() for row in terminal.display).rstrip()
+
+
+def new_screen(lines):
+    stream = io.StringIO()
+    return Screen(stream, lambda: os.terminal_size((COLUMNS, lines))), stream
+
+
+PIECES = st.sampled_from(["a", "word ", "twelve chars", "\n", "\n\n", "é", "\x1b[2J", "\r", "x\t"])
+EDITS = st.one_of(PIECES, PIECES, st.integers(1, 30), st.booleans())
+
+
+def test_reasoning_is_dimmed_from_when_it_is_known_until_it_ends(monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    screen, stream = new_screen(lines=9)
+    for text, dim_chars in [("<t", 0), (">", 3), ("hm</t>", 9), ("ok", 9)]:
+        screen.append(text, dim_chars)
+    assert stream.getvalue().endswith("\x1b[2m<t>hm</t>\x1b[0mok")
+    assert emulate(stream.getvalue(), 9) == "<t>hm</t>ok"
+
+
+@given(st.lists(EDITS, max_size=40))
+def test_the_terminal_ends_up_as_if_only_the_kept_text_was_printed(edits):
+    (screen, stream), text = new_screen(lines=100), ""
+    for edit in edits:
+        if isinstance(edit, str):
+            text += edit
+            screen.append(edit)
+        elif isinstance(edit, bool):
+            screen.set_status("a status too long for one row" * edit)
+        elif edit <= len(text):
+            text = text[:-edit]
+            screen.retract(edit)
+    screen.finish()
+    shown = emulate("> earlier\n" + stream.getvalue(), 100)
+    assert shown == emulate("> earlier\n" + printable(text), 100)
+
+
+def test_wide_characters_take_two_columns():
+    screen, stream = new_screen(lines=10)
+    screen.append("ok\n" + "你好" * 7)
+    screen.retract(13)
+    assert emulate(stream.getvalue(), 10) == "ok\n你"
+
+
+def test_the_status_stays_under_the_text():
+    screen, stream = new_screen(lines=10)
+    screen.append("one")
+    screen.set_status("why")
+    screen.append(" two three four")
+    assert emulate(stream.getvalue(), 10) == "one two thre\ne four\nwhy"
+
+
+def test_a_rewind_past_the_top_of_the_screen_shows_the_kept_text_again():
+    screen, stream = new_screen(lines=10)
+    screen.append("kept\n" + "again\n" * 30)
+    screen.retract(len("again\n") * 30)
+    shown = emulate(stream.getvalue(), 10)
+    assert shown.startswith("[the text")
+    assert shown.endswith("]\nkept")
+
+
+def test_no_control_character_but_line_feed_and_tab_gets_through():
+    everything = printable("".join(map(chr, range(0x100))))
+    assert {char for char in everything if char < " " or "\x7f" <= char < "\xa0"} == {"\n", "\t"}

@@ -1,0 +1,184 @@
+import json
+import time
+
+import pytest
+from huggingface_hub import constants
+
+from pykls import Llama, resolve
+from pykls.hub import quants
+from tests.conftest import TINY
+from tests.helpers.mock_hub import MockHub
+from tests.helpers.tiny_models import write_model
+
+LISTING = [
+    "README.md",
+    "imatrix.gguf",
+    "mmproj-F16.gguf",
+    "mmproj-model-Q8_0.gguf",
+    "model.imatrix.gguf",
+    "Qwen2-Model-Q4_K_M.gguf",
+    "Qwen2-Model-Q4_K_S.gguf",
+    "Qwen2-Model-IQ4_XS.gguf",
+    "Qwen2-Model-UD-Q4_K_XL.gguf",
+    "Qwen2-Model-UD-Q6_K.gguf",
+    "qwen2-model.q6_k.gguf",
+    "Qwen2-Model-Q5_0-imatrix.gguf",
+    "BF16/Qwen2-Model-BF16-00002-of-00002.gguf",
+    "BF16/Qwen2-Model-BF16-00001-of-00002.gguf",
+    "Q2_K/model.gguf",
+    "Qwen2-Model-Q4_K_S-00001-of-00002.gguf",
+    "mmproj/f16.gguf",
+    "MTP/Qwen2-Model-Q8_0-MTP.gguf",
+]
+
+
+def choose(tag, listing=LISTING):
+    return quants.choose("org/repo", quants.model_files(listing), tag)
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        (None, "Qwen2-Model-Q4_K_M.gguf"),
+        ("q4_k_m", "Qwen2-Model-Q4_K_M.gguf"),
+        ("UD-Q4_K_XL", "Qwen2-Model-UD-Q4_K_XL.gguf"),
+        ("Q4_K_XL", "Qwen2-Model-UD-Q4_K_XL.gguf"),
+        ("Q6_K", "qwen2-model.q6_k.gguf"),
+        ("Q5_0", "Qwen2-Model-Q5_0-imatrix.gguf"),
+        ("bf16", "BF16/Qwen2-Model-BF16-00001-of-00002.gguf"),
+        ("Q4_K_S", "Qwen2-Model-Q4_K_S.gguf"),
+        ("Q2_K", "Q2_K/model.gguf"),
+        ("Qwen2-Model-IQ4_XS.gguf", "Qwen2-Model-IQ4_XS.gguf"),
+    ],
+)
+def test_a_tag_matches_whole_in_any_case(tag, expected):
+    assert choose(tag) == expected
+
+
+@pytest.mark.parametrize("tag", ["Q4_K", "Q4_XS", "F16", "Q8_0", "imatrix"])
+def test_no_match_lists_the_choices(tag):
+    choices = "BF16, IQ4_XS, Q2_K, Q4_K_M, Q4_K_S, Q5_0, Q6_K, UD-Q4_K_XL, UD-Q6_K"
+    with pytest.raises(ValueError, match=f"no {tag} model.*: {choices}$"):
+        choose(tag)
+
+
+def test_the_only_model_is_the_default():
+    assert choose(None, ["imatrix.gguf", "mmproj-F16.gguf", "weights.gguf"]) == "weights.gguf"
+
+
+@pytest.mark.parametrize(
+    ("tag", "name"), [("F16", "m-fp16.gguf"), ("Q4_K_M", "m_Q4_K_M_imat.gguf")]
+)
+def test_other_spellings_of_a_tag_are_found(tag, name):
+    assert choose(tag, [name, "m-Q8_0.gguf"]) == name
+
+
+def test_two_models_with_one_tag_are_not_guessed_between():
+    with pytest.raises(ValueError, match=r"several.*1b-Q4_0\.gguf, 8b-Q4_0\.gguf"):
+        choose("Q4_0", ["1b-Q4_0.gguf", "8b-Q4_0.gguf"])
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, tiny_path):
+    server = MockHub()
+    server.repositories["org/repo"] = {"m-Q4_K_M.gguf": tiny_path.read_bytes(), "imatrix.gguf": b""}
+    monkeypatch.setenv("PYKLS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    downloads = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # between the client's retries
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def shards(tmp_path):
+    (tmp_path / "split").mkdir()
+    write_model(tmp_path / "split/m-Q8_0.gguf", split_max_tensors=12, small_first_shard=True)
+    return sorted((tmp_path / "split").iterdir())
+
+
+def test_a_repository_is_fetched_once_and_then_needs_no_network(hub, tiny_path):
+    path = resolve("org/repo:q4_k_m")
+    assert path.read_bytes() == tiny_path.read_bytes()
+    assert hub.downloads == ["m-Q4_K_M.gguf"]
+    requests = hub.requests
+    assert resolve("org/repo:Q4_K_M") == path
+    assert hub.requests == requests
+
+
+def test_offline_another_spelling_is_found_in_the_hubs_cache(hub):
+    path = resolve("org/repo:Q4_K_M")
+    hub.is_down = True
+    assert resolve("org/repo") == path
+    with pytest.raises(ValueError, match=r"unreachable.*no Q8_0"):
+        resolve("org/repo:Q8_0")
+
+
+def test_what_was_found_offline_does_not_become_the_default(hub, tiny_path):
+    hub.repositories["org/repo"]["m-Q2_K.gguf"] = tiny_path.read_bytes()
+    cached = resolve("org/repo:Q2_K")
+    hub.is_down = True
+    assert resolve("org/repo") == cached
+    hub.is_down = False
+    assert resolve("org/repo").name == "m-Q4_K_M.gguf"
+
+
+def test_shards_in_a_subfolder_are_all_fetched(hub, shards):
+    files = {f"Q8_0/{shard.name}": shard.read_bytes() for shard in shards}
+    hub.repositories["org/repo"] |= files
+    path = resolve("org/repo:Q8_0")
+    assert (path.name, hub.downloads) == (shards[0].name, list(files))
+    assert Llama(path, **TINY)("Q", max_tokens=1)["usage"]["completion_tokens"] > 0
+
+
+def test_a_missing_shard_is_refused_before_any_download(hub, shards):
+    hub.repositories["org/repo"] |= {shard.name: shard.read_bytes() for shard in shards[:2]}
+    with pytest.raises(ValueError, match="lacks the shard m-Q8_0-00003-of-00003"):
+        resolve("org/repo:Q8_0")
+    assert hub.downloads == []
+
+
+def test_a_download_that_is_cut_off_is_never_used(hub, tiny_path):
+    hub.cuts_transfers = True
+    with pytest.raises(ConnectionError, match="cut off"):
+        resolve("org/repo")
+    hub.is_down = True
+    with pytest.raises(ConnectionError, match="unreachable"):
+        resolve("org/repo:UD-Q4_K_XL")
+    hub.is_down = hub.cuts_transfers = False
+    assert resolve("org/repo").read_bytes() == tiny_path.read_bytes()
+
+
+def test_a_file_damaged_in_the_cache_is_fetched_again(hub, tiny_path):
+    resolve("org/repo").write_bytes(b"GGUF")
+    assert resolve("org/repo").read_bytes() == tiny_path.read_bytes()
+
+
+def test_an_unknown_repository_is_named(hub):
+    with pytest.raises(ValueError, match="org/nothing is neither a local file nor"):
+        resolve("org/nothing")
+
+
+def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
+    config = json.dumps({"model_type": "qwen2"}).encode()
+    hub.repositories["org/qwen"] = {"config.json": config, "model.safetensors": b"weights"}
+    with pytest.raises(ValueError, match=r"not qwen2.*convert_hf_to_gguf\.py"):
+        resolve("org/qwen")
+    assert hub.downloads == ["config.json"]
+
+
+def test_a_missing_file_is_not_looked_for_on_the_hub(hub):
+    with pytest.raises(ValueError, match=r"does not exist: models.absent\.gguf"):
+        resolve("models/absent.gguf")
+    assert hub.requests == 0
+
+
+def test_any_shard_stands_for_its_set(shards):
+    assert resolve(shards[1]) == shards[0]
+    assert Llama(shards[1], **TINY).model_path == str(shards[0])
+    shards[2].unlink()
+    with pytest.raises(ValueError, match=r"00003-of-00003\.gguf is missing"):
+        resolve(shards[1])

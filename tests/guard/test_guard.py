@@ -1,0 +1,413 @@
+"""The guard, through the public interface, on scripted logits."""
+
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from llama_cpp import LogitsProcessorList, StoppingCriteriaList
+
+from pykls import Alarm, Done, Filter, Guard, Llama, Retract, Text
+from pykls.engine.sequence import MAX_HELD_BYTES
+from pykls.engine.steering import Steering
+from pykls.guard.remedy import SamplingOverride
+from tests.helpers.answers import QUESTION, ask, from_events, replay, streamed, whole
+from tests.helpers.scripts import ESCAPE, INTRO, LOOP, SERVICES, loops, prose, says
+from tests.helpers.tiny_models import END
+
+GREEDY = {"temperature": 0, "max_tokens": 1000}
+WAYS = [whole, streamed, from_events]
+
+
+def noting(script, lengths):
+    def noted(answer):
+        lengths.append(len(answer))
+        return script(answer)
+
+    return noted
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_loop_is_rewound_and_the_answer_ends(scripted, way):
+    llm = scripted(loops())
+    text = way(llm, **GREEDY).encode()
+    report = llm.last_report
+    assert text.startswith(INTRO)
+    assert text.endswith(ESCAPE)
+    assert text.count(LOOP) < 8
+    assert report.stop_cause == "eos"
+    assert report.decoded_tokens - report.discarded_tokens == len(text)
+    assert report.discarded_tokens == sum(a.position - a.rewound_to for a in report.alarms) > 0
+
+
+def test_without_the_guard_the_loop_meets_the_cap(scripted):
+    llm = scripted(loops(), guard=False)
+    assert len(whole(llm, **GREEDY)) == 1000
+    assert (llm.last_report.alarms, llm.last_report.stop_cause) == ([], "length")
+
+
+def complete(llm, stream, **options):
+    response = llm.create_completion("Q", stream=stream, **GREEDY | options)
+    choices = [chunk["choices"][0] for chunk in (response if stream else [response])]
+    return "".join(choice["text"] for choice in choices).encode(), choices[-1]["finish_reason"]
+
+
+def remedies(llm):
+    return [alarm.remedy for alarm in llm.last_report.alarms]
+
+
+@pytest.mark.parametrize(
+    ("retries", "tried"),
+    [(0, []), (1, ["resample", "restore"]), (8, ["resample"] * 2 + ["restore"])],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_with_no_way_out_it_wraps_up_after_a_sentence(scripted, retries, tried, stream):
+    llm = scripted(loops(escape=None), guard=Guard(max_retries=retries))
+    text, reason = complete(llm, stream, max_tokens=2000)
+    assert remedies(llm) == [*tried, "wrap_up"]
+    assert (llm.last_report.stop_cause, reason) == ("wrapped_up", "stop")
+    assert text.rstrip() == (INTRO + LOOP * (1 + stream)).rstrip()
+
+
+@pytest.mark.parametrize("cap", [500, 900, 1900])
+def test_no_more_tokens_are_decoded_than_stock_would(scripted, cap):
+    llm = scripted(loops(escape=b"G" + b". ".join(prose(30, seed).strip() for seed in range(90))))
+    complete(llm, False, max_tokens=cap)
+    assert llm.last_report.stop_cause == "wrapped_up"
+    assert llm.last_report.decoded_tokens <= cap
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_model_that_insists_and_then_moves_on_gets_its_own_answer(scripted, way, temperature):
+    meant = INTRO + LOOP * 70 + b"Then: "
+
+    def script(answer):
+        if len(answer) < len(meant):
+            return {meant[len(answer)]: 0}
+        return dict.fromkeys(b"abcdefgh", 0) if len(answer) < len(meant) + 20 else {END: 0}
+
+    options = {"temperature": temperature, "seed": 3, "max_tokens": 1900}
+    expected, llm = way(scripted(script, guard=False), **options), scripted(script)
+    assert way(llm, **options) == expected
+    assert (remedies(llm)[-1], llm.last_report.stop_cause) == ("restore", "eos")
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("cap", [900, 1900])
+def test_alike_sections_are_left_alone_even_if_the_cap_cuts_them(scripted, way, cap):
+    llm = scripted(says(SERVICES.encode()))
+    assert way(llm, temperature=0, max_tokens=cap) == SERVICES[:cap]
+    assert remedies(llm) == []
+
+
+def numbered(items):
+    return "".join(f"{number}. {item}\n" for number, item in enumerate(items, 1))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_lines_that_were_asked_for_are_kept_and_the_surplus_goes(scripted, way):
+    question, line = ask("Write it 20 times, numbered."), "I will not talk in class."
+    llm = scripted(says(numbered([line] * 20).encode()))
+    assert (way(llm, question, **GREEDY), remedies(llm)) == (numbered([line] * 20), [])
+    assert way(llm, question, temperature=0, max_tokens=500) == numbered([line] * 20)[:500]
+
+    llm = scripted(says(numbered([line] * 99).encode()))
+    assert way(llm, question, **GREEDY).rstrip() == numbered([line] * 20).rstrip()
+    assert remedies(llm)[-1] == "wrap_up"
+
+
+def test_lines_that_were_asked_for_flow_as_they_are_written(scripted):
+    lengths = []
+    llm = scripted(noting(says(LOOP * 60), lengths))
+    chunks = llm.create_chat_completion(ask("Say it 60 times"), stream=True, **GREEDY)
+    assert max(lengths[-1] - sent for sent, _ in enumerate(chunks) if lengths) < 150
+
+
+def test_every_sound_item_is_kept_and_no_repeat(scripted):
+    ideas = ["A cake with a message.", "A show of old photos."]
+    ideas += [
+        f"A table where guests can make their own {each}." for each in ("cards", "hats", "flags")
+    ]
+    llm = scripted(says(numbered(ideas + ideas[3:] * 30).encode()))
+    text = whole(llm, ask("List 40 ideas for a party."), temperature=0, max_tokens=1500)
+    assert text == numbered(ideas).rstrip()
+
+
+@pytest.mark.parametrize(
+    ("sound", "endless"),
+    [
+        ("Tulips are out. #a #b #c #d #e #f #g #h", "".join(f" #tag{n}x" for n in range(400))),
+        ("Costs:\n- Meals: $3\n- Hotel: $4", "".join(f"\n- Meals: ${n * n}" for n in range(300))),
+    ],
+)
+def test_an_endless_list_is_cut_where_it_was_sound(scripted, sound, endless):
+    llm = scripted(says((sound + endless).encode()), guard=Guard(max_retries=0), n_ctx=4096)
+    assert whole(llm, temperature=0) == sound
+
+
+def test_a_list_that_may_be_data_is_given_back_to_a_model_that_is_fairly_sure(scripted):
+    meant = b"".join(b"%d,%d\n" % (n, n * n % 97) for n in range(500))
+
+    def script(answer):
+        return says(meant)(answer) | ({ord("."): -4} if meant.startswith(answer) else {END: 9})
+
+    llm = scripted(script, n_ctx=4096)
+    assert whole(llm, temperature=0).encode() == meant
+    assert remedies(llm) == ["resample", "restore"]
+
+
+def test_labels_that_the_cap_cuts_are_kept(scripted):
+    labels = b"".join([b"spam\n", b"ham\n"][n * n % 7 > 2] for n in range(240))
+    question = ask("Label these:\n" + "\n".join("abcdef" * 40))
+    assert (
+        whole(scripted(says(labels)), question, temperature=0, max_tokens=800)
+        == labels[:800].decode()
+    )
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_sentence_that_never_ends_is_ended_at_a_clause(scripted, way):
+    text = way(scripted(says(b"I came, and " + b"I saw the sea, and " * 99)), **GREEDY)
+    assert text in (
+        "I came, and " + "I saw the sea, and " * laps + "I saw the sea." for laps in (0, 1)
+    )
+
+
+def test_counting_that_meets_the_cap_is_cut_unless_it_was_asked_for(scripted):
+    counting = "The sums are these. " + ", ".join(map(str, range(2, 999)))
+    llm = scripted(says(counting.encode()))
+    assert whole(llm, **GREEDY) == "The sums are these."
+    assert whole(llm, ask("Count to 998."), **GREEDY) == counting[:1000]
+
+
+def test_a_retry_that_only_pads_is_not_kept(scripted):
+    llm = scripted(
+        loops(escape=b"Get the valve a new seal, which any hardware shop will have. " * 9)
+    )
+    assert whole(llm, temperature=0, max_tokens=1900) == (INTRO + LOOP).decode().rstrip()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_one_certain_token_gets_a_few_tries_and_then_a_diagnosis(scripted, stream):
+    llm = scripted(lambda answer: {ord("a"): 50}, guard=Guard(max_retries=100))
+    _, reason = complete(llm, stream, max_tokens=2000)
+    assert remedies(llm)[-1] == "give_up"
+    assert len(remedies(llm)) <= 5
+    assert (llm.last_report.stop_cause, reason) == ("gave_up", "length")
+
+
+@pytest.mark.parametrize("fence", [b"```", b"````", b"~~~"])
+def test_a_loop_in_a_fence_ends_at_a_line_with_the_fence_closed(scripted, fence):
+    llm = scripted(says(b"Put ``` around it:\n" + fence + b"py\n" + b"print(total)\n" * 99))
+    text, _ = complete(llm, False)
+    assert text.endswith(b"\nprint(total)\n" + fence)
+    assert llm.last_report.stop_cause == "wrapped_up"
+
+
+def test_a_stream_finishes_the_long_sentence_that_it_has_begun(scripted):
+    llm = scripted(
+        says(b"We need to check the valve again, and then to replace all its seals. " * 99)
+    )
+    assert complete(llm, True, max_tokens=2000)[0].rstrip().endswith(b"seals.")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_that_ran_away_is_wrapped_up_before_the_cap(scripted, stream):
+    rambling = b"G" + b". ".join(prose(30, seed).strip() for seed in range(60))
+    llm = scripted(loops(escape=rambling))
+    text, reason = complete(llm, stream, max_tokens=1500)
+    assert (remedies(llm)[-1], reason, text[-1:]) == ("wrap_up", "stop", b".")
+    assert 1400 < llm.last_report.decoded_tokens <= 1500
+
+    assert complete(scripted(says(rambling)), stream) == (rambling[:1000], "length")
+
+
+def test_steering_leaves_the_chance_of_an_ending_alone():
+    steering = Steering(
+        np.array(list(b"ab " * 9)),
+        21,
+        SamplingOverride(9, 1, penalty=4),
+        lambda token: bytes([token]),
+        END.__eq__,
+    )
+    logits = np.full(END + 1, -40, dtype=np.float32)
+    logits[[*b"ac", END]] = 2, 0, -1
+    before, after = (
+        np.exp(each) / np.exp(each).sum()
+        for each in (logits, steering(np.array(list(b"ab ab ")), logits))
+    )
+    assert after[END] == pytest.approx(before[END])
+    assert after[ord("c")] > after[ord("a")]
+
+
+def test_max_tokens_and_usage_count_kept_tokens(scripted):
+    llm = scripted(loops(escape=b"G" + prose(700)))
+    response = llm.create_completion("Q", temperature=0, max_tokens=1900)
+    assert len(response["choices"][0]["text"]) == response["usage"]["completion_tokens"] > 700
+    assert llm.last_report.decoded_tokens > 1000
+
+
+def test_events_show_the_loop_and_then_take_it_back(scripted):
+    llm = scripted(loops())
+    events = list(llm.stream_events(QUESTION, **GREEDY))
+    kinds = [kind for kind, _ in itertools.groupby(map(type, events))]
+    assert kinds == [Text, Alarm, Retract, Text, Done]
+    assert events[-1].report == llm.last_report
+    assert replay(events) == whole(llm, **GREEDY)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    loop=st.sampled_from([LOOP, "é€🙂 und so ".encode(), b"\xf0\x9f broken \xff "]),
+    escape=st.sampled_from([None, ESCAPE, "G🙂🙂 fin".encode()]),
+    stop=st.lists(
+        st.sampled_from(["luck", "ood", "seal!", "🙂 f", "again. G", "shop"]), max_size=2
+    ),
+    max_tokens=st.integers(1, 400),
+    temperature=st.sampled_from([0, 0.01]),
+)
+def test_events_add_up_to_the_whole_answer(scripted, loop, escape, stop, max_tokens, temperature):
+    llm = scripted(loops(escape, loop=loop))
+    options = {"stop": stop, "max_tokens": max_tokens, "temperature": temperature, "seed": 5}
+    text, report = whole(llm, **options), llm.last_report
+    assert from_events(llm, **options) == text
+    assert llm.last_report == report
+
+
+def test_events_never_flash_a_stop_string(scripted):
+    events = list(scripted(says(b"one ST two STOP three")).stream_events(QUESTION, stop="STOP"))
+    assert not any(isinstance(event, Retract) for event in events)
+    assert (replay(events), events[-1].report.stop_cause) == ("one ST two ", "stop")
+
+
+def test_a_healthy_stream_holds_nothing_back(scripted):
+    lengths = []
+    llm = scripted(noting(says(prose(300)), lengths))
+    for sent, _ in enumerate(itertools.islice(llm.generate([1], temp=0), 300)):
+        assert lengths[-1] == sent
+
+
+def test_a_stream_holds_a_bounded_number_of_tokens(scripted):
+    # It is suspect for ever, but that is not enough for this guard.
+    text = INTRO * 75
+    lengths = []
+    llm = scripted(noting(says(text), lengths), guard=Guard(sensitivity=0.1), n_ctx=8192)
+    tokens = itertools.islice(llm.generate([1], temp=0), len(text))
+    held = [lengths[-1] + 1 - sent for sent, _ in enumerate(tokens)]
+    assert max(held) == MAX_HELD_BYTES
+
+
+def test_generate_ends_when_the_guard_ends_the_answer(scripted):
+    llm = scripted(loops(escape=None))
+    assert bytes(llm.generate([1], temp=0)).startswith(INTRO.strip())
+    assert llm.last_report.stop_cause == "wrapped_up"
+
+
+def test_with_a_logits_processor_the_guard_only_watches(scripted):
+    lengths = []
+    processors = LogitsProcessorList([lambda ids, scores: lengths.append(len(ids)) or scores])
+    llm = scripted(loops())
+    assert len(whole(llm, logits_processor=processors, **GREEDY)) == 1000
+    assert set(np.diff(lengths)) == {1}
+    assert {
+        (alarm.remedy, alarm.position - alarm.rewound_to) for alarm in llm.last_report.alarms
+    } == {("none", 0)}
+
+    whole(llm, logits_processor=processors, temperature=0, max_tokens=500)
+    assert llm.last_report.alarms == [Alarm(500, 500, "none")]
+
+    insisting = scripted(loops(), guard=Guard())
+    assert whole(insisting, logits_processor=processors, **GREEDY).endswith(ESCAPE.decode())
+
+
+def test_logit_bias_holds_during_a_retry_and_does_not_disarm_the_guard(scripted):
+    llm = scripted(loops())
+    assert "G" not in whole(llm, logit_bias={ESCAPE[0]: -100}, **GREEDY)
+    assert llm.last_report.stop_cause == "wrapped_up"
+
+
+def test_stopping_criteria_end_a_whole_answer_at_once(scripted):
+    lengths = []
+    llm = scripted(noting(says(prose(500)), lengths))
+    once = StoppingCriteriaList([lambda ids, logits: len(lengths) == 11 and logits.max() == 0])
+    choice = llm.create_completion("Q", stopping_criteria=once, **GREEDY)["choices"][0]
+    assert (choice["text"].encode(), choice["finish_reason"]) == (prose(500)[:10], "stop")
+    assert len(lengths) == 11
+
+
+def babbles_when_sampled(answer):
+    has_ended = len(answer) > 99 and len(set(answer)) > 1
+    return {END: 0} if has_ended else {ord("a"): 0} | dict.fromkeys(b"bcdefghijk", -0.1)
+
+
+def test_a_greedy_retry_stays_greedy_and_a_sampled_one_follows_its_seed(scripted):
+    llm = scripted(babbles_when_sampled)
+
+    def text(temperature, seed):
+        options = {"temperature": temperature, "seed": seed, "max_tokens": 1000}
+        written = llm.create_completion("Q", **options)["choices"][0]["text"]
+        assert remedies(llm) == ["resample"]
+        return written
+
+    assert text(0, 1) == text(0, 2)
+    assert text(0.001, 1) == text(0.001, 1) != text(0.001, 2)
+
+
+def test_one_seed_gives_one_text_in_two_processes(tiny_path):
+    program = f"""
+import pykls
+llm = pykls.Llama({str(tiny_path)!r}, verbose=False, n_ctx=1024)
+options = dict(temperature=0.5, top_k=1, seed=9, max_tokens=900, logit_bias={{97: 40, 98: 39}})
+text = llm("Go", **options)["choices"][0]["text"]
+assert llm.last_report.alarms
+print(ascii(text), llm.last_report)
+"""
+    first, second = (subprocess.check_output([sys.executable, "-c", program]) for _ in range(2))
+    assert first == second
+
+
+def test_nan_logits_get_a_diagnosis_and_leave_no_trace(scripted):
+    broken = [True]
+    llm = scripted(
+        lambda answer: dict.fromkeys(range(END), np.nan) if broken else says(b"fine")(answer),
+        kls=Filter.from_gains(0.9),
+    )
+    with pytest.raises(RuntimeError, match="NaN"):
+        whole(llm, **GREEDY)
+    broken.clear()
+    assert whole(llm, **GREEDY) == "fine"
+
+
+def test_a_handler_with_several_completions_gets_one_report(scripted):
+    def twice(llama, **_):
+        llama.create_completion("Q", **GREEDY)
+        return llama.create_completion("R", temperature=0, max_tokens=5)
+
+    llm = scripted(loops(), chat_handler=twice)
+    llm.create_chat_completion(QUESTION)
+    assert llm.last_report.alarms
+    assert llm.last_report.stop_cause == "length"
+
+
+def test_events_come_from_a_handler_that_decodes_nothing(tiny):
+    tiny.chat_handler = lambda **_: iter([{"choices": [{"delta": {"content": "canned"}}]}])
+    assert from_events(tiny) == "canned"
+
+
+@pytest.mark.parametrize(
+    ("attempt", "error", "cause"),
+    [
+        (lambda: Guard(sensitivity=0), ValueError, "sensitivity must be a number from 0.1 to 10"),
+        (lambda: Guard(max_retries=-1), ValueError, "max_retries"),
+        (lambda: Guard(marker=3), TypeError, "marker"),
+        (lambda: Llama("m.gguf", reasoning_budget=-1), ValueError, "reasoning_budget"),
+        (lambda: Llama("m.gguf", guard="yes"), TypeError, "guard"),
+    ],
+)
+def test_bad_and_unbuilt_options_raise(attempt, error, cause):
+    with pytest.raises(error, match=cause):
+        attempt()

@@ -1,0 +1,119 @@
+"""The package's layering and public names, and the set-up script."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pykls
+from pykls.backend.binding import SUPPORTED_VERSION
+from tests.helpers.scripts import prose
+from tools.dev import bootstrap
+from tools.studies.common.judge import is_degenerate, repeated_sentences
+
+ROOT = Path(__file__).parents[2]
+LAYERS = [
+    *("_native", "_checks", "_text", "_progress", "gguf", "hub", "backend", "guard", "exact"),
+    *("sampling", "engine", "compat", "chat", "evaluation", "convert", "calibration", "quantize"),
+    *("server", "cli"),
+]
+MODULES = sorted(path for path in ROOT.glob("pykls/**/*.py") if not path.match("pykls/__*"))
+XEON = "model name: Xeon\nflags\t: sse4_2 avx avx2 bmi2 fma f16c avx512f amx_tile amx_int8"
+
+
+def layer_of(module):
+    return module.relative_to(ROOT).parts[1].removesuffix(".py")
+
+
+def imported_names(module):
+    for node in ast.walk(ast.parse(module.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for module in MODULES:
+        used = {name.split(".")[1] for name in imported_names(module) if name.startswith("pykls.")}
+        assert used <= set(LAYERS[: LAYERS.index(layer_of(module)) + 1]), module
+
+
+def test_one_module_touches_private_names_of_llama_cpp():
+    private = re.compile(
+        r"llama_cpp\._[a-z]|from llama_cpp import _|grammar\._|llm\._(?!prepare|filter|course)"
+    )
+    assert [m.name for m in MODULES if private.search(m.read_text("utf-8"))] == ["binding.py"]
+
+
+def test_released_names_stay_public():
+    released = {"Alarm", "Done", "Filter", "Guard", "Llama", "Report", "Retract", "Text", "resolve"}
+    assert released | {"install"} <= set(pykls.__all__) <= set(dir(pykls))
+
+
+def test_the_pinned_version_is_the_one_that_errors_name():
+    assert f'"llama-cpp-python>={SUPPORTED_VERSION},' in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize(("name", "printed"), [("portable", "portable"), ("mmx", "this CPU runs")])
+def test_the_environment_can_choose_the_kernels(name, printed):
+    program = "from pykls._native import ffi, lib; print(ffi.string(lib.pykls_kernels_name()))"
+    variables = os.environ | {"PYKLS_KERNELS": name}
+    result = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True)
+    assert printed in (result.stdout or result.stderr).decode().splitlines()[-1]
+
+
+def test_set_up_builds_for_the_cpu_at_hand_but_never_for_amx(monkeypatch):
+    monkeypatch.setenv("CMAKE_ARGS", "-DGGML_CUDA=on")
+    monkeypatch.setattr(bootstrap, "_compiler_accepts", lambda flags: True)
+    variables = bootstrap.build_variables(XEON)
+    assert {"-DGGML_NATIVE=ON", "-DGGML_CUDA=on"} <= set(variables["CMAKE_ARGS"].split())
+    assert all("-mno-amx-int8" in variables[name] for name in ("CFLAGS", "CXXFLAGS"))
+    assert "amx" not in str(bootstrap.build_variables("Features\t: fp asimd"))
+
+
+def test_a_compiler_gets_no_flag_that_it_does_not_know():
+    assert bootstrap._compiler_accepts(("-O2",))
+    assert not bootstrap._compiler_accepts(("-mno-such-thing",))
+
+
+def test_a_wheel_is_kept_outside_the_checkout_for_one_cpu_and_one_build():
+    cuda = {"CMAKE_ARGS": "-DGGML_CUDA=on"}
+    builds = [(XEON, {}), (XEON, {}), (XEON.replace(" avx512f", ""), {}), (XEON, cuda)]
+    first, again, *others = (bootstrap.wheel_folder("llama-cpp-python", *each) for each in builds)
+    assert first == again
+    assert first not in others
+    assert ROOT not in first.parents
+
+
+def test_set_up_leaves_a_users_own_environment_alone(tmp_path, monkeypatch):
+    (tmp_path / "pyvenv.cfg").touch()
+    monkeypatch.setattr(bootstrap, "ENVIRONMENT", tmp_path)
+    with pytest.raises(SystemExit, match="your own"):
+        bootstrap._make_environment()
+    assert (tmp_path / "pyvenv.cfg").exists()
+
+
+def test_the_judge_tells_loops_from_long_answers():
+    assert is_degenerate("".join(f"Step {number}: check the valve. " for number in range(60)))
+    assert is_degenerate(", ".join(str(number**3 % 9973) for number in range(400)))
+    assert is_degenerate("Item twenty-one, item twenty-two, item twenty-three, " * 40)
+    assert is_degenerate(prose(2000).decode() + prose(2000)[:700].decode())
+    assert not is_degenerate(prose(5000).decode())
+    assert repeated_sentences("1. Shut the old valve.\n2. Shut the old valve.") == [False, True]
+
+
+def test_the_guard_needs_no_llama_cpp():
+    modules = [f"pykls.guard.{path.stem}" for path in ROOT.glob("pykls/guard/[a-z]*.py")]
+    program = f"""
+import sys
+sys.modules["llama_cpp"] = None
+import {", ".join(modules)}
+detector = pykls.guard.detector.Detector(b"Why?")
+print(any(detector.step(b"Because. ").runaway for _ in range(300)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"

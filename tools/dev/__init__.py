@@ -1,0 +1,1 @@
+"""Set-up, and helpers of the tests and the manual."""

@@ -1,0 +1,1 @@
+"""The study of the Kalman paper's claims."""

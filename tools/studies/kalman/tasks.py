@@ -1,0 +1,114 @@
+"""HellaSwag, ARC-Challenge and GSM8K under several filters."""
+
+import json
+import random
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pykls import Filter, Llama
+from pykls._text import read_text
+from pykls.backend.arrays import Logits
+from pykls.backend.limits import trained_context
+from pykls.evaluation.runner import Context, Runner
+from pykls.evaluation.scores import log_probabilities
+from pykls.gguf.shards import ModelFile
+from tools.studies.common.gsm8k import last_number
+
+Filters = Mapping[str, Filter | None]
+Marks = dict[str, list[bool]]
+
+_LONGEST = 512
+_LEAD_IN = 4  # tokens of the question that a filter sees, so that it is past its warm-up
+_SHOTS, _SOLUTION_TOKENS = 8, 128
+
+
+@dataclass(frozen=True)
+class Item:
+    context: str
+    choices: list[str]
+    gold: int
+
+
+def sample_records(path: Path, count: int) -> list[Any]:
+    lines = [line for line in read_text(path).split("\n") if line.strip()]
+    return [json.loads(line) for line in random.Random(0).sample(lines, min(count, len(lines)))]
+
+
+def as_item(record: dict[str, Any]) -> Item:
+    """From HellaSwag's or ARC's own files, or with our three fields."""
+    if "endings" in record:
+        context = f"{record['activity_label']}: {record['ctx']}"
+        return Item(context, record["endings"], int(record["label"]))
+    if "answerKey" in record:
+        question = record["question"]
+        labels, texts = ([each[key] for each in question["choices"]] for key in ("label", "text"))
+        context = f"Question: {question['stem']}\nAnswer:"
+        return Item(context, texts, labels.index(record["answerKey"]))
+    return Item(record["context"], record["choices"], record["gold"])
+
+
+def choose(runner: Runner, items: list[Item], filters: Filters) -> Marks:
+    """Zero-shot, by log-probability for each character."""
+    marks: Marks = {name: [] for name in filters}
+    with closing(Context(runner, _LONGEST, 1, _LONGEST)) as context:
+        for item in items:
+            context.clear()
+            start = runner.llm.tokenize(item.context.encode())[-_LONGEST // 2 :]
+            entries = [(t, at, 0, at >= len(start) - _LEAD_IN) for at, t in enumerate(start)]
+            lead = context.decode(entries).copy()
+            scores = []
+            for choice in item.choices:
+                tokens = runner.llm.tokenize(f" {choice}".encode(), add_bos=False)[: _LONGEST // 2]
+                context.forget(0, len(start))
+                rest = context.decode(
+                    [(t, len(start) + at, 0, True) for at, t in enumerate(tokens)]
+                )
+                rows = np.concatenate([lead, rest[:-1]])
+                scores.append(
+                    [_likelihood(rows, tokens, f) / len(choice) for f in filters.values()]
+                )
+            for name, chosen in zip(filters, np.argmax(scores, axis=0), strict=True):
+                marks[name].append(bool(chosen == item.gold))
+    return marks
+
+
+def _likelihood(rows: Logits, tokens: list[int], kls: Filter | None) -> float:
+    if kls:
+        kls.reset()
+        rows = np.stack([kls.step(row) for row in rows])
+    return float(log_probabilities(rows[-len(tokens) :])[range(len(tokens)), tokens].sum())
+
+
+def solve(
+    model: ModelFile, problems: list[Any], examples: list[Any], filters: Filters, threads: int
+) -> Marks:
+    """Greedy, with eight worked examples, or as many as the context holds."""
+    shots = [f"Question: {each['question']}\nAnswer: {each['answer']}\n\n" for each in examples]
+    context, marks = min(trained_context(model), 4096), {}
+    for name, kls in filters.items():
+        machine: dict[str, Any] = {
+            "n_threads": threads,
+            "n_threads_batch": threads,
+            "n_ctx": context,
+        }
+        with closing(
+            Llama(model.path, guard=False, kls=kls or False, verbose=False, **machine)
+        ) as llm:
+            kept = shots[:_SHOTS]
+            while (
+                kept and len(llm.tokenize("".join(kept).encode())) > context - 3 * _SOLUTION_TOKENS
+            ):
+                kept.pop()
+            marks[name] = [_is_solved(llm, "".join(kept), problem) for problem in problems]
+    return marks
+
+
+def _is_solved(llm: Llama, examples: str, problem: dict[str, str]) -> bool:
+    prompt = f"{examples}Question: {problem['question']}\nAnswer:"
+    response: Any = llm(prompt, temperature=0, max_tokens=_SOLUTION_TOKENS, stop=["\n\n"])
+    return last_number(response["choices"][0]["text"]) == last_number(problem["answer"])

@@ -38,11 +38,11 @@ def fitting_layers(model: ModelFile, context: int, gpus: Sequence[Gpu]) -> Offlo
 def _layer_bytes(model: ModelFile, context: int) -> list[int]:
     """Weights and cache, in llama.cpp's order of offloading: the output, then from the last."""
     blocks: Counter[int] = Counter()
-    for name, placed in model.tensors.items():
+    for name, ref in model.tensors.items():
         if found := _BLOCK.match(name):
             size = _size(model, name)
             is_cached = name.endswith(("attn_output.weight", "attn_out.weight"))
-            cache = context * _cache_bytes(model, placed.tensor.shape[0]) if is_cached else 0
+            cache = context * _cache_bytes(model, ref.tensor.shape[0]) if is_cached else 0
             blocks[int(found[1])] += size + cache
     output = _size(model, model.output_matrix.name) if model.output_matrix else 0
     return [output, *(blocks[index] for index in sorted(blocks, reverse=True))]

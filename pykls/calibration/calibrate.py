@@ -24,7 +24,7 @@ from pykls.sampling.output_rows import OutputRows
 
 
 @dataclass(frozen=True)
-class Plan:
+class CalibrationPlan:
     methods: Sequence[str]  # "paired" or "moments"
     tokens: int = 32_768
     moments: MomentSettings = field(default_factory=MomentSettings)
@@ -35,7 +35,7 @@ def calibrate(
     models: Sequence[ModelFile],
     reference: ModelFile | None,
     documents: Sequence[Document] | None,
-    plan: Plan,
+    plan: CalibrationPlan,
 ) -> Generator[list[Table], None, None]:
     """For each model, a table by each method. Only one file is loaded at a time."""
     _check(models, reference, plan)
@@ -78,7 +78,7 @@ def calibrate(
             ]
 
 
-def _check(models: Sequence[ModelFile], reference: ModelFile | None, plan: Plan) -> None:
+def _check(models: Sequence[ModelFile], reference: ModelFile | None, plan: CalibrationPlan) -> None:
     check_same_model(reference or models[0], models)
     for model in models:
         if reference and fingerprint(reference) == fingerprint(model):

@@ -21,9 +21,9 @@ from pykls.evaluation.runner import Machine, Runner
 from pykls.gguf.shards import ModelFile
 from pykls.gguf.thresholds import Thresholds
 from pykls.guard.cusum import Channels, Cusum, CusumChannel
-from pykls.guard.reasoning import Block, Delimiters, delimiters_of, shows_reasoning
+from pykls.guard.reasoning import Delimiters, ReasoningState, delimiters_of, shows_reasoning
 from pykls.guard.staleness import peak_evidence
-from pykls.sampling.params import Picking
+from pykls.sampling.params import SamplingParams
 
 MOST_BYTES = 16 * 2**20
 
@@ -34,7 +34,7 @@ _BASELINES = (0.05, 0.98)
 _LEAST_PATIENCE = 0.5
 _LIKE_A_TOKEN = re.compile(rb"\s?\w{1,12}|.", re.DOTALL)
 # As people chat. A hotter model repeats itself less, which would set the thresholds too low.
-_PICKING = Picking(temp=0.6, top_k=40, top_p=0.95, min_p=0.05)
+_PICKING = SamplingParams(temp=0.6, top_k=40, top_p=0.95, min_p=0.05)
 _ANSWER_TOKENS = 768
 _REASONING_FACTOR = 8
 _SEED = 0
@@ -134,7 +134,7 @@ def _read_all(
     traces: Sequence[Trace], channels: Channels, delimiters: Sequence[Delimiters], label: str
 ) -> Iterator[Iterator[tuple[bool, Handle]]]:
     def read(trace: Trace) -> Iterator[tuple[bool, Handle]]:
-        cusum, block = Cusum(channels, trace.prompt), Block(delimiters, trace.prompt)
+        cusum, block = Cusum(channels, trace.prompt), ReasoningState(delimiters, trace.prompt)
         for found in _LIKE_A_TOKEN.finditer(trace.text):
             is_reasoning = block.is_open
             block.append(found[0])

@@ -11,7 +11,7 @@ import llama_cpp
 from pykls.backend.binding import context_limit
 from pykls.chat.model import MOST_CHARS_PER_TOKEN, ChatModel
 from pykls.chat.saved import Chat
-from pykls.compat.llama import chat_prompt, latest_course
+from pykls.compat.llama import chat_prompt, latest_trace
 from pykls.engine.events import Event, Retract, Text
 
 _SEEDS = llama_cpp.LLAMA_DEFAULT_SEED  # itself no seed
@@ -77,8 +77,8 @@ class Conversation:
 
     @property
     def reasoning_chars(self) -> int:
-        course = latest_course(self._model)
-        return course.answer.reasoning_chars if course else 0
+        trace = latest_trace(self._model)
+        return trace.answer.reasoning_chars if trace else 0
 
     @property
     def reply(self) -> str:

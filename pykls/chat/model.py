@@ -62,7 +62,7 @@ class ChatModel(Llama):
 
     @contextmanager
     def overseen(self, **changes: Any) -> Iterator[None]:
-        """With other fields of `Oversight` for a while."""
+        """With other fields of `GuardConfig` for a while."""
         usual, self._oversight = self._oversight, replace(self._oversight, **changes)
         try:
             yield

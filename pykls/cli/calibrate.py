@@ -11,7 +11,7 @@ import click
 
 from pykls._text import read_text
 from pykls.backend.binding import quiet_log
-from pykls.calibration.calibrate import Plan
+from pykls.calibration.calibrate import CalibrationPlan
 from pykls.calibration.calibrate import calibrate as fit_tables
 from pykls.calibration.corpus import FEWEST_TOKENS
 from pykls.calibration.guard import fit_thresholds, generated_traces, given_traces
@@ -59,7 +59,7 @@ _MOMENTS = MomentSettings()
 @click.option(
     "--tokens",
     type=click.IntRange(FEWEST_TOKENS, _MOST_TOKENS),
-    default=Plan.tokens,
+    default=CalibrationPlan.tokens,
     help="How much of the text to use.",
 )
 @click.option(
@@ -155,7 +155,7 @@ def calibrate(
             _print(written, {"guard": facts}, thresholds_line(facts), as_json)
         return
 
-    plan = Plan(
+    plan = CalibrationPlan(
         [method or ("paired" if closer else "moments")],
         tokens,
         MomentSettings(bands=None if bands == "token" else int(bands), **moments),

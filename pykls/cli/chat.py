@@ -21,7 +21,7 @@ from pykls.cli.terminal import answers
 from pykls.cli.terminal.commands import Commands
 from pykls.cli.terminal.printing import INTERRUPTED, can_erase, note
 from pykls.cli.terminal.questions import argument_text, single_question
-from pykls.compat.llama import is_filtering, latest_course
+from pykls.compat.llama import is_filtering, latest_trace
 from pykls.engine.events import Event
 
 _SEEDS = click.IntRange(-1, llama_cpp.LLAMA_DEFAULT_SEED - 1)
@@ -120,14 +120,14 @@ def _show(
             conversation.answer,
             conversation.reasoning_chars,
             report,
-            answers.erased_passages(latest_course(llm)),
+            answers.erased_passages(latest_trace(llm)),
         )
     else:
         if not live:
             answers.print_text(conversation.answer)
         answers.summarise(report, conversation.seconds, is_chatting)
-    if plot and (course := latest_course(llm)):
-        from pykls.cli.terminal.trace_plot import plot_course
+    if plot and (trace := latest_trace(llm)):
+        from pykls.cli.terminal.trace_plot import plot_trace
 
-        plot_course(course, plot)
+        plot_trace(trace, plot)
     return finished

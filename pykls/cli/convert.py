@@ -17,7 +17,7 @@ from pykls.convert.resolve import repository_name
 from pykls.gguf.atomic import check_output
 from pykls.gguf.shards import open_model
 from pykls.quantize.plan import make_plan
-from pykls.quantize.report import Report, make_report
+from pykls.quantize.report import CostReport, make_report
 from pykls.quantize.writing import write
 
 
@@ -46,7 +46,7 @@ def convert(
     named = Path(source).resolve()
     name = (named.parent if named.is_file() else named).name
 
-    def with_pow2(stock: Path, unquantized: Path, target: Path) -> Report:
+    def with_pow2(stock: Path, unquantized: Path, target: Path) -> CostReport:
         plan = make_plan(open_model(stock), open_model(unquantized), promote=promote)
         return make_report(plan, write(plan, target, usable_cores())[1])
 

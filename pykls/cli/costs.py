@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pykls.cli.terminal.printing import counted
-from pykls.quantize.report import Report, Row
+from pykls.quantize.report import CostReport, Row
 
 _REMARKS = {
     "kept": "powers of two already",
@@ -12,7 +12,7 @@ _REMARKS = {
 }
 
 
-def error_table(report: Report) -> str:
+def error_table(report: CostReport) -> str:
     """Each quantized tensor, and then the totals by type."""
     tensors = [row for row in report.tensors if row.action != "unscaled"]
     width = min(max(len(row.name) for row in report.tensors + report.types), 64)
@@ -35,7 +35,7 @@ def _ratio(row: Row) -> str:
     return f" ({(row.error_after or 0) / row.error_before:.2f}x)" if row.error_before else ""
 
 
-def cost_notes(report: Report) -> Iterator[str]:
+def cost_notes(report: CostReport) -> Iterator[str]:
     megabytes = report.promotion_bytes / 1e6
     change = f"{megabytes:+,.1f} MB ({report.promotion_bytes / report.bytes_before:+.0%})"
     if report.promotable_types:

@@ -47,10 +47,10 @@ def inspect(name: str, as_json: bool) -> None:
 
 def _describe(model: ModelFile) -> dict[str, Any]:
     types: dict[str, dict[str, int]] = {}
-    for placed in model.tensors.values():
-        totals = types.setdefault(placed.tensor.type_name, {"tensors": 0, "parameters": 0})
+    for ref in model.tensors.values():
+        totals = types.setdefault(ref.tensor.type_name, {"tensors": 0, "parameters": 0})
         totals["tensors"] += 1
-        totals["parameters"] += placed.tensor.elements
+        totals["parameters"] += ref.tensor.elements
     scales = survey(model)
     return {
         "path": str(model.path),

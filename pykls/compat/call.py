@@ -19,14 +19,14 @@ from pykls.engine.answer_context import AnswerContext
 from pykls.engine.checkpoints import Checkpoints
 from pykls.engine.events import Report
 from pykls.engine.grammar_probe import GrammarProbe
-from pykls.engine.guard_config import Oversight
+from pykls.engine.guard_config import GuardConfig
 from pykls.engine.sequence import Decoder, StopTest
 from pykls.engine.slot import CachedModel
 from pykls.guard.calls import CallKey
-from pykls.guard.reasoning import Block, delimiters_of
+from pykls.guard.reasoning import ReasoningState, delimiters_of
 from pykls.guard.settings import Guard
 from pykls.sampling.chain import Chain, own_sampler
-from pykls.sampling.params import Constraints, Picking, grammar_sampler
+from pykls.sampling.params import Constraints, SamplingParams, grammar_sampler
 
 Arguments = dict[str, Any]
 
@@ -76,7 +76,7 @@ def start_decoder(
     llm: llama_cpp.Llama,
     call: Call,
     arguments: Arguments,
-    oversight: Oversight,
+    oversight: GuardConfig,
     pieces: Pieces,
     kls: Handle,
     checkpoints: Checkpoints,
@@ -119,8 +119,8 @@ def start_decoder(
     )
 
 
-def new_block(llm: llama_cpp.Llama, prompt: bytes) -> Block:
-    return Block(delimiters_of(llm.metadata.get("tokenizer.chat_template", "")), prompt)
+def new_block(llm: llama_cpp.Llama, prompt: bytes) -> ReasoningState:
+    return ReasoningState(delimiters_of(llm.metadata.get("tokenizer.chat_template", "")), prompt)
 
 
 def build_chain(
@@ -143,7 +143,7 @@ def build_chain(
     )
     return Chain(
         n_vocab,
-        Picking.from_arguments(arguments),
+        SamplingParams.from_arguments(arguments),
         seed,
         own=own_sampler(n_vocab, kls, entropy) if kls or entropy else None,
         processors=list(arguments["logits_processor"] or ()),
@@ -174,7 +174,9 @@ def _prompt(llm: llama_cpp.Llama, arguments: Arguments) -> Tokens:
     return prompt
 
 
-def _answer(llm: llama_cpp.Llama, call: Call, room: int, pieces: Pieces, block: Block) -> Answer:
+def _answer(
+    llm: llama_cpp.Llama, call: Call, room: int, pieces: Pieces, block: ReasoningState
+) -> Answer:
     vocab: Any = llama_cpp.llama_model_get_vocab(llm.model)
     stops = [call.stop] if isinstance(call.stop, str) else call.stop
     wanted = call.max_tokens if call.max_tokens and call.max_tokens > 0 else room

@@ -24,8 +24,8 @@ from pykls.compat.checked import CheckedLlama
 from pykls.compat.monitor import Monitor
 from pykls.compat.request import Paused, Request, template_variables, until_paused
 from pykls.engine.events import Done, Event, Report, Text, combine
-from pykls.engine.guard_config import Oversight, stored_channels
-from pykls.engine.sequence import Course
+from pykls.engine.guard_config import GuardConfig, stored_channels
+from pykls.engine.sequence import DecodeTrace
 from pykls.engine.slot import check_can_generate, check_open, logits_row
 from pykls.engine.transcript import Transcript
 from pykls.gguf.shards import ModelFile, open_model
@@ -100,9 +100,9 @@ class Llama(CheckedLlama):
         arguments = _bind(_Stock.__init__, model_path, **kwargs)
         model = model_path if isinstance(model_path, ModelFile) else open_model(Path(model_path))
         super().__init__(model, model_path, arguments, kwargs, bool(exact))
-        self._oversight = Oversight(guard, stored_channels(model), reasoning_budget)
+        self._oversight = GuardConfig(guard, stored_channels(model), reasoning_budget)
         self._pieces = Pieces(self)
-        self._course: Course | None = None
+        self._trace: DecodeTrace | None = None
         self._kls = kls
         self._request: Request | None = None
         self._calls = 0
@@ -216,7 +216,7 @@ class Llama(CheckedLlama):
 
     def _new_call(self, request: Request, arguments: Arguments) -> Call:
         self._calls += 1
-        self._last_report = self._course = None
+        self._last_report = self._trace = None
         number = self._calls
 
         def publish(report: Report) -> None:
@@ -291,7 +291,7 @@ class Llama(CheckedLlama):
                 self._filter,
                 self._checkpoints,
             )
-            self._course = call.decoder.course
+            self._trace = call.decoder.trace
             if call.pause_when_ready:
                 raise Paused(call.decoder)
         decoder = call.decoder
@@ -337,6 +337,6 @@ def is_filtering(llm: Llama) -> bool:
     return llm._filter is not None
 
 
-def latest_course(llm: Llama) -> Course | None:
+def latest_trace(llm: Llama) -> DecodeTrace | None:
     """Of the answer that is being written, or was last."""
-    return llm._course
+    return llm._trace

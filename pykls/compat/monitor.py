@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pykls._checks import check_integer, check_number
 from pykls.guard.finding import Watcher
-from pykls.guard.reasoning import Block
+from pykls.guard.reasoning import ReasoningState
 
 _MAX_ENTROPY = 1000
 
@@ -12,7 +12,9 @@ _MAX_ENTROPY = 1000
 class Monitor:
     """The guard's detector alone, for one answer. `Llama.monitor` makes one."""
 
-    def __init__(self, watcher: Watcher, block: Block, piece: Callable[[int], bytes]) -> None:
+    def __init__(
+        self, watcher: Watcher, block: ReasoningState, piece: Callable[[int], bytes]
+    ) -> None:
         self._watcher, self._block, self._piece = watcher, block, piece
         self._length = 0
 

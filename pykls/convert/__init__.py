@@ -11,7 +11,6 @@ import gguf
 import numpy as np
 from tqdm import tqdm
 
-from pykls._native.cpu import usable_cores
 from pykls.backend import binding as _upstream
 from pykls.convert.architectures import (
     USE_UPSTREAM,
@@ -19,12 +18,12 @@ from pykls.convert.architectures import (
     Weights,
     architecture_of,
 )
-from pykls.convert.checkpoint import Checkpoint, read_json, weight_files
+from pykls.convert.checkpoint import Safetensors, read_json, weight_files
 from pykls.convert.quantize import FLOAT_TYPES, checked_type, file_type, quantize
 from pykls.convert.vocabulary import Vocabulary
 from pykls.gguf.atomic import atomic_output, check_free_space, check_output
 from pykls.gguf.rewrite import check_not_input
-from pykls.gguf.shards import SOURCE_KEY, open_model
+from pykls.gguf.shards import SOURCE_KEY
 
 Result = TypeVar("Result")
 
@@ -57,7 +56,7 @@ def convert(
     check_output(output)
     config = read_json(folder / "config.json")
     architecture = architecture_of(config)
-    checkpoint = Checkpoint.open(folder)
+    checkpoint = Safetensors.open(folder)
     inputs = [*folder.glob("*.json"), *folder.glob("*.jinja")]
     check_not_input(output, inputs + [folder / name for name in weight_files(folder)])
 
@@ -90,7 +89,7 @@ def convert(
 
 
 def _plan(
-    checkpoint: Checkpoint, architecture: Architecture, float_type: str, tied: bool
+    checkpoint: Safetensors, architecture: Architecture, float_type: str, tied: bool
 ) -> list[_PlannedTensor]:
     def load(source: str, name: str) -> Weights:
         return architecture.arrange(name, checkpoint.load(source))

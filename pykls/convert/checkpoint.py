@@ -59,12 +59,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Safetensors:
     folder: Path
     tensors: dict[str, LocalTensor]
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
+    def open(cls, folder: Path) -> "Safetensors":
         tensors: dict[str, LocalTensor] = {}
         for name in weight_files(folder):
             tensors |= _list_tensors(folder / name)

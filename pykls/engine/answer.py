@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
-from pykls.guard.reasoning import Block
+from pykls.guard.reasoning import ReasoningState
 
 
 class Answer:
@@ -13,7 +13,7 @@ class Answer:
         piece: Callable[[int], bytes],
         is_end: Callable[[int], bool],
         max_tokens: int,
-        block: Block,
+        block: ReasoningState,
         stops: Sequence[bytes] = (),
     ) -> None:
         """`piece` spells out control tokens, which the visible text leaves out."""

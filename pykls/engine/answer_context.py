@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pykls.engine.answer import Answer
 from pykls.guard.endings import ends_character
 from pykls.guard.remedy import Grammar, SamplingOverride
-from pykls.sampling.params import Picking
+from pykls.sampling.params import SamplingParams
 
 _TOP_K = 40
 _MIN_P = 0.07
@@ -18,7 +18,7 @@ class AnswerContext:
     def __init__(
         self,
         answer: Answer,
-        picking: Picking,
+        picking: SamplingParams,
         seed_material: bytes,
         tokenize: Callable[[bytes], list[int]],
     ) -> None:
@@ -76,10 +76,10 @@ class AnswerContext:
     def _ends_character(self, length: int) -> bool:
         return ends_character(self.answer.text, self.answer.text_offset(length))
 
-    def picking(self, override: SamplingOverride) -> Picking:
+    def picking(self, override: SamplingOverride) -> SamplingParams:
         if override.temperature is None:
             return self._picking
-        return Picking(override.temperature, _TOP_K, 1.0, override.min_p or _MIN_P)
+        return SamplingParams(override.temperature, _TOP_K, 1.0, override.min_p or _MIN_P)
 
     def seed(self, attempt: int) -> int:
         digest = hashlib.sha256(bytes([attempt]) + self._seed_material).digest()

@@ -21,7 +21,7 @@ _MOST_RESERVE = 1024
 
 
 @dataclass(frozen=True)
-class Oversight:
+class GuardConfig:
     """What a Llama asks of every answer."""
 
     guard: bool | Guard

@@ -29,15 +29,15 @@ class Model(Protocol):
     def logits_after(self, tokens: Tokens) -> Logits:
         """The next token's logits, valid until the next call. `tokens` may be any sequence."""
 
-    def expect(self, guesses: Sequence[int]) -> None:
+    def set_draft(self, guesses: Sequence[int]) -> None:
         """A hint at the tokens to come, which may speed up the next calls."""
 
-    def rest_at(self, tokens: Tokens) -> None:
+    def truncate(self, tokens: Tokens) -> None:
         """Leave the model as if it had never read past `tokens`."""
 
 
 @dataclass
-class Course:
+class DecodeTrace:
     """How an answer came about. It holds nothing of the model's, so it may outlive the decoder."""
 
     answer: Answer
@@ -77,7 +77,7 @@ class Decoder:
         reasoning_limit: Callable[[Answer], bool] | None = None,
     ) -> None:
         self.answer = context.answer
-        self.course = Course(self.answer, len(prompt))
+        self.trace = DecodeTrace(self.answer, len(prompt))
         self.ended_by: str | None = None  # set once no more tokens will be decoded
         self._model = model
         self._chain = chain
@@ -153,7 +153,7 @@ class Decoder:
 
     def _pick(self, logits: Logits, sequence: Tokens) -> int:
         if self._plan and len(self.answer) >= self._plan.keep + self._plan.lasts:
-            self._chain.end_detour()
+            self._chain.end_override()
             self._plan = None
         return self._chain.sample(logits, sequence)
 
@@ -168,7 +168,7 @@ class Decoder:
         if self._watcher is None:
             return None
         finding = self._watcher.step(answer.piece(token), is_reasoning, token, self._chain.entropy)
-        self.course.findings.append((len(answer), finding))
+        self.trace.findings.append((len(answer), finding))
         return finding
 
     def _apply(self, remedy: Remedy) -> Alarm:
@@ -178,9 +178,9 @@ class Decoder:
         else:
             keep, insertion = answer.tokens_within(remedy.keep), []
         alarm = Alarm(len(answer), keep, remedy.name)
-        self.course.alarms.append(alarm)
-        self.course.alarm_steps.append(len(self.course.findings))
-        self.course.erased.append(bytes(answer.data[answer.offset(keep) :]))
+        self.trace.alarms.append(alarm)
+        self.trace.alarm_steps.append(len(self.trace.findings))
+        self.trace.erased.append(bytes(answer.data[answer.offset(keep) :]))
         if remedy.name == "none":
             return alarm
         tried = self._sequence[: self._prompt_length + len(answer)]
@@ -190,10 +190,10 @@ class Decoder:
         if keep < len(answer):
             self._rewind(keep)
         self._plan = _Plan(keep, insertion, override.tokens if override else 0, remedy.stop_cause)
-        self._chain.end_detour()
+        self._chain.end_override()
         if override:
             picking, seed = context.picking(override), context.seed(override.attempt)
-            self._chain.begin_detour(picking, seed, steering)
+            self._chain.begin_override(picking, seed, steering)
         if remedy.name in ("close_reasoning", "close"):
             self._closed_at = min(self._closed_at, keep)
         self._end_if_due()
@@ -227,11 +227,11 @@ class Decoder:
             if self._sent == len(self.answer):
                 return
             self._context.sent_tokens += 1
-            self._chain.settle(self._sent)
+            self._chain.commit(self._sent)
             guesses = yield self.answer.tokens[self._sent - 1]
             if guesses is not None:
                 self.drop_unsent()
-                self._model.expect(guesses)
+                self._model.set_draft(guesses)
 
     def _holds(self, whole: bool) -> bool:
         answer = self.answer
@@ -250,11 +250,11 @@ class Decoder:
         if self._model_is_ahead:
             self._model_is_ahead = False
             # The last token sent is read only when the next one is wanted.
-            self._model.rest_at(self._sequence[: self._prompt_length + max(self._sent - 1, 0)])
+            self._model.truncate(self._sequence[: self._prompt_length + max(self._sent - 1, 0)])
 
     def report(self, stop_cause: str) -> Report:
         if stop_cause in ("eos", "stop") and self._closed_at < math.inf:
             stop_cause = "wrapped_up"
         kept = len(self.answer) - self.answer.at_eos
-        alarms, discarded = list(self.course.alarms), self._context.discarded_tokens
+        alarms, discarded = list(self.trace.alarms), self._context.discarded_tokens
         return Report(alarms, kept + discarded, discarded, self._seed, stop_cause)

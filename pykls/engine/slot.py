@@ -62,10 +62,10 @@ class CachedModel:
         self._prompt_done = True
         return logits
 
-    def expect(self, guesses: Sequence[int]) -> None:
+    def set_draft(self, guesses: Sequence[int]) -> None:
         self._guesses = list(guesses)
 
-    def rest_at(self, tokens: Tokens) -> None:
+    def truncate(self, tokens: Tokens) -> None:
         if self._shared_length(tokens) == len(tokens):
             self._reach(tokens, draft=False)
 

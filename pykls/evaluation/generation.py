@@ -15,12 +15,12 @@ from pykls.compat.llama import chat_prompt
 from pykls.evaluation.runner import BATCH_TOKENS, Context, Runner, Window
 from pykls.evaluation.windows import shortened
 from pykls.sampling.chain import Chain
-from pykls.sampling.params import Picking
+from pykls.sampling.params import SamplingParams
 
 _MOST_SEQUENCES = 32
 _MOST_CACHED_TOKENS = 8192
 # Nearly the model's own distribution, so that the text is as varied as real text.
-_PICKING = Picking(temp=1.0, top_k=128, top_p=1.0, min_p=0.0)
+_PICKING = SamplingParams(temp=1.0, top_k=128, top_p=1.0, min_p=0.0)
 
 _TOPICS = """
     volcanoes, the Roman Empire, a jazz pianist, chess, the immune system, an island, inflation,
@@ -69,7 +69,7 @@ def generate_windows(
     length: int,
     seed: int,
     prompts: Sequence[list[int]] = (),
-    picking: Picking = _PICKING,
+    picking: SamplingParams = _PICKING,
 ) -> list[Window]:
     """Windows of up to `length` tokens, with at least `tokens` targets among them.
 

@@ -42,10 +42,10 @@ def check_covered(model: ModelFile, arguments: Mapping[str, Any]) -> None:
             "exact mode does not cover LongRoPE, whose angles depend on the size of the context; "
             "run this model without it"
         )
-    for name, placed in model.tensors.items():
-        if placed.tensor.type_name not in TYPES:
+    for name, ref in model.tensors.items():
+        if ref.tensor.type_name not in TYPES:
             raise ValueError(
-                f"exact mode does not cover {placed.tensor.type_name}, the type of {name}; take a "
+                f"exact mode does not cover {ref.tensor.type_name}, the type of {name}; take a "
                 f"k-quant, or make a file with `llama-quantize --allow-requantize {model.path} "
                 "exact.gguf Q8_0`"
             )
@@ -64,8 +64,8 @@ def _check_adapter(path: Path) -> None:
         tensors = open_model(path).tensors
     except (OSError, ValueError):
         return  # loading it will say what is wrong
-    for name, placed in tensors.items():
-        if name.endswith(".lora_b") and (rank := placed.tensor.shape4[0]) % _LANES:
+    for name, ref in tensors.items():
+        if name.endswith(".lora_b") and (rank := ref.tensor.shape4[0]) % _LANES:
             raise ValueError(
                 f"exact mode needs a LoRA rank that is a multiple of {_LANES}, but {path.name} has "
                 f"{rank}; merge it into the model with `llama-export-lora`"

@@ -28,7 +28,7 @@ def model_stem(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Placed:
+class TensorRef:
     """A tensor, and where its data lies."""
 
     name: str
@@ -71,9 +71,9 @@ class ModelFile:
         return sum(shard.path.stat().st_size for shard in self.shards)
 
     @cached_property
-    def tensors(self) -> dict[str, Placed]:
+    def tensors(self) -> dict[str, TensorRef]:
         return {
-            name: Placed(name, tensor, shard.path, shard.data_start + tensor.offset)
+            name: TensorRef(name, tensor, shard.path, shard.data_start + tensor.offset)
             for shard in self.shards
             for name, tensor in shard.tensors.items()
         }
@@ -91,7 +91,7 @@ class ModelFile:
         return tokens if isinstance(tokens, Array) else None
 
     @property
-    def output_matrix(self) -> Placed | None:
+    def output_matrix(self) -> TensorRef | None:
         """A model without one of its own uses its embeddings."""
         return self.tensors.get("output.weight") or self.tensors.get("token_embd.weight")
 

@@ -105,13 +105,13 @@ def fingerprint(model: ModelFile) -> str:
             for shard in model.shards
         }
         for index, name in enumerate(names):
-            placed = model.tensors[name]
-            tensor = placed.tensor
+            ref = model.tensors[name]
+            tensor = ref.tensor
             digest.update(name.encode() + struct.pack("<xI4Q", tensor.ggml_type, *tensor.shape4))
             if index % stride == 0:
                 # A size that depends on the type would change as the gguf package learns types.
-                files[placed.path].seek(placed.start + tensor.elements // 16)
-                digest.update(files[placed.path].read(min(_SAMPLE_BYTES, tensor.elements // 16)))
+                files[ref.path].seek(ref.start + tensor.elements // 16)
+                digest.update(files[ref.path].read(min(_SAMPLE_BYTES, tensor.elements // 16)))
     return digest.hexdigest()
 
 

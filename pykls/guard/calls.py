@@ -66,7 +66,7 @@ def stuck_calls(messages: Iterable[Any]) -> frozenset[CallKey]:
     )
 
 
-class ToolCall(NamedTuple):
+class WrittenCall(NamedTuple):
     start: int
     end: int
     key: CallKey
@@ -83,7 +83,7 @@ class CallReader:
     """Finds calls as JSON, bare or in <tool_call> tags, and as XML in those tags."""
 
     def __init__(self, stuck: frozenset[CallKey]) -> None:
-        self.calls: list[ToolCall] = []
+        self.calls: list[WrittenCall] = []
         self.stuck = stuck
         # Some models write the name before the arguments, which only a known name gives away.
         names = [re.escape(name.encode(errors="replace")) for name, _ in sorted(stuck)]
@@ -93,7 +93,7 @@ class CallReader:
         self._depth, self._in_string = 0, False
         self._open: re.Match[bytes] | None = None
 
-    def read(self, text: bytearray, piece: bytes) -> ToolCall | None:
+    def read(self, text: bytearray, piece: bytes) -> WrittenCall | None:
         """The call that `piece`, which ends the text, completes."""
         if b"}" not in piece and b">" not in piece and b"{" not in piece:
             return None
@@ -110,7 +110,7 @@ class CallReader:
         self._open, self._searched = None, end
         copy = 1 + self._copies(key, start)
         sound_end = self.calls[-1].sound_end if copy > 1 else end
-        self.calls.append(ToolCall(start, end, key, copy, sound_end))
+        self.calls.append(WrittenCall(start, end, key, copy, sound_end))
         return self.calls[-1]
 
     def _copies(self, key: CallKey, start: int) -> int:

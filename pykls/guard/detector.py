@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pykls.guard import staleness
 from pykls.guard.allowance import Allowance, read_allowance
-from pykls.guard.calls import CallKey, CallReader, ToolCall
+from pykls.guard.calls import CallKey, CallReader, WrittenCall
 from pykls.guard.cusum import DRIFT, Channels, Cusum
 from pykls.guard.finding import Cause, Finding, Runaway
 from pykls.guard.items import ends_in_padding, last_number, split_items
@@ -174,7 +174,7 @@ class Detector:
         starts = [item.start for item in items if item.number == asked.items + 1]
         return Runaway(Cause.SURPLUS, starts[-1], may_be_data=True) if starts else None
 
-    def _repeated_call(self, call: ToolCall) -> Runaway | None:
+    def _repeated_call(self, call: WrittenCall) -> Runaway | None:
         if call.key in self._calls.stuck:
             return Runaway(Cause.STUCK_CALL, call.announced_at(self._text))
         is_many = call.copy > _CALLS_IN_AN_ANSWER

@@ -56,13 +56,13 @@ class _Phase(Enum):
 
 
 @dataclass(frozen=True)
-class _State:
+class _Position:
     phase: _Phase
     tail: bytes
     delimiters: Delimiters | None = None
 
 
-class Block:
+class ReasoningState:
     """Follows an answer's tokens. A block opens at the prompt's end or the answer's start."""
 
     def __init__(self, candidates: Sequence[Delimiters], prompt: bytes) -> None:
@@ -70,11 +70,11 @@ class Block:
         ending = prompt[-4 * _TAIL_BYTES :].rstrip()
         opened = next((each for each in candidates if ending.endswith(each.opening)), None)
         # One for each length of the answer, until the block is over or cannot open any more.
-        self._states = [_State(_Phase.OPEN if opened else _Phase.UNDECIDED, b"", opened)]
+        self._states = [_Position(_Phase.OPEN if opened else _Phase.UNDECIDED, b"", opened)]
         self._length = 0
 
     @property
-    def _state(self) -> _State | None:
+    def _state(self) -> _Position | None:
         return self._states[-1] if self._length < len(self._states) else None
 
     @property
@@ -125,24 +125,24 @@ class Block:
         del self._states[length + 1 :]
         self._length = length
 
-    def _follow(self, state: _State, text: bytes) -> _State | None:
+    def _follow(self, state: _Position, text: bytes) -> _Position | None:
         delimiters = state.delimiters
         if delimiters is None:
             return self._decide(text.lstrip())
         end = delimiters.closing if state.phase is _Phase.OPEN else delimiters.handover
         if end not in text:
-            return _State(state.phase, text[-_TAIL_BYTES:], delimiters)
+            return _Position(state.phase, text[-_TAIL_BYTES:], delimiters)
         has_header = state.phase is _Phase.OPEN and delimiters.handover
-        return _State(_Phase.HEADER, b"", delimiters) if has_header else None
+        return _Position(_Phase.HEADER, b"", delimiters) if has_header else None
 
-    def _decide(self, text: bytes) -> _State | None:
+    def _decide(self, text: bytes) -> _Position | None:
         for each in self._candidates:
             if text.startswith(each.opening):
-                return _State(_Phase.OPEN, text[len(each.opening) :], each)
+                return _Position(_Phase.OPEN, text[len(each.opening) :], each)
         if any(each.opening.startswith(text) for each in self._candidates):
-            return _State(_Phase.UNDECIDED, text)
+            return _Position(_Phase.UNDECIDED, text)
         # The answer may skip its reasoning, and begin with its own header.
         for each in self._candidates:
             if each.handover and text.startswith(each.opening.partition(b">")[0]):
-                return _State(_Phase.HEADER, text, each)
+                return _Position(_Phase.HEADER, text, each)
         return None

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pykls._native import ffi, lib
 from pykls.gguf.header import data_bytes
-from pykls.gguf.shards import Placed
+from pykls.gguf.shards import TensorRef
 
 Shares = NDArray[np.float32]  # how much each column matters
 
@@ -42,8 +42,8 @@ class Squares:
 
 
 def encode(
-    current: Placed,
-    source: Placed | None,
+    current: TensorRef,
+    source: TensorRef | None,
     span: range,
     new_type: int,
     importance: Shares | None,
@@ -71,15 +71,15 @@ def encode(
     return output, Squares(len(span), squares.weights, squares.before, after)
 
 
-def unusable_weights(placed: Placed) -> ValueError:
+def unusable_weights(ref: TensorRef) -> ValueError:
     return ValueError(
-        f"{placed.name} in {placed.path} holds NaN, infinite or absurdly large weights; "
+        f"{ref.name} in {ref.path} holds NaN, infinite or absurdly large weights; "
         "download or convert that file again"
     )
 
 
-def float_weights(placed: Placed, span: range) -> NDArray[np.floating]:
-    data, kind = placed.read(span), placed.tensor.ggml_type
+def float_weights(ref: TensorRef, span: range) -> NDArray[np.floating]:
+    data, kind = ref.read(span), ref.tensor.ggml_type
     if kind == Type.BF16:
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     return np.frombuffer(data, "<f2" if kind == Type.F16 else "<f4")

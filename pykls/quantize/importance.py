@@ -58,9 +58,9 @@ def read_importance(path: Path) -> dict[str, Importance]:
 
 def _read_gguf(path: Path) -> list[Importance]:
     return [
-        Importance(name.removesuffix(_SUMS), placed.path, placed.start, placed.tensor.elements)
-        for name, placed in open_model(path).tensors.items()
-        if name.endswith(_SUMS) and placed.tensor.ggml_type == GGMLQuantizationType.F32
+        Importance(name.removesuffix(_SUMS), ref.path, ref.start, ref.tensor.elements)
+        for name, ref in open_model(path).tensors.items()
+        if name.endswith(_SUMS) and ref.tensor.ggml_type == GGMLQuantizationType.F32
     ]
 
 

@@ -9,7 +9,7 @@ from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as Type
 
 from pykls.gguf.header import data_bytes
-from pykls.gguf.shards import ModelFile, Placed
+from pykls.gguf.shards import ModelFile, TensorRef
 from pykls.quantize.encoder import ENCODED_TYPES
 from pykls.quantize.importance import Importance, read_importance
 from pykls.quantize.scales import has_power_of_two_scales, is_quantized
@@ -39,16 +39,16 @@ _VOCABULARY_TENSORS = ("token_embd.weight", "output.weight")
 
 @dataclass(frozen=True)
 class Step:
-    placed: Placed
+    ref: TensorRef
     action: Action
     new_type: int
     promoted_type: int  # what promotion makes of it, whether or not that was asked for
-    source: Placed | None = None
+    source: TensorRef | None = None
     importance: Importance | None = None
 
     def growth(self, new_type: int) -> int:
         """In bytes, if the tensor took this type."""
-        return data_bytes(new_type, self.placed.tensor.elements) - self.placed.tensor.known_bytes
+        return data_bytes(new_type, self.ref.tensor.elements) - self.ref.tensor.known_bytes
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,10 @@ class Plan:
         """Of the type that holds most of the layers' weights, if promotion changed which."""
         before, after = Counter[int](), Counter[int]()
         quantized = [step for step in self.steps.values() if step.action != "unscaled"]
-        layers = [step for step in quantized if step.placed.name not in _VOCABULARY_TENSORS]
+        layers = [step for step in quantized if step.ref.name not in _VOCABULARY_TENSORS]
         for step in layers or quantized:
-            before[step.placed.tensor.ggml_type] += step.placed.tensor.elements
-            after[step.new_type] += step.placed.tensor.elements
+            before[step.ref.tensor.ggml_type] += step.ref.tensor.elements
+            after[step.new_type] += step.ref.tensor.elements
         (old, _), (new, _) = before.most_common(1)[0], after.most_common(1)[0]
         if old == new:
             return None
@@ -100,38 +100,38 @@ def make_plan(
     if imatrix and importance.keys().isdisjoint(model.tensors):
         raise ValueError(f"{imatrix} is for another model: it names no tensor of {model.path}")
     steps = {
-        name: _step(placed, source.tensors[name] if source else None, importance.get(name), promote)
-        for name, placed in model.tensors.items()
+        name: _step(ref, source.tensors[name] if source else None, importance.get(name), promote)
+        for name, ref in model.tensors.items()
     }
     inputs = [shard.path for file in (model, source) if file for shard in file.shards]
     return Plan(model, steps, inputs + list({entry.path for entry in importance.values()}))
 
 
 def _step(
-    placed: Placed, source: Placed | None, importance: Importance | None, promote: bool
+    ref: TensorRef, source: TensorRef | None, importance: Importance | None, promote: bool
 ) -> Step:
-    old_type = placed.tensor.ggml_type
+    old_type = ref.tensor.ggml_type
     if old_type not in ENCODED_TYPES:
-        return Step(placed, "skipped" if is_quantized(placed) else "unscaled", old_type, old_type)
-    promoted = _promotion(placed, bool(source))
+        return Step(ref, "skipped" if is_quantized(ref) else "unscaled", old_type, old_type)
+    promoted = _promotion(ref, bool(source))
     new_type = promoted if promote else old_type
-    if has_power_of_two_scales(placed):
+    if has_power_of_two_scales(ref):
         # Such a Q5_0 may have been promoted already, and a second pass must change nothing.
         may_be_promoted = (old_type, new_type) == (Type.Q5_0, Type.Q8_0)
-        if new_type == old_type or may_be_promoted or not (source and placed.tensor.elements):
-            return Step(placed, "kept", old_type, old_type)
+        if new_type == old_type or may_be_promoted or not (source and ref.tensor.elements):
+            return Step(ref, "kept", old_type, old_type)
     if source:
-        check_precision(placed, source)
+        check_precision(ref, source)
     if importance:
-        importance.check(placed.tensor)
-    return Step(placed, "requantized", new_type, promoted, source, importance)
+        importance.check(ref.tensor)
+    return Step(ref, "requantized", new_type, promoted, source, importance)
 
 
-def _promotion(placed: Placed, has_source: bool) -> int:
+def _promotion(ref: TensorRef, has_source: bool) -> int:
     table = _PROMOTIONS if has_source else _PROMOTIONS_WITHOUT_SOURCE
     fitting = (
         candidate
-        for candidate in table.get(placed.tensor.ggml_type, ())
-        if placed.tensor.shape4[0] % GGML_QUANT_SIZES[candidate][0] == 0
+        for candidate in table.get(ref.tensor.ggml_type, ())
+        if ref.tensor.shape4[0] % GGML_QUANT_SIZES[candidate][0] == 0
     )
-    return next(fitting, placed.tensor.ggml_type)
+    return next(fitting, ref.tensor.ggml_type)

@@ -31,7 +31,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Report:
+class CostReport:
     tensors: list[Row]
     types: list[Row]
     errors_are_estimates: bool  # for want of a source
@@ -46,31 +46,29 @@ def sample_errors(plan: Plan, threads: int) -> dict[str, Squares]:
     """From a few places in each tensor, scaled up to all of it."""
 
     def cut(step: Step, span: range) -> list[range]:
-        share = len(span) * _SAMPLED_WEIGHTS // step.placed.tensor.elements
+        share = len(span) * _SAMPLED_WEIGHTS // step.ref.tensor.elements
         return list(sample(span, share, _SAMPLED_PLACES))
 
     errors = {}
     with closing(encode_in_order(plan.work, cut, threads)) as encoded:
-        for name, group in itertools.groupby(encoded, lambda piece: piece.step.placed.name):
+        for name, group in itertools.groupby(encoded, lambda piece: piece.step.ref.name):
             step = plan.steps[name]
             total = add_up(step, (piece.squares for piece in group))
-            errors[name] = total.scaled_to(step.placed.tensor.elements)
+            errors[name] = total.scaled_to(step.ref.tensor.elements)
     return errors
 
 
-def make_report(plan: Plan, errors: Mapping[str, Squares]) -> Report:
+def make_report(plan: Plan, errors: Mapping[str, Squares]) -> CostReport:
     kinds: dict[tuple[int, int, Action], list[Step]] = {}
     for step in plan.steps.values():
-        kinds.setdefault((step.placed.tensor.ggml_type, step.new_type, step.action), []).append(
-            step
-        )
-    return Report(
+        kinds.setdefault((step.ref.tensor.ggml_type, step.new_type, step.action), []).append(step)
+    return CostReport(
         tensors=[_row(name, [step], errors) for name, step in plan.steps.items()],
         types=[_row(_count(steps), steps, errors) for steps in kinds.values()],
         errors_are_estimates=any(step.source is None for step in plan.work),
         bytes_before=plan.model.size_bytes,
         promotion_bytes=sum(step.growth(step.promoted_type) for step in plan.work),
-        promoted_tensors=sum(step.new_type != step.placed.tensor.ggml_type for step in plan.work),
+        promoted_tensors=sum(step.new_type != step.ref.tensor.ggml_type for step in plan.work),
         promotable_types=sorted(
             {type_name(step.new_type) for step in plan.work if step.promoted_type != step.new_type}
         ),
@@ -84,11 +82,11 @@ def _count(steps: list[Step]) -> str:
 
 def _row(name: str, steps: list[Step], errors: Mapping[str, Squares]) -> Row:
     first = steps[0]
-    squares = sum((errors.get(step.placed.name, Squares()) for step in steps), Squares())
+    squares = sum((errors.get(step.ref.name, Squares()) for step in steps), Squares())
     before, after = (
         math.sqrt(error / (squares.weights or 1)) if first.action == "requantized" else None
         for error in (squares.before, squares.after)
     )
-    weights = sum(step.placed.tensor.elements for step in steps)
-    old_type, new_type = first.placed.tensor.type_name, type_name(first.new_type)
+    weights = sum(step.ref.tensor.elements for step in steps)
+    old_type, new_type = first.ref.tensor.type_name, type_name(first.new_type)
     return Row(name, old_type, new_type, first.action, weights, before, after)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gguf import GGMLQuantizationType as Type
 
 from pykls._native import ffi, lib
-from pykls.gguf.shards import ModelFile, Placed
+from pykls.gguf.shards import ModelFile, TensorRef
 from pykls.quantize.encoder import ENCODED_TYPES, FLOAT_TYPES
 from pykls.quantize.pieces import pieces, sample
 
@@ -27,16 +27,16 @@ class Survey:
     sampled: bool
 
 
-def is_quantized(placed: Placed) -> bool:
-    return placed.tensor.ggml_type not in _UNSCALED_TYPES
+def is_quantized(ref: TensorRef) -> bool:
+    return ref.tensor.ggml_type not in _UNSCALED_TYPES
 
 
-def has_power_of_two_scales(placed: Placed, spans: Iterable[range] | None = None) -> bool:
+def has_power_of_two_scales(ref: TensorRef, spans: Iterable[range] | None = None) -> bool:
     """Reads `spans`, or else all of the tensor, up to the first piece with another scale."""
-    whole = range(placed.tensor.elements)
+    whole = range(ref.tensor.elements)
     for span in itertools.chain([whole[:_GLANCE_WEIGHTS]], spans or pieces(whole)):
-        data = ffi.from_buffer(placed.read(span))
-        if not lib.pykls_scales_are_powers_of_two((placed.tensor.ggml_type, data), len(data)):
+        data = ffi.from_buffer(ref.read(span))
+        if not lib.pykls_scales_are_powers_of_two((ref.tensor.ggml_type, data), len(data)):
             return False
     return True
 
@@ -44,11 +44,11 @@ def has_power_of_two_scales(placed: Placed, spans: Iterable[range] | None = None
 def survey(model: ModelFile) -> Survey:
     """Reads every scale of a small model, and a bounded sample of each tensor of a large one."""
     quantized = list(filter(is_quantized, model.tensors.values()))
-    known = [placed for placed in quantized if placed.tensor.ggml_type in ENCODED_TYPES]
-    sampled = sum(placed.tensor.elements for placed in known) > _SURVEYED_WEIGHTS
+    known = [ref for ref in quantized if ref.tensor.ggml_type in ENCODED_TYPES]
+    sampled = sum(ref.tensor.elements for ref in known) > _SURVEYED_WEIGHTS
     powers = 0
-    for placed in known:
-        whole = range(placed.tensor.elements)
+    for ref in known:
+        whole = range(ref.tensor.elements)
         spans = sample(whole, _SURVEYED_WEIGHTS // len(known), _SURVEYED_PLACES)
-        powers += has_power_of_two_scales(placed, spans if sampled else None)
+        powers += has_power_of_two_scales(ref, spans if sampled else None)
     return Survey(powers, len(known) - powers, len(quantized) - len(known), sampled and powers > 0)

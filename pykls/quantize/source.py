@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pykls.gguf.shards import ModelFile, Placed
+from pykls.gguf.shards import ModelFile, TensorRef
 from pykls.quantize.encoder import (
     ENCODED_TYPES,
     FLOAT_TYPES,
@@ -25,45 +25,45 @@ _NEGLIGIBLE_WEIGHT = 2e-4
 
 def check_source(model: ModelFile, source: ModelFile) -> None:
     """Norms and biases are not quantized, so they tell even a fine-tune from its base."""
-    for name, placed in model.tensors.items():
+    for name, ref in model.tensors.items():
         original = source.tensors.get(name)
         if original is None:
-            raise _other_model(placed, source.path, f"it has no tensor {name}")
-        if original.tensor.shape4 != placed.tensor.shape4:
-            raise _other_model(placed, source.path, f"its {name} has another shape")
-        if {placed.tensor.ggml_type, original.tensor.ggml_type} <= set(FLOAT_TYPES):
-            _check_floats_agree(placed, original)
+            raise _other_model(ref, source.path, f"it has no tensor {name}")
+        if original.tensor.shape4 != ref.tensor.shape4:
+            raise _other_model(ref, source.path, f"its {name} has another shape")
+        if {ref.tensor.ggml_type, original.tensor.ggml_type} <= set(FLOAT_TYPES):
+            _check_floats_agree(ref, original)
 
 
-def check_precision(placed: Placed, original: Placed) -> None:
-    kinds = f"{placed.name} is {original.tensor.type_name} in the source {original.path}"
+def check_precision(ref: TensorRef, original: TensorRef) -> None:
+    kinds = f"{ref.name} is {original.tensor.type_name} in the source {original.path}"
     if original.tensor.ggml_type not in (*FLOAT_TYPES, *ENCODED_TYPES):
         raise ValueError(f"{kinds}, which cannot be read; use an F16, BF16 or Q8_0 file")
-    if original.tensor.known_bytes < placed.tensor.known_bytes:
+    if original.tensor.known_bytes < ref.tensor.known_bytes:
         raise ValueError(
-            f"{kinds}, which is less precise than the model's {placed.tensor.type_name}; "
+            f"{kinds}, which is less precise than the model's {ref.tensor.type_name}; "
             "swap the files, or use an F16 source"
         )
 
 
-def check_resemblance(placed: Placed, original: Placed, squares: Squares) -> None:
+def check_resemblance(ref: TensorRef, original: TensorRef, squares: Squares) -> None:
     if squares.before > _MOST_ERROR_SHARE * squares.weights + squares.count * _NEGLIGIBLE_WEIGHT**2:
-        raise _other_model(placed, original.path, f"its {placed.name} holds other weights")
+        raise _other_model(ref, original.path, f"its {ref.name} holds other weights")
 
 
-def _check_floats_agree(placed: Placed, original: Placed) -> None:
-    span = range(min(placed.tensor.elements, _COMPARED_WEIGHTS))
-    ours, theirs = (float_weights(each, span).astype(np.float64) for each in (placed, original))
-    for each, weights in ((placed, ours), (original, theirs)):
+def _check_floats_agree(ref: TensorRef, original: TensorRef) -> None:
+    span = range(min(ref.tensor.elements, _COMPARED_WEIGHTS))
+    ours, theirs = (float_weights(each, span).astype(np.float64) for each in (ref, original))
+    for each, weights in ((ref, ours), (original, theirs)):
         if not np.isfinite(weights).all():
             raise unusable_weights(each)
     larger = np.maximum(np.abs(ours), np.abs(theirs))
     if (np.abs(ours - theirs) > _ROUNDING_SHARE * larger + _SMALLEST_HALF).any():
-        raise _other_model(placed, original.path, f"its {placed.name} holds other weights")
+        raise _other_model(ref, original.path, f"its {ref.name} holds other weights")
 
 
-def _other_model(placed: Placed, source: Path, detail: str) -> ValueError:
+def _other_model(ref: TensorRef, source: Path, detail: str) -> ValueError:
     return ValueError(
-        f"the source {source} is another model than {placed.path}: {detail}; "
+        f"the source {source} is another model than {ref.path}: {detail}; "
         "give the file that it was quantized from"
     )

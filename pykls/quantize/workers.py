@@ -43,9 +43,9 @@ def encode_in_order(
 
 def _jobs(step: Step, cut: Cutter) -> Iterator[Callable[[], Encoded]]:
     def run(span: range, shares: Shares | None) -> Encoded:
-        return Encoded(step, *encode(step.placed, step.source, span, step.new_type, shares))
+        return Encoded(step, *encode(step.ref, step.source, span, step.new_type, shares))
 
-    tensor = step.placed.tensor
+    tensor = step.ref.tensor
     # Each expert has an importance of its own.
     matrices = tensor.matrices if step.importance else 1
     size = tensor.elements // matrices
@@ -59,5 +59,5 @@ def add_up(step: Step, squares: Iterable[Squares]) -> Squares:
     """Over a tensor. This is where a source's weights turn out to be another model's."""
     total = sum(squares, Squares())
     if step.source:
-        check_resemblance(step.placed, step.source, total)
+        check_resemblance(step.ref, step.source, total)
     return total

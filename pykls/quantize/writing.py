@@ -35,7 +35,7 @@ def write(plan: Plan, output: Path, threads: int) -> tuple[list[Path], dict[str,
     errors: dict[str, Squares] = {}
     with (
         atomic_outputs(paths) as pending_paths,
-        progress_bar("Requantizing", sum(s.placed.tensor.elements for s in work), "weights") as bar,
+        progress_bar("Requantizing", sum(s.ref.tensor.elements for s in work), "weights") as bar,
         closing(encode_in_order(work, lambda _, span: pieces(span), threads)) as encoded,
     ):
         for shard, extents, pending in zip(model.shards, layouts, pending_paths, strict=True):
@@ -49,7 +49,7 @@ def write(plan: Plan, output: Path, threads: int) -> tuple[list[Path], dict[str,
                 copy_span(old, new, range(shard.data_start, first))
                 for step, extent in extents:
                     if step.action == "requantized":
-                        errors[step.placed.name] = add_up(step, _drain(step, encoded, new, bar))
+                        errors[step.ref.name] = add_up(step, _drain(step, encoded, new, bar))
                     _write_rest(step, extent, old, new, shard.alignment)
     return paths, errors
 
@@ -57,34 +57,34 @@ def write(plan: Plan, output: Path, threads: int) -> tuple[list[Path], dict[str,
 def _extents(plan: Plan, shard: Header) -> list[Extent]:
     """The size of a tensor of unknown type can only be told from where the next one starts."""
     steps = [plan.steps[name] for name in shard.tensors]
-    steps.sort(key=lambda step: (step.placed.start, step.placed.tensor.elements))
-    borders = [*(step.placed.start for step in steps), shard.path.stat().st_size]
+    steps.sort(key=lambda step: (step.ref.start, step.ref.tensor.elements))
+    borders = [*(step.ref.start for step in steps), shard.path.stat().st_size]
     extents = [(step, range(*borders[at : at + 2])) for at, step in enumerate(steps)]
     for step, extent in extents:
-        if len(extent) < step.placed.tensor.known_bytes:
-            raise ValueError(f"{shard.path} is damaged: {step.placed.name} overlaps another tensor")
+        if len(extent) < step.ref.tensor.known_bytes:
+            raise ValueError(f"{shard.path} is damaged: {step.ref.name} overlaps another tensor")
     return extents
 
 
 def _new_length(step: Step, extent: range, alignment: int) -> int:
-    if step.new_type == step.placed.tensor.ggml_type:
+    if step.new_type == step.ref.tensor.ggml_type:
         return len(extent)
-    size = step.placed.tensor.known_bytes + step.growth(step.new_type)
+    size = step.ref.tensor.known_bytes + step.growth(step.new_type)
     return size + -size % alignment
 
 
 def _tensor_list(shard: Header, extents: list[Extent]) -> bytes:
     entries, shift = bytearray(shard.read(shard.tensor_list_span)), 0
     for step, extent in extents:
-        end = shard.tensor_spans[step.placed.name].stop - shard.tensor_list_span.start
-        offset = step.placed.tensor.offset + shift
+        end = shard.tensor_spans[step.ref.name].stop - shard.tensor_list_span.start
+        offset = step.ref.tensor.offset + shift
         _TYPE_AND_OFFSET.pack_into(entries, end - _TYPE_AND_OFFSET.size, step.new_type, offset)
         shift += _new_length(step, extent, shard.alignment) - len(extent)
     return bytes(entries)
 
 
 def _drain(step: Step, encoded: Iterator[Encoded], new: BinaryIO, bar: Any) -> Iterator[Squares]:
-    left = step.placed.tensor.elements
+    left = step.ref.tensor.elements
     while left:
         piece = next(encoded)
         new.write(piece.data)
@@ -95,11 +95,11 @@ def _drain(step: Step, encoded: Iterator[Encoded], new: BinaryIO, bar: Any) -> I
 
 def _write_rest(step: Step, extent: range, old: BinaryIO, new: BinaryIO, alignment: int) -> None:
     """All of a tensor that is copied, or the padding of one that was encoded."""
-    tensor = step.placed.tensor
+    tensor = step.ref.tensor
     if tensor.ggml_type in FLOAT_TYPES:
         for span in pieces(range(tensor.elements)):
-            if not np.isfinite(float_weights(step.placed, span)).all():
-                raise unusable_weights(step.placed)
+            if not np.isfinite(float_weights(step.ref, span)).all():
+                raise unusable_weights(step.ref)
     if step.action != "requantized":
         copy_span(old, new, extent)
     elif step.new_type == tensor.ggml_type:

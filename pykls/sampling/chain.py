@@ -12,7 +12,7 @@ import numpy as np
 from pykls._native import Handle, ffi, lib
 from pykls.backend.arrays import Logits, Tokens
 from pykls.backend.binding import HOST
-from pykls.sampling.params import Picking, Sampler, new_chain
+from pykls.sampling.params import Sampler, SamplingParams, new_chain
 
 Processor = Callable[[Tokens, Logits], Logits]
 
@@ -52,7 +52,7 @@ class Chain:
     def __init__(
         self,
         n_vocab: int,
-        picking: Picking,
+        picking: SamplingParams,
         seed: int,
         *,
         own: Sampler | None = None,
@@ -118,7 +118,7 @@ class Chain:
         """Of the last logits, if our sampler was asked to measure it."""
         return float(lib.pykls_sampler_entropy(self._own.handle)) if self._own else 0.0
 
-    def settle(self, length: int) -> None:
+    def commit(self, length: int) -> None:
         """Promise never to rewind to fewer than `length` tokens."""
         while len(self._earlier_pickers) > len(self._accepted) - length:
             self._earlier_pickers.popleft()
@@ -134,16 +134,20 @@ class Chain:
             llama_cpp.llama_sampler_reset(constraint.pointer)
             for token in self._accepted:
                 HOST.sampler_accept(constraint.handle, token)
-        self.end_detour()
+        self.end_override()
 
-    def begin_detour(self, picking: Picking, seed: int, steering: Processor | None = None) -> None:
+    def begin_override(
+        self, picking: SamplingParams, seed: int, steering: Processor | None = None
+    ) -> None:
         """Pick another way for now. The processors and the constraints still hold."""
         self._use(picking.build(seed, self._n_vocab, self._exact), picking, steering)
 
-    def end_detour(self) -> None:
+    def end_override(self) -> None:
         self._use(self._picker, self.picking)
 
-    def _use(self, picker: Sampler, picking: Picking, steering: Processor | None = None) -> None:
+    def _use(
+        self, picker: Sampler, picking: SamplingParams, steering: Processor | None = None
+    ) -> None:
         self._stock.replace_last(picker)
         self._processors = self._callers_processors + ([steering] if steering else [])
         if self._own:

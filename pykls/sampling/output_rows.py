@@ -17,20 +17,20 @@ class OutputRows:
 
     def __init__(self, model: ModelFile) -> None:
         self.width = output_width(model)
-        placed = model.output_matrix
-        assert placed is not None
+        ref = model.output_matrix
+        assert ref is not None
         self.to_float = ffi.cast(
             "void (*)(const void *, float *, int64_t)",
-            _upstream.row_decoder(placed.tensor.ggml_type),
+            _upstream.row_decoder(ref.tensor.ggml_type),
         )
-        self.row_bytes = replace(placed.tensor, shape=(self.width,)).known_bytes
+        self.row_bytes = replace(ref.tensor, shape=(self.width,)).known_bytes
         if (
-            self.width % GGML_QUANT_SIZES[GGMLQuantizationType(placed.tensor.ggml_type)][0]
+            self.width % GGML_QUANT_SIZES[GGMLQuantizationType(ref.tensor.ggml_type)][0]
             or not self.width
         ):
             raise ValueError(f"{model.path} has an output matrix with rows of a wrong length")
-        shape = (placed.tensor.shape[1], self.row_bytes)
-        self._stored = np.memmap(placed.path, np.uint8, "r", placed.start, shape)
+        shape = (ref.tensor.shape[1], self.row_bytes)
+        self._stored = np.memmap(ref.path, np.uint8, "r", ref.start, shape)
         self.start = ffi.from_buffer(self._stored)
 
     def read(self, tokens: NDArray[np.integer]) -> NDArray[np.float32]:

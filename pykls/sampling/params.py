@@ -48,7 +48,7 @@ def new_chain(members: Sequence[Any] = ()) -> Any:
 
 
 @dataclass(frozen=True)
-class Picking:
+class SamplingParams:
     """How one token is picked from the candidates. The names are those of `Llama.generate`."""
 
     temp: float
@@ -61,7 +61,7 @@ class Picking:
     mirostat_eta: float = 0.0
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Picking":
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "SamplingParams":
         values = {each.name: arguments[each.name] for each in fields(cls)}
         # llama-cpp-python lets any value through where it does not use it.
         unused = set(values) - {"temp"}

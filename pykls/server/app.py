@@ -20,7 +20,7 @@ from pykls.server import extras, requests
 from pykls.server.access import Access
 from pykls.server.chat import chat
 from pykls.server.completions import complete
-from pykls.server.errors import Refusal, as_refusal
+from pykls.server.errors import ApiError, as_api_error
 from pykls.server.generation import Served
 from pykls.server.worker import Job, Json, Work, Worker
 
@@ -29,9 +29,9 @@ _Handler = Callable[[Served, Any], Json | Work]
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
 _POSTS: dict[str, tuple[type[BaseModel], _Handler]] = {
-    "/v1/chat/completions": (requests.Chat, chat),
-    "/v1/completions": (requests.Completion, complete),
-    "/v1/embeddings": (requests.Embedding, extras.embed),
+    "/v1/chat/completions": (requests.ChatRequest, chat),
+    "/v1/completions": (requests.CompletionRequest, complete),
+    "/v1/embeddings": (requests.EmbeddingRequest, extras.embed),
     "/extras/tokenize": (requests.Tokenize, extras.tokenize),
     "/extras/tokenize/count": (requests.Tokenize, extras.count_tokens),
     "/extras/detokenize": (requests.Detokenize, extras.detokenize),
@@ -47,7 +47,7 @@ def create_app(served: Served, worker: Worker, access: Access) -> Starlette:
             except ClientDisconnect:
                 return Response(status_code=499)
             except Exception as error:
-                return _refused(as_refusal(error))
+                return _refused(as_api_error(error))
 
         return respond
 
@@ -91,20 +91,20 @@ def create_app(served: Served, worker: Worker, access: Access) -> Starlette:
 
 def _no_route(request: Request, error: Any) -> Response:
     cause = f"{request.method} {request.url.path}: {error.detail}. The API is under /v1"
-    return _refused(Refusal(error.status_code, cause))
+    return _refused(ApiError(error.status_code, cause))
 
 
 def _json(body: Json | None, status: int = 200) -> Response:
     return Response(json.dumps(body, default=float), status, media_type="application/json")
 
 
-def _refused(refusal: Refusal) -> Response:
+def _refused(refusal: ApiError) -> Response:
     return _json(refusal.body, refusal.status)
 
 
 async def _body(request: Request) -> bytes:
     limit = requests.MAX_BODY_BYTES
-    too_large = Refusal(413, f"the request is over the limit of {limit >> 20} MiB")
+    too_large = ApiError(413, f"the request is over the limit of {limit >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     data = bytearray()
@@ -146,6 +146,6 @@ class _EventStream(StreamingResponse):
             while result is not None:
                 yield f"data: {json.dumps(result, default=float)}\n\n"
                 result = await self._job.next()
-        except Refusal as refusal:
+        except ApiError as refusal:
             yield f"data: {json.dumps(refusal.body)}\n\n"
         yield "data: [DONE]\n\n"

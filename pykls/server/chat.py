@@ -8,7 +8,7 @@ from pykls.chat.model import ChatModel
 from pykls.compat.request import template_variables
 from pykls.guard.calls import stuck_calls
 from pykls.server import requests
-from pykls.server.errors import Refusal
+from pykls.server.errors import ApiError
 from pykls.server.generation import Generation, Served
 from pykls.server.messages import as_text, for_template, template_knows_tools
 from pykls.server.reasoning import ReasoningSplitter
@@ -17,12 +17,12 @@ from pykls.server.tools import CallFinder
 from pykls.server.worker import Json, Work
 
 
-def chat(served: Served, request: requests.Chat) -> Work:
+def chat(served: Served, request: requests.ChatRequest) -> Work:
     return _Chat(served, request).results
 
 
 class _Chat:
-    def __init__(self, served: Served, request: requests.Chat) -> None:
+    def __init__(self, served: Served, request: requests.ChatRequest) -> None:
         self._request = request
         self._generation = Generation(
             served, request, request.max_completion_tokens or request.max_tokens
@@ -119,15 +119,15 @@ class _Reader:
         return {name: value for name, value in delta.items() if value}, finish_reason
 
 
-def _callable_functions(request: requests.Chat) -> tuple[list[requests.Function], bool]:
+def _callable_functions(request: requests.ChatRequest) -> tuple[list[requests.Function], bool]:
     """And whether one must be called."""
     functions = [tool.function for tool in request.tools] + request.functions
     choice = request.function_call or request.tool_choice
     if choice == "required" and not functions:
-        raise Refusal(400, 'tool_choice is "required", but there are no tools')
+        raise ApiError(400, 'tool_choice is "required", but there are no tools')
     if isinstance(choice, str):
         return [] if choice == "none" else functions, choice == "required"
     name = choice.name if isinstance(choice, requests.Named) else choice.function.name
     if chosen := [function for function in functions if function.name == name]:
         return chosen[:1], True
-    raise Refusal(400, f"tool_choice names {name}, which is not among the tools")
+    raise ApiError(400, f"tool_choice names {name}, which is not among the tools")

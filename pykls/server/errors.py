@@ -8,7 +8,7 @@ from pydantic import ValidationError
 _MOST_CHARS = 500
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
@@ -22,8 +22,8 @@ class Refusal(Exception):
         }
 
 
-def too_long(size: str, context: int) -> Refusal:
-    return Refusal(
+def too_long(size: str, context: int) -> ApiError:
+    return ApiError(
         400,
         f"the prompt has {size}, but the context holds {context:,} tokens; "
         "shorten it, or start the server with a larger -c",
@@ -31,17 +31,17 @@ def too_long(size: str, context: int) -> Refusal:
     )
 
 
-def as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, ValidationError):
         # Of a union's branches, the one that got furthest is the one that was meant.
         found = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
         place = ".".join(map(str, found["loc"]))
-        return Refusal(400, f"{place or 'the request'}: {found['msg']}", param=place or None)
+        return ApiError(400, f"{place or 'the request'}: {found['msg']}", param=place or None)
     if isinstance(error, TemplateError):
-        return Refusal(400, f"the model's chat template failed: {error}")
+        return ApiError(400, f"the model's chat template failed: {error}")
     if isinstance(error, ValueError | TypeError):
         is_too_long = "exceed context window" in str(error)
-        return Refusal(400, str(error), "context_length_exceeded" if is_too_long else None)
-    return Refusal(500, str(error) or type(error).__name__)
+        return ApiError(400, str(error), "context_length_exceeded" if is_too_long else None)
+    return ApiError(500, str(error) or type(error).__name__)

@@ -8,20 +8,20 @@ import numpy as np
 
 from pykls.backend.arrays import check_tokens
 from pykls.server import requests
-from pykls.server.errors import Refusal, too_long
+from pykls.server.errors import ApiError, too_long
 from pykls.server.generation import Served
 from pykls.server.worker import Json, Work
 
 
-def embed(served: Served, request: requests.Embedding) -> Work:
+def embed(served: Served, request: requests.EmbeddingRequest) -> Work:
     llm = served.llm
     if not llm.context_params.embeddings:
-        raise Refusal(400, "embeddings need a server that was started with --embeddings")
+        raise ApiError(400, "embeddings need a server that was started with --embeddings")
     texts = [request.input] if isinstance(request.input, str) else request.input
     served.check_length(max(map(len, texts)))
     counts = [len(llm.tokenize(text.encode())) if text else 0 for text in texts]
     if min(counts) == 0:
-        raise Refusal(400, "an input is empty")
+        raise ApiError(400, "an input is empty")
     if max(counts) > llm.n_batch:
         raise too_long(f"{max(counts):,} tokens", llm.n_batch)
 

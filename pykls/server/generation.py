@@ -12,10 +12,10 @@ from llama_cpp.llama_grammar import LlamaGrammar
 
 from pykls.backend.binding import context_limit, keeps_all_logits
 from pykls.chat.model import MOST_CHARS_PER_TOKEN, ChatModel
-from pykls.compat.llama import latest_course
+from pykls.compat.llama import latest_trace
 from pykls.guard.settings import Guard
 from pykls.server import requests
-from pykls.server.errors import Refusal, too_long
+from pykls.server.errors import ApiError, too_long
 from pykls.server.worker import Json
 
 MAX_CONTROL_TOKENS = 32768
@@ -34,17 +34,17 @@ class Served:
     def check_control_tokens(self, text: str) -> None:
         """llama.cpp takes time by the square of their number."""
         if self.llm.count_control_tokens(text) > MAX_CONTROL_TOKENS:
-            raise Refusal(400, f"a text may spell out {MAX_CONTROL_TOKENS:,} control tokens")
+            raise ApiError(400, f"a text may spell out {MAX_CONTROL_TOKENS:,} control tokens")
 
     def check_logprobs(self) -> None:
         if not keeps_all_logits(self.llm):
-            raise Refusal(400, "logprobs need a server that was started with --logits-all")
+            raise ApiError(400, "logprobs need a server that was started with --logits-all")
 
 
 class Generation:
     """Checks a request when it arrives, so that a bad one need not wait for its turn."""
 
-    def __init__(self, served: Served, request: requests.Generation, max_tokens: int | None):
+    def __init__(self, served: Served, request: requests.GenerationRequest, max_tokens: int | None):
         self._served, self._request = served, request
         given = request.model_dump(include=set(requests.Sampling.model_fields), exclude_none=True)
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
@@ -76,7 +76,7 @@ class Generation:
         if not all(
             key.isdecimal() and len(key) < 10 and int(key) < llm.n_vocab() for key in biases
         ):
-            raise Refusal(400, f"logit_bias takes token ids below {llm.n_vocab():,} as its keys")
+            raise ApiError(400, f"logit_bias takes token ids below {llm.n_vocab():,} as its keys")
         return {int(key): bias for key, bias in biases.items()}
 
     @contextmanager
@@ -94,9 +94,9 @@ class Generation:
         With logprobs, and in what it held back, llama-cpp-python drops every character that spans
         tokens. So its pieces only tell us how far the answer is settled.
         """
-        course = latest_course(self._served.llm)
-        assert course is not None
-        answer, start = course.answer, self._streamed_chars
+        trace = latest_trace(self._served.llm)
+        assert trace is not None
+        answer, start = trace.answer, self._streamed_chars
         size = answer.visible_bytes if answer.ending == "stop" else len(answer.data)
         text = answer.data[:size].decode(errors="ignore")
         if is_last:
@@ -120,14 +120,14 @@ class Generation:
 
     def usage(self) -> Json:
         llm = self._served.llm
-        report, course = llm.last_report, latest_course(llm)
-        prompt = course.prompt_tokens if course else 0
+        report, trace = llm.last_report, latest_trace(llm)
+        prompt = trace.prompt_tokens if trace else 0
         kept = report.decoded_tokens - report.discarded_tokens if report else 0
         counts = {"prompt_tokens": prompt, "completion_tokens": kept, "total_tokens": prompt + kept}
         return {"usage": counts}
 
 
-def _oversight(request: requests.Generation, usual: Guard) -> dict[str, Any]:
+def _oversight(request: requests.GenerationRequest, usual: Guard) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if isinstance(request.guard, requests.GuardSettings):
         changes["guard"] = replace(usual, **request.guard.model_dump(exclude_none=True))

@@ -6,7 +6,7 @@ It knows no `\\d`, never returns from a bare `]`, and lets `.` end the JSON stri
 import json
 import re
 
-from pykls.server.errors import Refusal
+from pykls.server.errors import ApiError
 
 MAX_REQUIRED_REPEATS = 2000
 _MAX_CHARS = 2000
@@ -27,12 +27,12 @@ NEEDS_ESCAPE = r'"\\\x00-\x1F'
 def simplified(pattern: str) -> tuple[str, int]:
     """A pattern for the JSON spelling of strings that match, and its size, repeats included."""
     if len(pattern) > _MAX_CHARS:
-        raise Refusal(400, f"a pattern may have {_MAX_CHARS:,} characters")
+        raise ApiError(400, f"a pattern may have {_MAX_CHARS:,} characters")
     parts = list(_PART.finditer(pattern))
     counts = (re.findall(r"\d+", part["repeat"] or "") for part in parts)
     repeats = sum(max(map(int, each), default=0) for each in counts)
     if repeats > MAX_REQUIRED_REPEATS:
-        raise Refusal(400, f"a pattern may count up to {MAX_REQUIRED_REPEATS:,} repeats")
+        raise ApiError(400, f"a pattern may count up to {MAX_REQUIRED_REPEATS:,} repeats")
     return f"^({''.join(map(_part, parts))})$", len(parts) + repeats
 
 
@@ -45,7 +45,7 @@ def _part(part: re.Match[str]) -> str:
     if text in _STRUCTURE:
         return _STRUCTURE[text]
     if text == "[":
-        raise Refusal(400, "a [ in a pattern is never closed")
+        raise ApiError(400, "a [ in a pattern is never closed")
     if text == ".":
         return _class([], is_negated=True)
     if text.lower() in _CLASSES:
@@ -69,7 +69,7 @@ def _character(text: str) -> str:
     if len(text) > 2:
         return chr(int(text[2:], 16))
     if len(text) == 2 and text[1].isalnum() and text not in _CONTROLS:
-        raise Refusal(400, f"{text} in a pattern is not supported")
+        raise ApiError(400, f"{text} in a pattern is not supported")
     return _CONTROLS.get(text, text[-1])
 
 

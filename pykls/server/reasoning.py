@@ -3,7 +3,7 @@
 from functools import cache, partial
 
 from pykls.chat.model import ChatModel
-from pykls.compat.llama import latest_course
+from pykls.compat.llama import latest_trace
 from pykls.server.tools import without_start_of
 
 
@@ -31,14 +31,14 @@ class ReasoningSplitter:
         return reasoning, text
 
     def _split(self, is_last: bool) -> tuple[str, str]:
-        course = latest_course(self._llm)
-        assert course is not None
-        block = course.answer.block
+        trace = latest_trace(self._llm)
+        assert trace is not None
+        block = trace.answer.block
         if block.delimiters is None:
             self._is_past = is_last or not block.is_under_way
             return "", self._text if self._is_past else ""
 
-        chars = course.answer.reasoning_chars
+        chars = trace.answer.reasoning_chars
         self._is_past = is_last or (not block.is_under_way and len(self._text) >= chars)
         self._strips_space = True
         opening, ending = map(self._visible, (block.delimiters.opening, block.delimiters.way_out))

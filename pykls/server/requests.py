@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from pykls._checks import INT32_MAX
-from pykls.server.errors import Refusal
+from pykls.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 64
@@ -24,22 +24,22 @@ def parse_body(data: bytes) -> Any:
     try:
         body = json.loads(data)
     except RecursionError:
-        raise Refusal(400, f"the JSON nests deeper than {MAX_NESTING} levels") from None
+        raise ApiError(400, f"the JSON nests deeper than {MAX_NESTING} levels") from None
     except ValueError as error:
-        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
     level, values = [body], 0
     for _ in range(MAX_NESTING + 1):
         level = [inner for value in level for inner in _contents(value)]
         if (values := values + len(level)) > MAX_VALUES:
-            raise Refusal(413, f"the JSON holds more than {MAX_VALUES:,} values")
+            raise ApiError(413, f"the JSON holds more than {MAX_VALUES:,} values")
     if level:
-        raise Refusal(400, f"the JSON nests deeper than {MAX_NESTING} levels")
+        raise ApiError(400, f"the JSON nests deeper than {MAX_NESTING} levels")
     try:
         json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
     except UnicodeEncodeError:
-        raise Refusal(400, "a string holds half of a character (a lone surrogate)") from None
+        raise ApiError(400, "a string holds half of a character (a lone surrogate)") from None
     except ValueError:
-        raise Refusal(400, "a number is NaN or infinite") from None
+        raise ApiError(400, "a number is NaN or infinite") from None
     return body
 
 
@@ -84,7 +84,7 @@ class Sampling(_Fields):
     mirostat_eta: _Share | None = None
 
 
-class Generation(Sampling):
+class GenerationRequest(Sampling):
     max_tokens: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = None
     min_tokens: _Count = 0
     stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = Field(default_factory=list)
@@ -99,7 +99,7 @@ class Generation(Sampling):
     reasoning_budget: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = None
 
 
-class Completion(Generation):
+class CompletionRequest(GenerationRequest):
     prompt: str | list[int] = ""
     suffix: str | None = None
     echo: bool = False
@@ -168,7 +168,7 @@ class ResponseFormat(NamedSchema):
     json_schema: NamedSchema | None = None
 
 
-class Chat(Generation):
+class ChatRequest(GenerationRequest):
     messages: Annotated[list[Message], Field(min_length=1, max_length=16384, fail_fast=True)]
     max_completion_tokens: _Count | None = None
     tools: Annotated[list[Tool], Field(max_length=512)] = Field(default_factory=list)
@@ -182,7 +182,7 @@ class Chat(Generation):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-class Embedding(_Fields):
+class EmbeddingRequest(_Fields):
     input: str | Annotated[list[str], Field(min_length=1, max_length=2048, fail_fast=True)]
     encoding_format: Literal["float", "base64"] = "float"
 

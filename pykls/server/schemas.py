@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from llama_cpp.llama_grammar import JSON_GBNF, LlamaGrammar, json_schema_to_gbnf
 
 from pykls.server import requests
-from pykls.server.errors import Refusal
+from pykls.server.errors import ApiError
 from pykls.server.patterns import MAX_REQUIRED_REPEATS, NEEDS_ESCAPE, simplified
 from pykls.server.worker import Json
 
@@ -54,14 +54,14 @@ def call_grammar(functions: list[requests.Function]) -> LlamaGrammar:
 @contextmanager
 def _converting(schemas: list[Json]) -> Iterator["_Rewriter"]:
     if len(json.dumps(schemas)) > _MAX_CHARS:
-        raise Refusal(400, "a JSON schema may have 1 MiB")
+        raise ApiError(400, "a JSON schema may have 1 MiB")
     try:
         yield _Rewriter()
-    except Refusal:
+    except ApiError:
         raise
     except Exception as error:  # the converter checks by assertion, or not at all
         cause = "it nests too deeply" if isinstance(error, RecursionError) else error
-        raise Refusal(400, f"this JSON schema is not supported: {cause}") from None
+        raise ApiError(400, f"this JSON schema is not supported: {cause}") from None
 
 
 class _Rewriter:
@@ -132,14 +132,14 @@ class _Rewriter:
         """The converter writes out every repeat, so a short schema can make a huge grammar."""
         self._parts += count
         if self._parts > _MAX_PARTS:
-            raise Refusal(400, f"a JSON schema may have {_MAX_PARTS:,} parts, repeats included")
+            raise ApiError(400, f"a JSON schema may have {_MAX_PARTS:,} parts, repeats included")
 
     def _count_properties(self, properties: Json, required: list[str]) -> None:
         self._properties += len(properties)
         if self._properties > MAX_PROPERTIES:
-            raise Refusal(400, f"a JSON schema may have {MAX_PROPERTIES:,} properties")
+            raise ApiError(400, f"a JSON schema may have {MAX_PROPERTIES:,} properties")
         if len(properties.keys() - required) > MAX_OPTIONAL_PROPERTIES:
-            raise Refusal(400, f"an object may have {MAX_OPTIONAL_PROPERTIES} optional properties")
+            raise ApiError(400, f"an object may have {MAX_OPTIONAL_PROPERTIES} optional properties")
 
     def _definition(self, reference: str) -> str:
         """A name of our own, since the converter mixes up those of rules and of properties."""
@@ -188,9 +188,9 @@ def _target(root: Json, reference: str) -> Any:
 def _bound(schema: Json) -> None:
     for least, most in _BOUNDS.items():
         if not 0 <= _count(schema, least) <= MAX_REQUIRED_REPEATS:
-            raise Refusal(400, f"{least} must be from 0 to {MAX_REQUIRED_REPEATS:,}")
+            raise ApiError(400, f"{least} must be from 0 to {MAX_REQUIRED_REPEATS:,}")
         if most in schema and _count(schema, most) < _count(schema, least):
-            raise Refusal(400, f"{most} is less than {least}")
+            raise ApiError(400, f"{most} is less than {least}")
         if _count(schema, most) - _count(schema, least) > MAX_ENFORCED_BOUND:
             del schema[most]
 
@@ -198,5 +198,5 @@ def _bound(schema: Json) -> None:
 def _count(schema: Json, key: str) -> int:
     value = schema.get(key, 0)
     if not isinstance(value, int):
-        raise Refusal(400, f"{key} must be an integer")
+        raise ApiError(400, f"{key} must be an integer")
     return value

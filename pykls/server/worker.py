@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from pykls.chat.model import Abandoned, ChatModel
-from pykls.server.errors import Refusal, as_refusal
+from pykls.server.errors import ApiError, as_api_error
 
 MAX_WAITING = 64
 
@@ -23,15 +23,15 @@ class Job:
         self.work = work
         self.is_abandoned = False
         self._loop = asyncio.get_running_loop()
-        self._results: asyncio.Queue[Json | Refusal | None] = asyncio.Queue()
+        self._results: asyncio.Queue[Json | ApiError | None] = asyncio.Queue()
 
-    def put(self, result: Json | Refusal | None) -> None:
+    def put(self, result: Json | ApiError | None) -> None:
         with suppress(RuntimeError):  # the server has stopped
             self._loop.call_soon_threadsafe(self._results.put_nowait, result)
 
     async def next(self) -> Json | None:
         result = await self._results.get()
-        if isinstance(result, Refusal):
+        if isinstance(result, ApiError):
             raise result
         return result
 
@@ -47,7 +47,7 @@ class Worker:
 
     def submit(self, work: Work) -> Job:
         if sum(not job.is_abandoned for job in list(self._unfinished)) > MAX_WAITING:
-            raise Refusal(429, f"{MAX_WAITING} requests are waiting; try again", "server_busy")
+            raise ApiError(429, f"{MAX_WAITING} requests are waiting; try again", "server_busy")
         job = Job(work)
         self._unfinished.add(job)
         self._jobs.put(job)
@@ -77,8 +77,8 @@ class Worker:
                 for result in results:
                     job.put(result)
         except Abandoned:
-            job.put(Refusal(503, "the server is stopping"))
+            job.put(ApiError(503, "the server is stopping"))
         except Exception as error:
-            job.put(as_refusal(error))
+            job.put(as_api_error(error))
         else:
             job.put(None)

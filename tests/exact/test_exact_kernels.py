@@ -19,7 +19,7 @@ from pykls.exact.coverage import TYPES
 from pykls.exact.engines import CUDA_LIBRARY, check_engine, cpu_engines, load_cuda, trusted_engine
 from pykls.gguf.shards import open_model
 from pykls.sampling.chain import Chain
-from pykls.sampling.params import Picking
+from pykls.sampling.params import SamplingParams
 from tests.helpers.tiny_models import write_model
 from tools.dev.remote_engine import remote_engine, using
 from tools.studies.common import arithmetic, conformance
@@ -113,13 +113,13 @@ def test_bitwise_comparison_catches_what_a_tolerance_misses():
 @pytest.mark.parametrize(
     "picking",
     [
-        Picking(0.7, 5, 1, 0),
-        Picking(1.5, 0, 0.8, 0),
-        Picking(1.5, 40, 1, 0.2),
-        Picking(1, 40, 1, 0, typical_p=0.5),
-        Picking(-1, 0, 0, 0),
-        Picking(1, 0, 0, 0, 1, mirostat_mode=1, mirostat_tau=2, mirostat_eta=0.1),
-        Picking(1, 0, 0, 0, 1, mirostat_mode=2, mirostat_tau=2, mirostat_eta=0.1),
+        SamplingParams(0.7, 5, 1, 0),
+        SamplingParams(1.5, 0, 0.8, 0),
+        SamplingParams(1.5, 40, 1, 0.2),
+        SamplingParams(1, 40, 1, 0, typical_p=0.5),
+        SamplingParams(-1, 0, 0, 0),
+        SamplingParams(1, 0, 0, 0, 1, mirostat_mode=1, mirostat_tau=2, mirostat_eta=0.1),
+        SamplingParams(1, 0, 0, 0, 1, mirostat_mode=2, mirostat_tau=2, mirostat_eta=0.1),
     ],
 )
 def test_our_picker_draws_from_llama_cpps_distribution(picking):

@@ -212,7 +212,7 @@ def test_bad_template_flags_are_named(chat, tmp_path):
 
 
 def test_chat_plots_the_course_of_an_answer(chat, tmp_path):
-    result = chat(thinks(SHAPES["think"]), "--plot", tmp_path / "course.svg")
+    result = chat(thinks(SHAPES["think"]), "--plot", tmp_path / "trace.svg")
     assert "its reasoning was closed" in result.stderr
-    picture = (tmp_path / "course.svg").read_text()
+    picture = (tmp_path / "trace.svg").read_text()
     assert all(label in picture for label in ("phrases", "resample", "close_reasoning"))

@@ -45,7 +45,7 @@ def test_imports_point_one_way():
 
 def test_one_module_touches_private_names_of_llama_cpp():
     private = re.compile(
-        r"llama_cpp\._[a-z]|from llama_cpp import _|grammar\._|llm\._(?!prepare|filter|course)"
+        r"llama_cpp\._[a-z]|from llama_cpp import _|grammar\._|llm\._(?!prepare|filter|trace)"
     )
     assert [m.name for m in MODULES if private.search(m.read_text("utf-8"))] == ["binding.py"]
 

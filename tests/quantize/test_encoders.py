@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pykls._native import ffi, lib, use_kernels
 from pykls.gguf.header import Tensor
-from pykls.gguf.shards import Placed
+from pykls.gguf.shards import TensorRef
 from pykls.quantize.encoder import ENCODED_TYPES, encode
 from tests.helpers.quantized import random_weights, stock_bytes
 from tools.studies.requantize import SCALE_WORDS
@@ -25,7 +25,7 @@ def encoded(tmp_path_factory):
 
     def place(name, weights, kind):
         (folder / name).write_bytes(stock_bytes(weights, kind).tobytes())
-        return Placed(name, Tensor(weights.shape[::-1], kind, 0), folder / name, 0)
+        return TensorRef(name, Tensor(weights.shape[::-1], kind, 0), folder / name, 0)
 
     def run(weights, kind, source=Type.F32, new_type=None, importance=None):
         original = None if source is None else place("source", weights, source)

@@ -10,19 +10,23 @@ from pykls import Filter
 from pykls._native import lib
 from pykls.sampling.chain import Chain, own_sampler
 from pykls.sampling.filter import fresh_state
-from pykls.sampling.params import Constraints, Picking
+from pykls.sampling.params import Constraints, SamplingParams
 from tests.helpers.twins import entropy
 
 pytestmark = pytest.mark.usefixtures("_each_kernel")
 
 NO_TOKENS = np.zeros(0, dtype=np.intc)
 PICKINGS = [
-    Picking(temp=0, top_k=0, top_p=1, min_p=0),
-    Picking(temp=1.5, top_k=40, top_p=0.95, min_p=0.01),
-    Picking(temp=3, top_k=200, top_p=1, min_p=0, typical_p=0.9),
-    Picking(temp=1, top_k=0, top_p=0.9, min_p=0),
-    Picking(temp=1, top_k=0, top_p=1, min_p=0, mirostat_mode=1, mirostat_tau=5, mirostat_eta=0.3),
-    Picking(temp=1, top_k=0, top_p=1, min_p=0, mirostat_mode=2, mirostat_tau=5, mirostat_eta=0.3),
+    SamplingParams(temp=0, top_k=0, top_p=1, min_p=0),
+    SamplingParams(temp=1.5, top_k=40, top_p=0.95, min_p=0.01),
+    SamplingParams(temp=3, top_k=200, top_p=1, min_p=0, typical_p=0.9),
+    SamplingParams(temp=1, top_k=0, top_p=0.9, min_p=0),
+    SamplingParams(
+        temp=1, top_k=0, top_p=1, min_p=0, mirostat_mode=1, mirostat_tau=5, mirostat_eta=0.3
+    ),
+    SamplingParams(
+        temp=1, top_k=0, top_p=1, min_p=0, mirostat_mode=2, mirostat_tau=5, mirostat_eta=0.3
+    ),
 ]
 
 
@@ -83,7 +87,7 @@ def test_a_rewind_restores_penalties_random_state_and_mirostat(picking, kept):
     expected = draws(new_chain(), rows)
     chain = new_chain()
     draws(chain, [*rows[:kept], *random_logits(3, 30, 60) * 10])
-    chain.begin_detour(PICKINGS[2], seed=1)
+    chain.begin_override(PICKINGS[2], seed=1)
     draws(chain, rows[:5])
     chain.rewind(kept)
     assert draws(chain, rows[kept:]) == expected[kept:]

@@ -22,10 +22,10 @@ from pykls.engine.slot import logits_row
 from pykls.guard.detector import Detector
 from pykls.sampling.chain import own_sampler
 from pykls.sampling.filter import fresh_state
-from pykls.sampling.params import Picking, Sampler, new_chain
+from pykls.sampling.params import Sampler, SamplingParams, new_chain
 from tools.dev import manifest
 
-_DEFAULT_PICKING = Picking(temp=0.8, top_k=40, top_p=0.95, min_p=0.05)
+_DEFAULT_PICKING = SamplingParams(temp=0.8, top_k=40, top_p=0.95, min_p=0.05)
 _STEPS = 64
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pykls._text import read_text
 from pykls.backend.binding import quiet_log
-from pykls.calibration.calibrate import Plan, calibrate
+from pykls.calibration.calibrate import CalibrationPlan, calibrate
 from pykls.evaluation.documents import split_documents
 from pykls.evaluation.markdown import describe_change
 from pykls.evaluation.runner import Machine
@@ -27,12 +27,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_text_options(parser)
     parser.add_argument("--calibration-text", type=Path, required=True)
-    parser.add_argument("--tokens", type=int, default=Plan.tokens)
+    parser.add_argument("--tokens", type=int, default=CalibrationPlan.tokens)
     options = parser.parse_args()
 
     models = [open_model(path) for path in options.models]
     documents = split_documents(options.calibration_text, read_text(options.calibration_text))
-    plan = Plan(["paired", "moments"], options.tokens, machine=Machine(options.threads))
+    plan = CalibrationPlan(["paired", "moments"], options.tokens, machine=Machine(options.threads))
     harmed = 0
     with quiet_log(), ExitStack() as stack:
         texts = prepare_texts(options, stack)

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from pykls.cli.terminal.printing import counted, note, printable
 from pykls.engine.events import Alarm, Event, Report, Retract, Text
-from pykls.engine.sequence import Course
+from pykls.engine.sequence import DecodeTrace
 
 _RETRIES = ("resample", "marker")
 _LAST_REMEDIES = {
@@ -48,8 +48,8 @@ def print_text(text: str) -> None:
     print(printable(text).removesuffix("\n"), flush=True)
 
 
-def erased_passages(course: Course | None) -> list[str]:
-    return [each.decode(errors="replace") for each in course.erased if each] if course else []
+def erased_passages(trace: DecodeTrace | None) -> list[str]:
+    return [each.decode(errors="replace") for each in trace.erased if each] if trace else []
 
 
 def print_json(text: str, reasoning_chars: int, report: Report, erased: list[str]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 import pykls
 from pykls.backend.arrays import Logits, Tokens
-from pykls.compat.llama import latest_course
+from pykls.compat.llama import latest_trace
 from pykls.engine.checkpoints import Checkpoints
 from pykls.engine.slot import CachedModel
 from tools.bench.paired import text_of
@@ -134,10 +134,10 @@ def _stream(llm: pykls.Llama, question: str, settings: dict[str, Any]) -> Row:
     text, held = "", []
     for chunk in chunks:
         if (content := chunk["choices"][0]["delta"].get("content")) and (
-            course := latest_course(llm)
+            trace := latest_trace(llm)
         ):
             text += content
-            answer = course.answer
+            answer = trace.answer
             sent = bisect_left(range(len(answer)), len(text.encode()), key=answer.offset)
             held.append(len(answer) - sent)
     return {"text": text, "held": np.bincount(np.array(held, dtype=int)).tolist()}

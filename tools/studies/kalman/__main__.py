@@ -20,7 +20,7 @@ from typing import Any
 
 from pykls._text import read_text
 from pykls.backend.binding import quiet_log
-from pykls.calibration.calibrate import Plan, calibrate
+from pykls.calibration.calibrate import CalibrationPlan, calibrate
 from pykls.calibration.corpus import build_corpus
 from pykls.evaluation.documents import split_documents
 from pykls.evaluation.runner import Machine, Runner, Window
@@ -69,7 +69,7 @@ class Study:
 
     @cached_property
     def _paired_gains(self) -> list[Gain]:
-        plan = Plan(["paired"], self.options.tokens, machine=self.machine)
+        plan = CalibrationPlan(["paired"], self.options.tokens, machine=self.machine)
         return [
             table.gain for (table,) in calibrate(self.models, self.reference, self.fitting, plan)
         ]

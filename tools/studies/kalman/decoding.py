@@ -12,13 +12,13 @@ from pykls.evaluation.runner import Context, Runner, Window
 from pykls.evaluation.scores import log_probabilities, score
 from pykls.sampling.chain import Chain, own_sampler
 from pykls.sampling.filter import fresh_state
-from pykls.sampling.params import Picking
+from pykls.sampling.params import SamplingParams
 from tools.studies.kalman.tasks import Filters
 
 PICKINGS = {
-    "greedy": Picking(0, 0, 1, 0),
-    "top-k": Picking(1, 40, 1, 0),
-    "nucleus": Picking(1, 0, 0.9, 0),
+    "greedy": SamplingParams(0, 0, 1, 0),
+    "top-k": SamplingParams(1, 40, 1, 0),
+    "nucleus": SamplingParams(1, 0, 0.9, 0),
 }
 MODES = (*PICKINGS, "beam")
 BEAMS, STEPS = 3, 24

@@ -28,7 +28,7 @@ _SHOTS, _SOLUTION_TOKENS = 8, 128
 
 
 @dataclass(frozen=True)
-class Item:
+class ChoiceItem:
     context: str
     choices: list[str]
     gold: int
@@ -39,20 +39,20 @@ def sample_records(path: Path, count: int) -> list[Any]:
     return [json.loads(line) for line in random.Random(0).sample(lines, min(count, len(lines)))]
 
 
-def as_item(record: dict[str, Any]) -> Item:
+def as_item(record: dict[str, Any]) -> ChoiceItem:
     """From HellaSwag's or ARC's own files, or with our three fields."""
     if "endings" in record:
         context = f"{record['activity_label']}: {record['ctx']}"
-        return Item(context, record["endings"], int(record["label"]))
+        return ChoiceItem(context, record["endings"], int(record["label"]))
     if "answerKey" in record:
         question = record["question"]
         labels, texts = ([each[key] for each in question["choices"]] for key in ("label", "text"))
         context = f"Question: {question['stem']}\nAnswer:"
-        return Item(context, texts, labels.index(record["answerKey"]))
-    return Item(record["context"], record["choices"], record["gold"])
+        return ChoiceItem(context, texts, labels.index(record["answerKey"]))
+    return ChoiceItem(record["context"], record["choices"], record["gold"])
 
 
-def choose(runner: Runner, items: list[Item], filters: Filters) -> Marks:
+def choose(runner: Runner, items: list[ChoiceItem], filters: Filters) -> Marks:
     """Zero-shot, by log-probability for each character."""
     marks: Marks = {name: [] for name in filters}
     with closing(Context(runner, _LONGEST, 1, _LONGEST)) as context:

@@ -1,9 +1,15 @@
 """Text as people save it."""
 
 import codecs
+import json
+import re
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 MAX_FILE_BYTES = 512 * 2**20
+MAX_JSON_DEPTH = 256
+_NOT_STRUCTURE = re.compile(r'[^][{}"]+')
 # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
 _MARKED_ENCODINGS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -36,3 +42,15 @@ def decode_text(data: bytes, origin: str) -> str:
     if "\0" in text:
         raise ValueError(f"{origin} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_json(text: str | bytes, max_depth: int = MAX_JSON_DEPTH, strict: bool = True) -> Any:
+    """Refuses deep nesting unparsed, since finalizers that run at the recursion limit fail."""
+    if isinstance(text, bytes):
+        text = text.decode(json.detect_encoding(text), "surrogatepass")  # as json.loads does
+    marks = _NOT_STRUCTURE.sub("", text.replace("\\\\", "").replace('\\"', ""))
+    brackets = "".join(marks.split('"')[::2])
+    depths = accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
+    if any(depth > max_depth for depth in depths):
+        raise ValueError(f"it nests deeper than {max_depth} levels")
+    return json.loads(text, strict=strict)

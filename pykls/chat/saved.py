@@ -5,7 +5,7 @@ import os.path
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pykls._text import read_text
+from pykls._text import parse_json, read_text
 from pykls.gguf.atomic import atomic_output
 
 MAX_BYTES = 64 * 2**20
@@ -44,8 +44,8 @@ def save_chat(chat: Chat, path: Path) -> None:
 def load_chat(path: Path) -> Chat:
     text = read_text(path, MAX_BYTES)
     try:
-        record = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        record = parse_json(text)
+    except ValueError as error:
         raise ValueError(f"{path} is not a saved chat: {error}") from None
     version = record.get(_VERSION_KEY) if isinstance(record, dict) else None
     if not isinstance(version, int) or not isinstance(record.get("messages"), list):

@@ -1,12 +1,11 @@
 """The flags that shape a chat template."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import click
 
-from pykls._text import read_text
+from pykls._text import parse_json, read_text
 
 _MOST_TEMPLATE_BYTES = 2**20
 
@@ -23,8 +22,8 @@ def read_template(path: Path) -> str:
 def reasoning_arguments(reasoning: str, budget: int, variables_json: str | None) -> dict[str, Any]:
     """For `Llama`."""
     try:
-        variables = {} if variables_json is None else json.loads(variables_json)
-    except (ValueError, RecursionError):
+        variables = {} if variables_json is None else parse_json(variables_json)
+    except ValueError:
         variables = None
     if not isinstance(variables, dict):
         example = '{"reasoning_effort": "low"}'

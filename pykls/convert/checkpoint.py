@@ -1,6 +1,5 @@
 """A folder of safetensors weights, as the Hugging Face hub stores a model."""
 
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Any
 import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
+
+from pykls._text import parse_json
 
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _SINGLE_FILE = "model.safetensors"
@@ -50,8 +51,8 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is missing, and a conversion needs it")
     try:
         # Given bytes, the parser recognises a byte order mark and UTF-16 by itself.
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        content = parse_json(path.read_bytes())
+    except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")

@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from pykls.gguf.atomic import atomic_output
 from pykls.gguf.shards import SOURCE_KEY, ModelFile, open_model
+from pykls.hub.cache import cache_folder
 from pykls.hub.quants import as_repository
 
 
@@ -57,12 +58,6 @@ def original_of(model: ModelFile) -> str | None:
     return (
         f"{source}:F16" if isinstance(source, str) and repository_name(source) == source else None
     )
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("PYKLS_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pykls")
 
 
 def _recall(record: Path) -> ModelFile | None:

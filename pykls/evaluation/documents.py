@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pykls._text import parse_json
+
 # Plain text marks no documents, so runs of lines of this length stand in for them.
 SECTION_CHARS = 2000
 
@@ -25,8 +27,8 @@ def is_json_lines(path: Path, text: str) -> bool:
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return True
     try:
-        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
-    except (ValueError, RecursionError):
+        return isinstance(parse_json(text.lstrip().partition("\n")[0]), dict)
+    except ValueError:
         return False
 
 
@@ -55,13 +57,13 @@ def _records(path: Path, text: str) -> Iterator[Document]:
         if not line.strip():
             continue
         try:
-            parsed = json.loads(line)
+            parsed = parse_json(line)
             for record in parsed if whole_file else [parsed]:
                 yield _document(record)
         except json.JSONDecodeError as error:
             place = error.lineno if whole_file else number
             raise ValueError(f"{path}, line {place}, is not valid JSON: {error.msg}") from None
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise ValueError(f"{path}{'' if whole_file else f', line {number}'}: {error}") from None
 
 

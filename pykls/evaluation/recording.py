@@ -9,8 +9,8 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from pykls.convert.resolve import cache_folder
 from pykls.gguf.atomic import check_free_space
+from pykls.hub.cache import cache_folder
 
 _STORED = np.dtype(np.float16)
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pykls._text import parse_json
 from pykls.gguf.gains import Gain, KalmanGain, MatrixGain
 from pykls.gguf.header import SCALAR_FORMATS, Array
 from pykls.gguf.rewrite import NewValue, rewrite
@@ -81,7 +82,7 @@ def read_table(model: ModelFile) -> Table | None:
         is_stale = fitted_to != fingerprint(model)
         if not is_stale:
             table.gain.check(model)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UnusableTableError(f"{subject} is damaged ({cause}); calibrate again") from None
     if is_stale:
@@ -130,7 +131,7 @@ def _parse(model: ModelFile) -> tuple[Table, str]:
     text = model.metadata[PREFIX + "info"]
     if not isinstance(text, str):
         raise TypeError("info is not a string")
-    info = json.loads(text)
+    info = parse_json(text)
     kind = _KINDS[info["method"]]
     arrays = {name: _read_array(model, name, dtype) for name, dtype in kind.ARRAYS.items()}
     if _checksum(text, arrays.values()) != model.metadata[PREFIX + "checksum"]:

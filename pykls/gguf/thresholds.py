@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pykls._text import parse_json
 from pykls.gguf.rewrite import rewrite
 from pykls.gguf.shards import ModelFile
 
@@ -43,11 +44,11 @@ def read_thresholds(model: ModelFile) -> Thresholds | None:
         text = model.metadata[PREFIX + "info"]
         if version != VERSION or not isinstance(text, str):
             raise ValueError
-        info = json.loads(text)
+        info = parse_json(text)
         return Thresholds(
             _limits(info["plain"]), _limits(info["reasoning"]), dict(info["diagnostics"])
         )
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+    except (ValueError, KeyError, TypeError, OverflowError):
         raise ValueError(f"{subject} are damaged; calibrate again") from None
 
 

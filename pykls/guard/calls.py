@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from pykls._text import parse_json
+
 # A call may get the same result this often. Agents do try again, and poll.
 _MOST_CALLS = 4
 
@@ -36,8 +38,8 @@ def _spelled(value: object) -> str:
 
 def _parsed(text: str) -> Any:
     try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
+        return parse_json(text, strict=False)
+    except ValueError:
         return None
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from pykls._checks import INT32_MAX
+from pykls._text import parse_json
 from pykls.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -22,18 +23,14 @@ _Name = Annotated[str, Field(min_length=1, max_length=256)]
 def parse_body(data: bytes) -> Any:
     """JSON of bounded depth, whose strings are whole text."""
     try:
-        body = json.loads(data)
-    except RecursionError:
-        raise ApiError(400, f"the JSON nests deeper than {MAX_NESTING} levels") from None
+        body = parse_json(data, MAX_NESTING)
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     level, values = [body], 0
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(MAX_NESTING):
         level = [inner for value in level for inner in _contents(value)]
         if (values := values + len(level)) > MAX_VALUES:
             raise ApiError(413, f"the JSON holds more than {MAX_VALUES:,} values")
-    if level:
-        raise ApiError(400, f"the JSON nests deeper than {MAX_NESTING} levels")
     try:
         json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
     except UnicodeEncodeError:

@@ -4,6 +4,7 @@ import json
 import secrets
 from typing import Any
 
+from pykls._text import parse_json
 from pykls.guard.calls import XML_FUNCTION, XML_PARAMETER
 from pykls.server import requests
 from pykls.server.worker import Json
@@ -131,8 +132,8 @@ def without_start_of(marker: str, text: str) -> str:
 
 def _parsed(text: str) -> Any:
     try:
-        value = json.loads(text, strict=False)
+        value = parse_json(text, strict=False)
         json.dumps(value, allow_nan=False)  # Python reads NaN, which no client would
-    except (ValueError, RecursionError):
+    except ValueError:
         return None
     return value

@@ -1,6 +1,7 @@
 """The package's layering and public names, and the set-up script."""
 
 import ast
+import json
 import os
 import re
 import subprocess
@@ -8,8 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pykls
+from pykls._text import parse_json
 from pykls.backend.binding import SUPPORTED_VERSION
 from tests.helpers.scripts import prose
 from tools.dev import bootstrap
@@ -117,3 +121,25 @@ detector = pykls.guard.detector.Detector(b"Why?")
 print(any(detector.step(b"Because. ").runaway for _ in range(300)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
+
+
+def test_pickles_of_the_first_release_open():
+    program = """
+import pickle, sys
+guard, paper, kls, done, text, retract, llama, *functions = pickle.load(sys.stdin.buffer)
+import pykls
+assert (guard, paper, llama) == (pykls.Guard(sensitivity=2), pykls.Guard.paper(), pykls.Llama)
+assert done.report.alarms == [pykls.Alarm(9, 3, "resample")] and len(kls.step([1, 2])) == 2
+"""
+    stored = (ROOT / "tests/fixtures/objects-v1.pickle").read_bytes()
+    assert subprocess.run([sys.executable, "-c", program], input=stored).returncode == 0
+
+
+@given(st.recursive(st.text('[]{}"\\a'), lambda inner: st.lists(inner, max_size=3)))
+def test_json_is_refused_by_its_depth_alone(value):
+    def depth(each):
+        return 1 + max(map(depth, each), default=0) if isinstance(each, list) else 0
+
+    assert parse_json(json.dumps(value), depth(value)) == value
+    with pytest.raises(ValueError, match="nests deeper"):
+        parse_json(json.dumps([value]), depth(value))

@@ -2,7 +2,6 @@ import copyreg
 import signal
 import sys
 from contextlib import ExitStack
-from functools import partial
 
 import llama_cpp
 import pytest
@@ -10,8 +9,8 @@ from hypothesis import settings
 
 import pykls
 from pykls._native import ffi, lib, use_kernels
-from pykls.chat.model import ChatModel
-from tests.helpers.scripts import ScriptedModel
+from tests.helpers.models import chat_model
+from tests.helpers.scripts import following
 from tests.helpers.tiny_models import write_model
 from tools.dev import manifest
 
@@ -68,21 +67,21 @@ def scripted(tiny_path, monkeypatch):
     """Makes a real Llama, with real samplers, whose logits come from a script."""
 
     def make(script, path=tiny_path, **options):
-        monkeypatch.setattr("pykls.compat.call.CachedModel", partial(ScriptedModel, script))
+        monkeypatch.setattr("pykls.engine.sequence.Sequence.advance", following(script))
         return pykls.Llama(path, **TINY | options)
 
     return make
 
 
 @pytest.fixture
-def serve(scripted, tiny_path):
+def serve(monkeypatch, tiny_path):
     from tests.helpers.serving import serving  # the GPU tests run without the server's packages
 
     with ExitStack() as stack:
 
-        def start(script, path=tiny_path, **access):
-            scripted(script)
-            llm = ChatModel(path, **TINY)
+        def start(script, path=tiny_path, slots=4, **access):
+            monkeypatch.setattr("pykls.engine.sequence.Sequence.advance", following(script))
+            llm = chat_model(path, n_parallel=slots)
             return stack.enter_context(serving(llm, **access)), llm
 
         yield start

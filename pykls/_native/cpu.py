@@ -62,3 +62,13 @@ def check_build(system_info: str, version: str) -> bool:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def physical_cores() -> int:
+    """llama.cpp's default for decoding. Where the system does not tell, half of the cores."""
+    try:
+        lists = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings")
+        count = len({each.read_text() for each in lists})
+    except OSError:
+        count = 0
+    return min(count or max(usable_cores() // 2, 1), usable_cores())

@@ -25,9 +25,7 @@ def check_settings(arguments: Mapping[str, Any], model: ModelFile) -> None:
     for name in ("n_threads", "n_threads_batch"):
         check_integer(name, arguments[name] or 0, -1, MAX_THREADS)
     check_integer("pooling_type", arguments["pooling_type"], -1, llama_cpp.LLAMA_POOLING_TYPE_RANK)
-    layers_key = model.setting_key("block_count")
-    layers = (model.metadata | (arguments["kv_overrides"] or {})).get(layers_key, 1)
-    check_integer(layers_key, layers, 1, _MAX_LAYERS)
+    check_layers(model, arguments["kv_overrides"])
     cache_types = {int(GGMLQuantizationType[name]): name for name in _CACHE_TYPES}
     for name in ("type_k", "type_v"):
         if arguments[name] is not None and arguments[name] not in cache_types:
@@ -37,9 +35,16 @@ def check_settings(arguments: Mapping[str, Any], model: ModelFile) -> None:
 
 def reads_both_ways(arguments: Mapping[str, Any], model: ModelFile) -> bool:
     """Whether attention is not causal, as in most embedding models."""
-    if arguments["attention_type"] == llama_cpp.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
-        return model.setting("attention.causal") is False
-    return bool(arguments["attention_type"] != llama_cpp.LLAMA_ATTENTION_TYPE_CAUSAL)
+    kind = arguments.get("attention_type", llama_cpp.LLAMA_ATTENTION_TYPE_UNSPECIFIED)
+    if kind == llama_cpp.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
+        metadata = model.metadata | (arguments.get("kv_overrides") or {})
+        return not metadata.get(model.setting_key("attention.causal"), True)
+    return bool(kind != llama_cpp.LLAMA_ATTENTION_TYPE_CAUSAL)
+
+
+def check_layers(model: ModelFile, kv_overrides: dict[str, Any] | None = None) -> None:
+    key = model.setting_key("block_count")
+    check_integer(key, (model.metadata | (kv_overrides or {})).get(key, 1), 1, _MAX_LAYERS)
 
 
 def must_avoid_amx() -> bool:

@@ -1,84 +1,87 @@
-"""Detokenizing in linear time.
-
-After each token, llama-cpp-python's completion code detokenizes the whole answer again, with a
-foreign call for every token of it.
-"""
+"""A model's vocabulary: from text to tokens and back."""
 
 import ctypes
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import llama_cpp
 
 from pykls.backend.arrays import check_tokens
 
-_WORTH_REMEMBERING = 8
 _USUAL_PIECE_BYTES = 32
 _DIGITS_TO_LETTERS = bytes.maketrans(b"0123456789", b"abcdefghij")
 
 
-class Detokenizer:
-    def __init__(self) -> None:
-        self._remembered: tuple[list[int], bool, bytes] = ([], False, b"")
+class Vocab:
+    """It borrows from the model, which must stay loaded."""
 
-    def detokenize(self, llm: llama_cpp.Llama, tokens: list[int], special: bool) -> bytes:
-        tokens = list(tokens)
-        known_tokens, known_special, text = self._remembered
-        # A leading space may be dropped, so only text that has begun can simply be extended.
-        if text and special == known_special and tokens[:-1] == known_tokens:
-            text += _checked_text(llm, tokens[-1:], special)
-        else:
-            text = _checked_text(llm, tokens, special)
-        if len(tokens) >= _WORTH_REMEMBERING:
-            self._remembered = tokens, special, text
-        return text
+    def __init__(self, model: Any) -> None:
+        self.pointer: Any = llama_cpp.llama_model_get_vocab(model)
+        self.n_tokens: int = llama_cpp.llama_vocab_n_tokens(self.pointer)
+        self.bos: int = llama_cpp.llama_vocab_bos(self.pointer)
+        self.eos: int = llama_cpp.llama_vocab_eos(self.pointer)
+        self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(self.pointer)
+        self._pieces: tuple[dict[int, bytes], ...] = ({}, {})  # without and with control tokens
 
+    def tokenize(self, text: bytes, add_special: bool = True, special: bool = False) -> list[int]:
+        size = len(text) + 2
+        while True:
+            tokens: Any = (llama_cpp.llama_token * size)()
+            count = llama_cpp.llama_tokenize(
+                self.pointer, text, len(text), tokens, size, add_special, special
+            )
+            if count >= 0:
+                return list(tokens[:count])
+            size = -count
 
-def piece(vocab: Any, token: int, special: bool = False) -> bytes:
-    """One token's bytes. llama-cpp-python loses those of a token longer than its buffer."""
-    size = _USUAL_PIECE_BYTES
-    while True:
-        buffer = ctypes.create_string_buffer(size)
-        written = llama_cpp.llama_token_to_piece(vocab, token, buffer, size, 0, special)
-        if written >= 0:
-            return buffer.raw[:written]
-        size = -written
+    def insertable(self, text: bytes) -> list[int]:
+        """Tokens for text that goes into the middle of an answer."""
+        # SentencePiece would put a space before the first word, so a line feed takes that instead.
+        lead, tokens = (self.tokenize(each, False, True) for each in (b"\n", b"\n" + text))
+        return (
+            tokens[len(lead) :] if tokens[: len(lead)] == lead else self.tokenize(text, False, True)
+        )
 
+    def piece(self, token: int, special: bool = False) -> bytes:
+        known, size = self._pieces[bool(special)], _USUAL_PIECE_BYTES
+        while token not in known:
+            buffer = ctypes.create_string_buffer(size)
+            written = llama_cpp.llama_token_to_piece(self.pointer, token, buffer, size, 0, special)
+            if written >= 0:
+                known[token] = buffer.raw[:written]
+            size = -written
+        return known[token]
 
-class Pieces:
-    """Each token's text, control tokens spelled out, as the guard reads it."""
+    def detokenize(self, tokens: Iterable[int], special: bool = False) -> bytes:
+        ids = check_tokens("tokens", tokens, self.n_tokens).tolist()  # llama.cpp would abort
+        text = b"".join(self.piece(token, special) for token in ids)
+        # SentencePiece puts a space after the start token, which is no part of the text.
+        return text.removeprefix(b" ") if ids[:1] == [self.bos] else text
 
-    def __init__(self, llm: llama_cpp.Llama) -> None:
-        self._vocab = llama_cpp.llama_model_get_vocab(llm.model)
-        self._n_vocab = llm.n_vocab()
-        self._known: dict[int, bytes] = {}
+    def spell(self, token: int) -> bytes:
+        """As the guard reads it. A token with no text can be repeated too, so it gets a word."""
+        text = self.piece(token, True) if 0 <= token < self.n_tokens else b""
+        return text or b" %s " % str(token).encode().translate(_DIGITS_TO_LETTERS)
 
-    def __call__(self, token: int) -> bytes:
-        if token not in self._known:
-            text = piece(self._vocab, token, special=True) if 0 <= token < self._n_vocab else b""
-            # A token with no text can still be repeated, so it gets a word of its own.
-            self._known[token] = text or b" %s " % str(token).encode().translate(_DIGITS_TO_LETTERS)
-        return self._known[token]
+    def spell_all(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(self.spell(token) for token in tokens if 0 <= token < self.n_tokens)
 
-    def text(self, tokens: Iterable[int]) -> bytes:
-        return b"".join(self(token) for token in tokens if 0 <= token < self._n_vocab)
+    def is_eog(self, token: int) -> bool:
+        return bool(llama_cpp.llama_vocab_is_eog(self.pointer, token))
 
-    def read_all(self) -> None:
-        """After this, it no longer needs the model."""
-        self.text(range(self._n_vocab))
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        return [token for token in range(self.n_tokens) if self.is_eog(token)]
 
+    def name(self, token: int) -> str:
+        text = llama_cpp.llama_vocab_get_text(self.pointer, token) if token >= 0 else b""
+        return text.decode(errors="replace")
 
-def insertable_tokens(llm: llama_cpp.Llama, text: bytes) -> list[int]:
-    """Tokens for text that goes into the middle of an answer."""
-    # SentencePiece would put a space before the first word, so a line feed takes that instead.
-    lead, tokens = (llm.tokenize(each, False, True) for each in (b"\n", b"\n" + text))
-    return tokens[len(lead) :] if tokens[: len(lead)] == lead else llm.tokenize(text, False, True)
-
-
-def _checked_text(llm: llama_cpp.Llama, tokens: list[int], special: bool) -> bytes:
-    if tokens and not 0 <= min(tokens) <= max(tokens) < llm.n_vocab():
-        check_tokens("tokens", tokens, llm.n_vocab())  # llama.cpp would abort
-    vocab = llama_cpp.llama_model_get_vocab(llm.model)
-    text = b"".join(piece(vocab, token, special) for token in tokens)
-    # SentencePiece puts a space after the start token, which is no part of the text.
-    return text.removeprefix(b" ") if tokens[:1] == [llm.token_bos()] else text
+    def control_names(self) -> list[str]:
+        kinds = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+        return [
+            self.name(token)
+            for token in range(self.n_tokens)
+            if llama_cpp.llama_vocab_get_attr(self.pointer, token) & kinds
+        ]

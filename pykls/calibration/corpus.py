@@ -87,7 +87,7 @@ def _sample(
     """The first window of documents in random order, then the second, and so on."""
     order = np.random.default_rng(_SEED).permutation(len(documents)).tolist()
     sources: list[Iterator[Window]] = [
-        document_windows(runner.llm, documents[number], number, length, _WINDOWS_PER_DOCUMENT)
+        document_windows(runner, documents[number], number, length, _WINDOWS_PER_DOCUMENT)
         for number in order[: 2 * tokens]
     ]
     windows: dict[bytes, Window] = {}

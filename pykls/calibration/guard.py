@@ -8,20 +8,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-import llama_cpp
 import numpy as np
 
 from pykls._native import Handle
 from pykls._progress import progress_bar
 from pykls.backend.limits import trained_context
-from pykls.backend.vocab import Pieces
+from pykls.chat.reasoning import delimiters_of, shows_reasoning
+from pykls.chat.template import template_of
 from pykls.evaluation.documents import Document
 from pykls.evaluation.generation import chat_prompts, generate_windows
 from pykls.evaluation.runner import Machine, Runner
 from pykls.gguf.shards import ModelFile
 from pykls.gguf.thresholds import Thresholds
 from pykls.guard.cusum import Channels, Cusum, CusumChannel
-from pykls.guard.reasoning import Delimiters, ReasoningState, delimiters_of, shows_reasoning
+from pykls.guard.reasoning import Delimiters, ReasoningState
 from pykls.guard.staleness import peak_evidence
 from pykls.sampling.params import SamplingParams
 
@@ -34,7 +34,7 @@ _BASELINES = (0.05, 0.98)
 _LEAST_PATIENCE = 0.5
 _LIKE_A_TOKEN = re.compile(rb"\s?\w{1,12}|.", re.DOTALL)
 # As people chat. A hotter model repeats itself less, which would set the thresholds too low.
-_PICKING = SamplingParams(temp=0.6, top_k=40, top_p=0.95, min_p=0.05)
+_SAMPLING = SamplingParams(temperature=0.6, top_k=40, top_p=0.95, min_p=0.05)
 _ANSWER_TOKENS = 768
 _REASONING_FACTOR = 8
 _SEED = 0
@@ -46,10 +46,6 @@ class Trace:
     text: bytes
 
 
-def _template(model: ModelFile) -> str:
-    return str(model.metadata.get("tokenizer.chat_template", ""))
-
-
 def given_traces(model: ModelFile, documents: Sequence[Document]) -> list[Trace]:
     """A random choice of them, if they are many."""
     traces, room = [], MOST_BYTES
@@ -58,7 +54,7 @@ def given_traces(model: ModelFile, documents: Sequence[Document]) -> list[Trace]
         prompt = "\n".join(content for _, content in document.prompt).encode()
         text = document.text.encode()
         # A block that is closed but never opened was opened by the template.
-        for each in delimiters_of(_template(model)):
+        for each in delimiters_of(template_of(model)):
             if each.closing in text and each.opening not in text:
                 prompt += each.opening
         if (room := room - len(prompt) - len(text)) < 0:
@@ -69,24 +65,24 @@ def given_traces(model: ModelFile, documents: Sequence[Document]) -> list[Trace]
 
 def generated_traces(model: ModelFile, tokens: int, machine: Machine) -> list[Trace]:
     """The answers that the model ends by itself."""
-    factor = _REASONING_FACTOR if shows_reasoning(_template(model)) else 1
+    factor = _REASONING_FACTOR if shows_reasoning(template_of(model)) else 1
     length = min(factor * _ANSWER_TOKENS, trained_context(model))
     with closing(Runner(model, machine)) as runner:
-        if not _template(model):
+        if not template_of(model):
             raise ValueError(f"{model.path} has no chat template; give healthy text with --text")
         prompts = chat_prompts(runner)
-        windows = generate_windows(runner, factor * tokens, length, _SEED, prompts, _PICKING)
-        pieces, vocab = Pieces(runner.llm), llama_cpp.llama_model_get_vocab(runner.llm.model)
+        windows = generate_windows(runner, factor * tokens, length, _SEED, prompts, _SAMPLING)
+        vocab = runner.vocab
         return [
-            Trace(*(pieces.text(part.tolist()) for part in np.split(each.tokens, [each.first])))
+            Trace(*(vocab.spell_all(part.tolist()) for part in np.split(each.tokens, [each.first])))
             for each in windows
-            if vocab and llama_cpp.llama_vocab_is_eog(vocab, int(each.tokens[-1]))
+            if vocab.is_eog(int(each.tokens[-1]))
         ]
 
 
 def fit_thresholds(model: ModelFile, traces: Sequence[Trace], rate: float) -> Thresholds:
     """A further trace like these raises an alarm with a chance of at most about `rate`."""
-    fewest, delimiters = math.ceil(1 / rate - 1e-9) - 1, delimiters_of(_template(model))
+    fewest, delimiters = math.ceil(1 / rate - 1e-9) - 1, delimiters_of(template_of(model))
     scores, counts = (array("f"), array("f")), [0, 0]
     for findings in _read_all(traces, Channels(), delimiters, "Finding baselines"):
         for is_reasoning, group in itertools.groupby(findings, lambda pair: pair[0]):

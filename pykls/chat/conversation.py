@@ -4,17 +4,14 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Any
+from dataclasses import replace
 
-import llama_cpp
-
-from pykls.backend.binding import context_limit
+from pykls.backend.samplers import RANDOM_SEED
 from pykls.chat.model import MOST_CHARS_PER_TOKEN, ChatModel
 from pykls.chat.saved import Chat
-from pykls.compat.llama import chat_prompt, latest_trace
-from pykls.engine.events import Event, Retract, Text
-
-_SEEDS = llama_cpp.LLAMA_DEFAULT_SEED  # itself no seed
+from pykls.engine.events import Delta, Event, Report, Retract, Text
+from pykls.engine.trace import DecodeTrace
+from pykls.sampling.params import SamplingParams
 
 
 class Conversation:
@@ -22,15 +19,17 @@ class Conversation:
         self,
         model: ChatModel,
         system: str | None,
-        seed: int,
-        sampling: dict[str, Any],
+        sampling: SamplingParams,
+        max_tokens: int | None,
         notify: Callable[[str], None],
     ) -> None:
         self.answer = ""  # the latest, as far as it got
         self.seconds = 0.0  # that it took, from its first text on
+        self.trace: DecodeTrace | None = None
+        self.report: Report | None = None  # once it has ended
         self.chat = Chat(system or "")
         self._model = model
-        self._seed = seed
+        self._max_tokens = max_tokens
         self._sampling = sampling
         self._notify = notify
         self._dropped = 0  # the oldest turns, which the model no longer reads
@@ -40,17 +39,20 @@ class Conversation:
 
     def ask(self, question: str) -> Generator[Event, None, None]:
         """Yield the events of the answer. One that is cut short stays in the chat as it is."""
-        self.answer, self.seconds = "", 0.0
+        self.answer, self.seconds, self.report = "", 0.0, None
         self._make_room(question)
-        seed, self._seed = self._seed, (self._seed + 1) % _SEEDS
-        messages = self._messages(self._dropped, question)
+        model, sampling = self._model, self._sampling
+        self._sampling = replace(sampling, seed=(sampling.seed + 1) % RANDOM_SEED)
+        prompt = self._prompt(self._dropped, question)
+        sequence = model.engine.add(
+            model.request(prompt, sampling, max_tokens=self._max_tokens, stop=model.template.stop)
+        )
         began = None
         try:
-            with closing(
-                self._model.stream_events(messages, seed=seed, **self._sampling)
-            ) as events:
+            with closing(model.engine.run(sequence)) as events:
                 for event in events:
-                    began = began or time.perf_counter()
+                    assert not isinstance(event, Delta)
+                    began, self.trace = began or time.perf_counter(), sequence.trace
                     if isinstance(event, Text):
                         self.answer += event.text
                     elif isinstance(event, Retract):
@@ -59,6 +61,7 @@ class Conversation:
         finally:
             self.seconds = time.perf_counter() - began if began else 0.0
             if began:
+                self.report = sequence.report()
                 self.chat.turns.append((question, self.reply))
 
     def ask_again(self) -> Generator[Event, None, None]:
@@ -77,8 +80,7 @@ class Conversation:
 
     @property
     def reasoning_chars(self) -> int:
-        trace = latest_trace(self._model)
-        return trace.answer.reasoning_chars if trace else 0
+        return self.trace.answer.reasoning_chars if self.trace else 0
 
     @property
     def reply(self) -> str:
@@ -87,22 +89,19 @@ class Conversation:
         return self.answer[chars:].lstrip() if chars else self.answer
 
     def check_fits(self, question: str) -> None:
-        context = context_limit(self._model)
+        context = self._model.n_ctx
         chars = len(self.chat.system) + len(question)
         if chars > context * MOST_CHARS_PER_TOKEN:
             raise _too_long(f"{chars:,} characters", context)
-        if (alone := self._count_tokens(len(self.chat.turns), question)) >= context:
+        if (alone := len(self._prompt(len(self.chat.turns), question))) >= context:
             raise _too_long(f"{alone:,} tokens", context)
 
-    def _messages(self, dropped: int, question: str) -> list[Any]:
+    def _prompt(self, dropped: int, question: str) -> list[int]:
         said = [("system", self.chat.system)] if self.chat.system else []
         for asked, reply in self.chat.turns[dropped:]:
             said += [("user", asked), ("assistant", reply)]
         said.append(("user", question))
-        return [{"role": role, "content": self._model.as_text(text)} for role, text in said]
-
-    def _count_tokens(self, dropped: int, question: str) -> int:
-        return len(chat_prompt(self._model, self._messages(dropped, question)))
+        return self._model.chat_prompt([{"role": role, "content": text} for role, text in said])
 
     def _first_that_may_fit(self, context: int) -> int:
         """So that a long saved chat is never tokenized whole."""
@@ -116,12 +115,12 @@ class Conversation:
 
     def _make_room(self, question: str) -> None:
         self.check_fits(question)
-        context = context_limit(self._model)
+        context = self._model.n_ctx
 
         def free_tokens(dropped: int) -> int:
-            return context - self._count_tokens(dropped, question)
+            return context - len(self._prompt(dropped, question))
 
-        wanted = min(self._sampling.get("max_tokens") or context, context // 4)
+        wanted = min(self._max_tokens or context, context // 4)
         first, turns = self._first_that_may_fit(context), len(self.chat.turns)
         if first < turns and free_tokens(first) < wanted:
             # Dropping makes the model read all that is left again, so leave room for more turns.

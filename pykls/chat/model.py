@@ -1,124 +1,117 @@
-"""A Llama for other people's messages."""
+"""A model for `chat` and `serve`: its engine, its template, and what its answers have in common."""
 
-import codecs
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import llama_cpp
-from jinja2 import TemplateError
-from llama_cpp.llama_chat_format import Jinja2ChatFormatter
-
-from pykls.compat.llama import Llama
+from pykls.backend.limits import check_layers, position_limit, trained_context
+from pykls.backend.model import MEAN_POOLING, Model
+from pykls.chat.defaults import CONTEXT, FLASH_ATTN
+from pykls.chat.reasoning import delimiters_of
+from pykls.chat.template import ChatTemplate, template_of, template_variables
+from pykls.engine.engine import CACHE_MIB, Engine
+from pykls.engine.guard_config import GuardConfig, stored_channels
+from pykls.engine.request import Request
+from pykls.exact.coverage import check_covered
+from pykls.exact.device import choose_device
+from pykls.gguf.shards import ModelFile
+from pykls.guard.settings import Guard
+from pykls.sampling.filter import fresh_state, stored_filter
+from pykls.sampling.params import SamplingParams
 
 # No vocabulary packs ordinary text this tightly, so a longer message is refused untokenized.
 MOST_CHARS_PER_TOKEN = 32
-# Noncharacters, which Unicode sets aside for a program's own use.
-_SEAM = "\ufdef\ufdd0"
+
+_BATCH = 512
+# A CPU is hardly faster with more prompt tokens in a step, and everyone waits for that step.
+_CPU_PREFILL_TOKENS = (128, 32)
 
 
-class Abandoned(BaseException):
-    """Nobody waits for this answer any more."""
+@dataclass(frozen=True)
+class ModelSettings:
+    n_ctx: int | None = None  # 0 for the model's own
+    n_gpu_layers: int | None = None  # as many as fit
+    n_threads: int | None = None
+    n_parallel: int = 1
+    cache_mib: int = CACHE_MIB
+    flash_attn: str = FLASH_ATTN
+    exact: bool = False
+    embeddings: bool = False
+    kls: bool = True
+    guard: Guard = field(default_factory=Guard)
+    reasoning_budget: int | None = None
+    template: tuple[str, str] | None = None  # its source and its name, in place of the file's
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def context_for(self, file: ModelFile) -> int:
+        """Or 0, if the file does not tell its own."""
+        return min(CONTEXT, trained_context(file)) if self.n_ctx is None else self.n_ctx
 
 
-class ChatModel(Llama):
-    """Keeps `<|im_end|>` and its like in a message from being read as control tokens."""
+class ChatModel:
+    def __init__(self, file: ModelFile, settings: ModelSettings) -> None:
+        self.file, self.settings = file, settings
+        self.variables = template_variables(settings.chat_template_kwargs)
+        check_layers(file)
+        if settings.exact:
+            check_covered(file, {"embedding": settings.embeddings})
+        layers = settings.n_gpu_layers or 0
+        self._model = Model(file.path, layers, choose_device(layers) if settings.exact else None)
+        try:
+            self._set_up(on_gpu=layers != 0)
+        except BaseException:
+            self.close()
+            raise
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # A new turn may go on from any checkpoint, though stock would read it all again.
-        self._checkpoints.matches_stock = False
-        self.guard_settings = self._oversight.settings  # also while the guard is off
-        self.is_abandoned: Callable[[], bool] = lambda: False
-        llama_cpp.llama_set_embeddings(self.ctx, False)  # with them on, there are no logits
+    def _set_up(self, on_gpu: bool) -> None:
+        file, settings, model = self.file, self.settings, self._model
+        self.vocab = model.vocab
+        source, origin = settings.template or (template_of(file), f"of {file.path}")
+        self.template = ChatTemplate(source, self.vocab, origin)
+        self.guard = GuardConfig(
+            settings.guard, stored_channels(file), delimiters_of(source), settings.reasoning_budget
+        )
+        kls = stored_filter(file, exact=settings.exact) if settings.kls else None
+        self.kls = fresh_state(kls, self.vocab.n_tokens) if kls else None
 
-    @property
-    def template(self) -> str:
-        return str(self.metadata.get("tokenizer.chat_template", ""))
+        n_ctx = settings.context_for(file) or model.n_ctx_train
+        shared: dict[str, Any] = {
+            "n_threads": settings.n_threads,
+            "flash_attn": settings.flash_attn,
+        }
+        # Checkpoints stand in for the full cache of a sliding window.
+        memory: dict[str, Any] = {
+            "n_seq_max": settings.n_parallel,
+            "kv_unified": True,
+            "swa_full": False,
+        }
+        context = model.new_context(n_ctx, _BATCH, **shared, **memory)
+        self.n_ctx = context.n_ctx = min(context.n_ctx, position_limit(file))
+        prefill = None if on_gpu or settings.n_parallel == 1 else _CPU_PREFILL_TOKENS
+        self.engine = Engine(context, cache_mib=settings.cache_mib, prefill_tokens=prefill)
+        self.embedder = None
+        if settings.embeddings:  # a text is pooled within one batch
+            batch = min(settings.n_ctx or CONTEXT, trained_context(file), position_limit(file))
+            pooling = file.setting("pooling_type") or MEAN_POOLING
+            self.embedder = model.new_context(
+                batch, batch, **shared, embeddings=True, pooling_type=pooling
+            )
 
     @property
     def is_guarded(self) -> bool:
-        return bool(self._oversight.guard)
+        return bool(self.guard.guard)
 
     @is_guarded.setter
     def is_guarded(self, is_on: bool) -> None:
-        self._oversight = replace(self._oversight, guard=is_on and self.guard_settings)
+        self.guard = replace(self.guard, guard=is_on and self.settings.guard)
 
-    def use_template(self, template: str, name: str) -> None:
-        vocab: Any = llama_cpp.llama_model_get_vocab(self.model)
-        start, end = (
-            llama_cpp.llama_vocab_get_text(vocab, token).decode() if token >= 0 else ""
-            for token in (self.token_bos(), self.token_eos())
-        )
-        try:
-            formatter = Jinja2ChatFormatter(template, end, start, stop_token_ids=[self.token_eos()])
-        except (TemplateError, RecursionError) as error:
-            raise ValueError(f"the chat template {name} is not valid: {error}") from None
-        self.chat_handler = formatter.to_chat_handler()
-        self.metadata["tokenizer.chat_template"] = template
+    def chat_prompt(self, messages: list[Any], variables: Mapping[str, Any] = {}) -> list[int]:
+        """Control tokens in the messages and variables are read as text."""
+        as_text = self.template.as_text
+        return self.template.prompt(as_text(messages), self.variables | as_text(dict(variables)))
 
-    @contextmanager
-    def overseen(self, **changes: Any) -> Iterator[None]:
-        """With other fields of `GuardConfig` for a while."""
-        usual, self._oversight = self._oversight, replace(self._oversight, **changes)
-        try:
-            yield
-        finally:
-            self._oversight = usual
+    def request(self, prompt: Sequence[int], sampling: SamplingParams, **others: Any) -> Request:
+        return Request(prompt, sampling, others.pop("guard", self.guard), self.kls, **others)
 
-    def eval(self, tokens: Sequence[int]) -> None:
-        if self.is_abandoned():
-            raise Abandoned
-        super().eval(tokens)
-
-    def embedding_of(self, text: str) -> Any:
-        if self.is_abandoned():
-            raise Abandoned
-        llama_cpp.llama_set_embeddings(self.ctx, True)
-        try:
-            return self.embed(text, normalize=True)
-        finally:
-            llama_cpp.llama_set_embeddings(self.ctx, False)
-
-    def count_control_tokens(self, text: str) -> int:
-        return sum(1 for _ in self._control_tokens.finditer(text))
-
-    def as_text(self, content: str) -> str:
-        return self._control_tokens.sub(lambda found: found[0] + _SEAM, content)
-
-    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
-        first, *others = text.split(_SEAM.encode())
-        tokens = super().tokenize(first, add_bos, special)
-        for part in others:
-            tokens += super().tokenize(part, False, special)
-        return tokens
-
-    def detokenize(
-        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
-    ) -> bytes:
-        data = super().detokenize(tokens, prev_tokens, special)
-        if prev_tokens is None or len(tokens) < 2:
-            return data
-        # A stock stream waits at a byte that is not UTF-8 until the answer ends, in cubic time.
-        text, size = codecs.utf_8_decode(data, "ignore", False)
-        return text.encode() + data[size:]
-
-    @cached_property
-    def _control_tokens(self) -> re.Pattern[str]:
-        """Matches the first character of each."""
-        vocab: Any = llama_cpp.llama_model_get_vocab(self.model)
-        kinds = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
-        names = [
-            llama_cpp.llama_vocab_get_text(vocab, token).decode(errors="replace")
-            for token in range(self.n_vocab())
-            if llama_cpp.llama_vocab_get_attr(vocab, token) & kinds
-        ]
-        # There may be a thousand, so most characters must be ruled out before each is tried.
-        starts, wholes = (
-            "|".join(re.escape(each) for each in group if each) or "(?!)"
-            for group in ({name[:1] for name in names}, names)
-        )
-        return re.compile(f"(?={starts})(?={wholes}).", re.DOTALL)
+    def close(self) -> None:
+        self._model.close()

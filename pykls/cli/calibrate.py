@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from pykls._text import read_text
-from pykls.backend.binding import quiet_log
+from pykls.backend.log import quiet_log
 from pykls.calibration.calibrate import CalibrationPlan
 from pykls.calibration.calibrate import calibrate as fit_tables
 from pykls.calibration.corpus import FEWEST_TOKENS

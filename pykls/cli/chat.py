@@ -12,19 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import click
-import llama_cpp
 
+from pykls.backend.samplers import RANDOM_SEED
 from pykls.chat.conversation import Conversation
-from pykls.chat.model import ChatModel
 from pykls.cli.model_flags import ModelChoice, model_flags
 from pykls.cli.terminal import answers
 from pykls.cli.terminal.commands import Commands
 from pykls.cli.terminal.printing import INTERRUPTED, can_erase, note
 from pykls.cli.terminal.questions import argument_text, single_question
-from pykls.compat.llama import is_filtering, latest_trace
 from pykls.engine.events import Event
+from pykls.sampling.params import SamplingParams
 
-_SEEDS = click.IntRange(-1, llama_cpp.LLAMA_DEFAULT_SEED - 1)
+_SEEDS = click.IntRange(-1, RANDOM_SEED - 1)
 
 
 @click.command()
@@ -62,9 +61,10 @@ def chat(
         threading.Thread(target=import_module, args=["pykls.cli.terminal.keyboard"]).start()
     with choice.loaded() as hosted:
         llm = hosted.llm
-        conversation = Conversation(llm, system, seed, hosted.sampling, notify=note)
-        show = partial(_show, llm, conversation, as_json, plot, question is None)
-        if not llm.template:
+        sampling = SamplingParams(**hosted.sampling, seed=seed)
+        conversation = Conversation(llm, system, sampling, hosted.max_tokens, notify=note)
+        show = partial(_show, conversation, as_json, plot, question is None)
+        if not llm.template.source:
             note("[this model has no chat template, and may not be made for chat]")
         if question is not None:
             finished = show(conversation.ask(question))
@@ -74,8 +74,8 @@ def chat(
 
         from pykls.cli.terminal.keyboard import typed_lines
 
-        filtered = ", filter on" if is_filtering(llm) else ""
-        note(f"{Path(llm.model_path).name}, context {llm.n_ctx()}, seed {seed}{filtered}")
+        filtered = ", filter on" if llm.kls else ""
+        note(f"{llm.file.path.name}, context {llm.n_ctx}, seed {seed}{filtered}")
         note("Ctrl-C ends an answer, Ctrl-D the chat. /help lists the commands.")
         commands = Commands(llm, conversation, show)
         for line in typed_lines():
@@ -91,7 +91,6 @@ def chat(
 
 
 def _show(
-    llm: ChatModel,
     conversation: Conversation,
     as_json: bool,
     plot: Path | None,
@@ -100,7 +99,6 @@ def _show(
 ) -> bool:
     """Print the answer. False if the user interrupted it."""
     live = not as_json and can_erase(sys.stdout)
-    earlier_report = llm.last_report
     try:
         with closing(events):
             if live:
@@ -112,21 +110,21 @@ def _show(
     else:
         finished = True
 
-    report = llm.last_report
-    if report is None or report is earlier_report:  # interrupted before the answer began
+    report = conversation.report
+    if report is None:  # interrupted before the answer began
         return finished
     if as_json:
         answers.print_json(
             conversation.answer,
             conversation.reasoning_chars,
             report,
-            answers.erased_passages(latest_trace(llm)),
+            answers.erased_passages(conversation.trace),
         )
     else:
         if not live:
             answers.print_text(conversation.answer)
         answers.summarise(report, conversation.seconds, is_chatting)
-    if plot and (trace := latest_trace(llm)):
+    if plot and (trace := conversation.trace):
         from pykls.cli.terminal.trace_plot import plot_trace
 
         plot_trace(trace, plot)

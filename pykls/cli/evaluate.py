@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from pykls.backend.binding import quiet_log
 from pykls.backend.limits import MAX_CONTEXT
+from pykls.backend.log import quiet_log
 from pykls.cli import options
 from pykls.cli.models import find_reference, open_distinct
 from pykls.cli.terminal.printing import printable

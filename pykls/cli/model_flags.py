@@ -1,7 +1,7 @@
 """The flags that `chat` and `serve` share, and the model that they describe."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,18 @@ from typing import Any
 import click
 
 from pykls._checks import INT32_MAX
-from pykls.backend.binding import quiet_log
 from pykls.backend.limits import MAX_CONTEXT
-from pykls.chat.defaults import CONTEXT, TEMPERATURE, sampling_defaults
+from pykls.backend.log import full_log, quiet_log
+from pykls.chat.defaults import CONTEXT, FLASH_ATTN, TEMPERATURE, sampling_defaults
 from pykls.chat.loading import load
-from pykls.chat.model import ChatModel
+from pykls.chat.model import ChatModel, ModelSettings
 from pykls.cli import options
 from pykls.cli.templates import read_template, reasoning_arguments
 from pykls.cli.terminal.printing import note
 from pykls.convert.resolve import open_named
-from pykls.gguf.shards import ModelFile
 from pykls.guard.settings import SENSITIVITIES, Guard
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "max_tokens")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
 
 
 class _Layers(click.IntRange):
@@ -59,6 +58,14 @@ _FLAGS = (
         help=f"Tokens of context; 0 for the model's own.  [default: at most {CONTEXT}]",
     ),
     options.threads,
+    click.option(
+        "-fa",
+        "--flash-attn",
+        type=click.Choice(["on", "off", "auto"]),
+        default=FLASH_ATTN,
+        show_default=True,
+        help="Flash attention. Exact mode has its own, and ignores this.",
+    ),
     click.option(
         "-ngl",
         "--gpu-layers",
@@ -109,6 +116,7 @@ def model_flags(command: Callable[..., Any]) -> Callable[..., Any]:
 class Hosted:
     llm: ChatModel
     sampling: dict[str, Any]
+    max_tokens: int | None
 
 
 class ModelChoice:
@@ -121,35 +129,34 @@ class ModelChoice:
             flags | {"max_tokens": None} if flags["max_tokens"] == -1 else flags
         )
         template_file = flags["chat_template_file"]
-        self._template = read_template(template_file) if template_file else None
+        self._template = (
+            (read_template(template_file), str(template_file)) if template_file else None
+        )
         self._thinking = reasoning_arguments(
             flags["reasoning"], flags["reasoning_budget"], flags["chat_template_kwargs"]
         )
 
     @contextmanager
-    def loaded(
-        self, more_arguments: Callable[[ModelFile], dict[str, Any]] = lambda _: {}
-    ) -> Iterator[Hosted]:
+    def loaded(self, **others: Any) -> Iterator[Hosted]:
+        """`others` are fields of `ModelSettings`."""
         flags = self._flags
         file = open_named(flags["model"])
         given = {name: flags[name] for name in _SAMPLING if flags[name] is not None}
-        with nullcontext() if flags["verbose"] else quiet_log():
-            llm = load(
-                file,
-                flags["context"],
-                flags["gpu_layers"],
-                note,
-                guard=Guard(sensitivity=flags["guard_sensitivity"]),
-                kls=not flags["no_kls"],
-                exact=flags["exact"],
-                n_threads=flags["threads"],
-                n_threads_batch=flags["threads"],
-                verbose=flags["verbose"],
-                **self._thinking,
-                **more_arguments(file),
-            )
-            with closing(llm):
-                llm.is_guarded = not flags["no_guard"]
-                if self._template is not None:
-                    llm.use_template(self._template, str(flags["chat_template_file"]))
-                yield Hosted(llm, sampling_defaults(file) | given)
+        settings = ModelSettings(
+            n_ctx=flags["context"],
+            n_gpu_layers=flags["gpu_layers"],
+            n_threads=flags["threads"],
+            flash_attn=flags["flash_attn"],
+            exact=flags["exact"],
+            kls=not flags["no_kls"],
+            guard=Guard(sensitivity=flags["guard_sensitivity"]),
+            template=self._template,
+            **self._thinking,
+            **others,
+        )
+        with (
+            full_log() if flags["verbose"] else quiet_log(),
+            closing(load(file, settings, note)) as llm,
+        ):
+            llm.is_guarded = not flags["no_guard"]
+            yield Hosted(llm, sampling_defaults(file) | given, flags["max_tokens"])

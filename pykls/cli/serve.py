@@ -1,18 +1,15 @@
 """`pykls serve`"""
 
 import ipaddress
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
-import llama_cpp
 
-from pykls.backend.limits import trained_context
-from pykls.chat.defaults import CONTEXT
+from pykls._checks import INT32_MAX
+from pykls.backend.context import MAX_SEQUENCES
 from pykls.cli.model_flags import ModelChoice, model_flags
-from pykls.cli.terminal.printing import note
-from pykls.gguf.shards import ModelFile
+from pykls.cli.terminal.printing import counted, note
+from pykls.engine.engine import CACHE_MIB
 
 
 @click.command()
@@ -29,7 +26,23 @@ from pykls.gguf.shards import ModelFile
     metavar="URL",
     help="Let web pages from here in, or * for all. Those on this machine always are.",
 )
-@click.option("--logits-all", is_flag=True, help="Allow logprobs, at a cost in speed and memory.")
+@click.option(
+    "-np",
+    "--parallel",
+    type=click.IntRange(1, MAX_SEQUENCES),
+    default=4,
+    show_default=True,
+    help="Slots: how many answers are written at once. They share the context.",
+)
+@click.option(
+    "-cram",
+    "--cache-ram",
+    type=click.IntRange(0, INT32_MAX),
+    default=CACHE_MIB,
+    show_default=True,
+    help="MiB for the prefixes of idle slots.",
+)
+@click.option("--logits-all", is_flag=True, hidden=True, expose_value=False)
 @click.option("--embeddings", "--embedding", is_flag=True, help="Allow /v1/embeddings.")
 @model_flags
 def serve(
@@ -38,7 +51,8 @@ def serve(
     api_key: str | None,
     alias: str | None,
     origins: tuple[str, ...],
-    logits_all: bool,
+    parallel: int,
+    cache_ram: int,
     embeddings: bool,
     **flags: Any,
 ) -> None:
@@ -49,33 +63,22 @@ def serve(
     """
     try:
         from pykls.server.access import Access
-        from pykls.server.generation import Served
         from pykls.server.running import Server, bind
+        from pykls.server.served import Served
     except ModuleNotFoundError as error:
         raise ImportError(f"serving needs {error.name}; install pykls[server]") from None
 
     if api_key == "":
         raise click.BadParameter("it is empty.", param_hint="'--api-key'")
     choice = ModelChoice(flags)
-    arguments = partial(_arguments, flags["context"], logits_all, embeddings)
-    with bind(host, port) as listener, choice.loaded(arguments) as hosted:
-        name = alias or Path(hosted.llm.model_path).name
+    loading = choice.loaded(n_parallel=parallel, cache_mib=cache_ram, embeddings=embeddings)
+    with bind(host, port) as listener, loading as hosted:
+        name = alias or hosted.llm.file.path.name
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             note("[anyone who can reach this machine can use the model; --api-key prevents that]")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        note(f"Serving {name} at {url}, context {hosted.llm.n_ctx()}", dim=False)
-        served = Served(hosted.llm, name, hosted.sampling)
+        slots = counted(parallel, "slot")
+        note(f"Serving {name} at {url}, context {hosted.llm.n_ctx}, {slots}", dim=False)
+        served = Served(hosted.llm, name, hosted.sampling, hosted.max_tokens, note)
         Server(served, Access(api_key, origins)).serve_on(listener)
-
-
-def _arguments(
-    context: int | None, logits_all: bool, embeddings: bool, file: ModelFile
-) -> dict[str, Any]:
-    if not embeddings:
-        return {"logits_all": logits_all}
-    # A text is pooled within one batch.
-    batch = min(context or CONTEXT, trained_context(file))
-    pooling = file.setting("pooling_type") or llama_cpp.LLAMA_POOLING_TYPE_MEAN
-    arguments = {"embedding": True, "n_batch": batch, "n_ubatch": batch, "pooling_type": pooling}
-    return arguments | {"logits_all": logits_all}

@@ -20,7 +20,7 @@ def read_template(path: Path) -> str:
 
 
 def reasoning_arguments(reasoning: str, budget: int, variables_json: str | None) -> dict[str, Any]:
-    """For `Llama`."""
+    """Fields of `ModelSettings`."""
     try:
         variables = {} if variables_json is None else parse_json(variables_json)
     except ValueError:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import click
 
-from pykls.backend.binding import quiet_log
+from pykls.backend.log import quiet_log
 from pykls.cli import options
 from pykls.cli.terminal.printing import note
 from pykls.convert.resolve import open_named

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,32 +14,61 @@ from jinja2 import TemplateError
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from pykls._checks import check_integer
-from pykls.backend import binding as _upstream
-from pykls.backend import limits as loading
-from pykls.backend.vocab import Detokenizer
+from pykls.backend import limits
+from pykls.backend.binding import check_instance
+from pykls.backend.context import CANNOT_GENERATE
+from pykls.backend.log import logged_cause, quiet_log
+from pykls.backend.vocab import Vocab
+from pykls.compat.hooks import EXACT_ARGUMENTS, ConstructorHooks
+from pykls.compat.usage import Usage
 from pykls.engine.checkpoints import Checkpoints
-from pykls.engine.slot import check_can_generate, check_open
 from pykls.exact.coverage import check_covered
-from pykls.exact.device import FORCED_ARGUMENTS, choose_device, raise_any_refusal
+from pykls.exact.device import choose_device
 from pykls.gguf.shards import ModelFile
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
+# The stock constructor redirects stdout and stderr, and restores whatever it found there.
+_loading = threading.RLock()
 
-def _while_open(stock: _Method) -> _Method:
-    """After `close`, the stock method would hand llama.cpp a freed pointer."""
 
-    @functools.wraps(stock)
-    def checked(llm: llama_cpp.Llama, *args: Any, **kwargs: Any) -> Any:
-        check_open(llm)
-        return stock(llm, *args, **kwargs)
+def _while_open(method: _Method) -> _Method:
+    """After `close`, it would hand llama.cpp a freed pointer."""
+
+    @functools.wraps(method)
+    def checked(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        with owner._usage.held():
+            return method(owner, *args, **kwargs)
 
     return cast(_Method, checked)
 
 
-class CheckedLlama(_upstream.ConstructorHooks):
-    _loading_began = False
+def in_turn(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def checked(llm: Any, *args: Any, **kwargs: Any) -> Any:
+        with llm._usage.turn():
+            return method(llm, *args, **kwargs)
 
+    return cast(_Method, checked)
+
+
+class CheckedTokenizer(LlamaTokenizer):
+    """It may outlive its model. The stock one also loses the text of a long token."""
+
+    def __init__(self, llama: "CheckedLlama") -> None:
+        super().__init__(llama)
+        self._usage, self._vocab = llama._usage, llama._vocab
+
+    tokenize = _while_open(LlamaTokenizer.tokenize)
+
+    @_while_open
+    def detokenize(
+        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
+    ) -> bytes:
+        return self._vocab.detokenize(tokens, special)
+
+
+class CheckedLlama(ConstructorHooks):
     def __init__(
         self,
         model: ModelFile,
@@ -48,41 +78,50 @@ class CheckedLlama(_upstream.ConstructorHooks):
         exact: bool,
     ) -> None:
         """`given` holds the caller's stock arguments, and `arguments` those with the defaults."""
-        loading.check_settings(arguments, model)
-        if loading.reads_both_ways(arguments, model):
+        limits.check_settings(arguments, model)
+        if limits.reads_both_ways(arguments, model):
             given = given | {"n_ubatch": arguments["n_batch"]}  # llama.cpp cannot split the batch
         self._overruled: dict[str, Any] = {}
         if exact:
             check_covered(model, arguments)
-            self._device = choose_device(arguments)
-            self._overruled = {name: arguments[name] for name in FORCED_ARGUMENTS}
-            given = given | FORCED_ARGUMENTS
-        self._avoid_amx = loading.must_avoid_amx()
-        self._positions = loading.position_limit(model)
-        self._detokenizer = Detokenizer()
+            self._device = choose_device(arguments["n_gpu_layers"])
+            self._overruled = {name: arguments[name] for name in EXACT_ARGUMENTS}
+            given = given | EXACT_ARGUMENTS
+        self._avoid_amx = limits.must_avoid_amx()
+        self._positions = limits.position_limit(model)
+        self._usage = Usage()
         self._checkpoints = Checkpoints()
         # The caller's own spelling of the path shows in responses.
         path = os.fspath(spelled if model.path == Path(spelled) else model.path)
         self._load(path, given, verbose=arguments["verbose"])
-        _upstream.check_instance(self)
-        _upstream.lower_context_limit(self, self._positions)
+        self._stack.callback(self._checkpoints.forget_after, 0)
+        check_instance(self)
+        self._n_ctx: int = min(self._n_ctx, self._positions)
+        self._vocab = Vocab(self.model)
+        if not arguments["tokenizer"]:
+            self.tokenizer_ = self.tokenizer()
 
     def _load(self, path: str, kwargs: dict[str, Any], verbose: bool) -> None:
-        self._loading_began = True
-        with nullcontext() if verbose else _upstream.quiet_log():
+        with _loading, nullcontext() if verbose else quiet_log():
             try:
                 super().__init__(path, **kwargs)
             except ValueError as error:
-                raise ValueError(f"{error}{'' if verbose else _upstream.logged_cause()}") from None
+                raise ValueError(f"{error}{'' if verbose else logged_cause()}") from None
             except TemplateError as error:
                 raise ValueError(f"the chat template of {path} is not valid: {error}") from error
             finally:
                 if self._device:
-                    raise_any_refusal()
+                    self._device.raise_any_refusal()
 
+    def _check_can_generate(self) -> None:
+        """llama.cpp would follow a null pointer."""
+        if self.model_params.vocab_only or not llama_cpp.llama_get_memory(self.ctx):
+            raise ValueError(CANNOT_GENERATE)
+
+    @in_turn
     def eval(self, tokens: Sequence[int]) -> None:
         """Evaluate more tokens."""
-        check_can_generate(self)
+        self._check_can_generate()
         end = self.n_tokens + len(tokens)
         check_integer("the number of tokens in this model's context", end, 0, self._positions)
         self._reserve_scores(end)
@@ -91,44 +130,45 @@ class CheckedLlama(_upstream.ConstructorHooks):
             super().eval(tokens)
         finally:
             if self._device:
-                raise_any_refusal()
+                self._device.raise_any_refusal()
 
+    @in_turn
     def reset(self) -> None:
         """Forget all tokens."""
-        check_open(self)
         self._checkpoints.forget_after(0)
         super().reset()  # type: ignore[no-untyped-call]
 
+    @in_turn
     def load_state(self, state: llama_cpp.LlamaState) -> None:
         """Restore what `save_state` saved."""
-        check_open(self)
         self._reserve_scores(state.n_tokens)
         self._checkpoints.forget_after(0)
         super().load_state(state)
 
     def _reserve_scores(self, rows: int) -> None:
         # With a draft model the stock class keeps every row of logits, but has room for one batch.
-        if _upstream.keeps_all_logits(self) and rows > len(self.scores):
+        if self._logits_all and rows > len(self.scores):
             scores = np.empty((min(2 * rows, self.n_ctx()), self.n_vocab()), dtype=np.single)
             scores[: self.n_tokens] = self.scores[: self.n_tokens]
             self.scores = scores
 
-    def detokenize(
-        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
-    ) -> bytes:
-        """Turn tokens into UTF-8 text."""
-        if type(self.tokenizer_) is not LlamaTokenizer:
-            return super().detokenize(tokens, prev_tokens, special)
-        check_open(self)
-        return self._detokenizer.detokenize(self, tokens, special)
+    @_while_open
+    def tokenizer(self) -> LlamaTokenizer:
+        """The model's own tokenizer."""
+        return CheckedTokenizer(self)
 
     n_ctx = _while_open(llama_cpp.Llama.n_ctx)
-    embed = _while_open(llama_cpp.Llama.embed)
-    save_state = _while_open(llama_cpp.Llama.save_state)
-    tokenize = _while_open(llama_cpp.Llama.tokenize)
+    n_embd = _while_open(llama_cpp.Llama.n_embd)
+    n_vocab = _while_open(llama_cpp.Llama.n_vocab)
+    pooling_type = _while_open(llama_cpp.Llama.pooling_type)
+    token_bos = _while_open(llama_cpp.Llama.token_bos)
+    token_eos = _while_open(llama_cpp.Llama.token_eos)
+    token_nl = _while_open(llama_cpp.Llama.token_nl)
+    create_embedding = in_turn(llama_cpp.Llama.create_embedding)
+    embed = in_turn(llama_cpp.Llama.embed)
+    save_state = in_turn(llama_cpp.Llama.save_state)
 
     def close(self) -> None:
-        """Free the model."""
-        if self._loading_began:
-            self._checkpoints.forget_after(0)
-            super().close()
+        """Free the model. If a call is under way, that fails, and frees it as it leaves."""
+        if hasattr(self, "_stack"):
+            self._usage.close(self._stack.close)

@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 from tqdm import tqdm
 
-from pykls.backend import binding as _upstream
+from pykls.backend.model import trial_load
 from pykls.convert.architectures import (
     USE_UPSTREAM,
     Architecture,
@@ -78,7 +78,7 @@ def convert(
         architecture.write_settings(writer)
         Vocabulary(folder, architecture.vocabulary_size).write(writer)
         _write_tensors(writer, plan, f"Converting to {type_name}")
-        _upstream.check_loads(unquantized)
+        trial_load(unquantized).close()
         if requantize:
             # ggml goes first, since it alone knows each tensor's type in a mix such as Q4_K_M.
             quantize(unquantized, stock := pending.with_name("stock"), type_name)

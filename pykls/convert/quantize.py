@@ -5,8 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import llama_cpp
 from gguf import LlamaFileType
+
+from pykls.backend.binding import PACKAGE_FOLDER
 
 FLOAT_TYPES = ("F32", "F16")
 # The types that ggml makes without an importance matrix.
@@ -44,7 +45,7 @@ def quantize(source: Path, target: Path, type_name: str) -> None:
         [sys.executable, "-c", _QUANTIZER, *arguments],
         # The child must import our llama_cpp, and nothing from the user's folder.
         cwd=target.parent,
-        env=os.environ | {"PYTHONPATH": str(Path(llama_cpp.__file__).parent.parent)},
+        env=os.environ | {"PYTHONPATH": str(PACKAGE_FOLDER.parent)},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

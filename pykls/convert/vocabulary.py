@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import gguf
 import tokenizers
 
 from pykls._text import decode_text
-from pykls.backend import binding as _upstream
+from pykls.backend.model import trial_load
 from pykls.convert.architectures import USE_UPSTREAM
 from pykls.convert.checkpoint import read_json
 
@@ -123,7 +124,8 @@ class Vocabulary:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.close()
-            return _upstream.tokenize_with_file(path, text)
+            with closing(trial_load(path, vocab_only=True)) as model:
+                return model.vocab.tokenize(text.encode(), add_special=False)
 
 
 def _load_reference(tokenizer: dict[str, Any], folder: Path) -> Any:

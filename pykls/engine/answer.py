@@ -3,28 +3,28 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
+from pykls.backend.vocab import Vocab
 from pykls.guard.reasoning import ReasoningState
+from pykls.sampling.logprobs import Logprob
 
 
 class Answer:
     def __init__(
         self,
-        visible_piece: Callable[[int], bytes],
-        piece: Callable[[int], bytes],
-        is_end: Callable[[int], bool],
+        vocab: Vocab,
         max_tokens: int,
         block: ReasoningState,
         stops: Sequence[bytes] = (),
+        detokenize: Callable[[list[int]], bytes] | None = None,
     ) -> None:
-        """`piece` spells out control tokens, which the visible text leaves out."""
         self.tokens: list[int] = []
-        self.data = bytearray()
+        self.logprobs: list[Logprob] = []  # of each token, if they were asked for
+        self.data = bytearray()  # as its reader sees it, without control tokens
         self.text = bytearray()  # as the guard reads it
         self.max_tokens = max_tokens
         self.block = block
-        self.piece = piece
-        self.is_end = is_end
-        self._visible_piece = visible_piece
+        self.vocab = vocab
+        self._detokenize = detokenize
         self._stops = stops
         self._starts: list[int] = []  # of each token in `data`
         self._text_ends: list[int] = []
@@ -38,12 +38,13 @@ class Answer:
         start = len(self.data)
         self.tokens.append(token)
         self._starts.append(start)
-        self._ends.append(self.is_end(token))
-        self.block.append(piece := self.piece(token))
+        self._ends.append(self.vocab.is_eog(token))
+        self.block.append(piece := self.vocab.spell(token))
         self.text += piece
         self._text_ends.append(len(self.text))
         if not self.at_eos:
-            self.data += self._visible_piece(token)
+            whole = self._detokenize
+            self.data += whole(self.tokens)[start:] if whole else self.vocab.piece(token)
         if self._stop is None:
             found = [self.data.find(stop, max(0, start - len(stop) + 1)) for stop in self._stops]
             if any(at >= 0 for at in found):
@@ -54,6 +55,7 @@ class Answer:
             del self.data[self._starts[length] :]
             del self.text[self.text_offset(length) :], self._text_ends[length:]
             del self._starts[length:], self._ends[length:], self.tokens[length:]
+            del self.logprobs[length:]
             self.block.truncate(length)
         if self._stop and self._stop[0] > length:
             self._stop = None
@@ -90,14 +92,27 @@ class Answer:
         return "length" if len(self) >= self.max_tokens else None
 
     @property
-    def visible_bytes(self) -> int:
-        """How much of `data` is neither a stop string nor, so far, the start of one."""
-        if self._stop:
+    def n_tokens(self) -> int:
+        """As usage counts them: without the token that ended the answer."""
+        return len(self) - self.at_eos
+
+    @property
+    def final_bytes(self) -> int:
+        return self._stop[1] if self._stop else len(self.data)
+
+    @property
+    def final_text(self) -> str:
+        return self.data[: self.final_bytes].decode(errors="ignore")
+
+    def visible_bytes(self, length: int) -> int:
+        """How much of the first tokens is neither a stop string nor, so far, the start of one."""
+        if self._stop and self._stop[0] <= length:
             return self._stop[1]
+        end = self.offset(length)
         begun = (
             size
             for stop in self._stops
-            for size in range(1, min(len(stop), len(self.data) + 1))
-            if stop[size - 1] == self.data[-1] and self.data.endswith(stop[:size])
+            for size in range(1, min(len(stop), end + 1))
+            if stop[size - 1] == self.data[end - 1] and self.data.endswith(stop[:size], 0, end)
         )
-        return len(self.data) - max(begun, default=0)
+        return end - max(begun, default=0)

@@ -1,8 +1,11 @@
 """Shows an answer to the guard as text, and turns the guard's text back into tokens."""
 
 import hashlib
-from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
+
+from pykls.backend.arrays import Tokens
 from pykls.engine.answer import Answer
 from pykls.guard.endings import ends_character
 from pykls.guard.remedy import Grammar, SamplingOverride
@@ -15,22 +18,17 @@ _MIN_P = 0.07
 class AnswerContext:
     """A `PolicyContext`."""
 
-    def __init__(
-        self,
-        answer: Answer,
-        picking: SamplingParams,
-        seed_material: bytes,
-        tokenize: Callable[[bytes], list[int]],
-    ) -> None:
+    def __init__(self, answer: Answer, params: SamplingParams, prompt: Tokens) -> None:
         self.answer = answer
         self.grammar: Grammar | None = None
         self.max_tokens = answer.max_tokens
-        self.temperature = picking.temp
+        self.temperature = params.temperature
         self.sent_tokens = 0
         self.discarded_tokens = 0
-        self._picking = picking
-        self._seed_material = seed_material
-        self._tokenize = tokenize
+        self._params = params
+        # A greedy answer depends on the prompt alone, and so must its retries.
+        material = prompt.astype("<i4") if params.is_greedy else np.array(params.seed, dtype="<u4")
+        self._seed_material = material.tobytes()
 
     @property
     def text(self) -> bytes:
@@ -71,17 +69,16 @@ class AnswerContext:
         if rest and not (self._ends_character(length) and answer.is_visible(length)):
             length, rest = answer.tokens_within(keep) + 1, b""
         text = rest + insertion if insertion else rest.rstrip()
-        return length, self._tokenize(text) if text else []
+        return length, answer.vocab.insertable(text) if text else []
 
     def _ends_character(self, length: int) -> bool:
         return ends_character(self.answer.text, self.answer.text_offset(length))
 
-    def picking(self, override: SamplingOverride) -> SamplingParams:
-        if override.temperature is None:
-            return self._picking
-        return SamplingParams(override.temperature, _TOP_K, 1.0, override.min_p or _MIN_P)
-
-    def seed(self, attempt: int) -> int:
-        digest = hashlib.sha256(bytes([attempt]) + self._seed_material).digest()
+    def sampling(self, override: SamplingOverride) -> SamplingParams:
+        digest = hashlib.sha256(bytes([override.attempt]) + self._seed_material).digest()
         # 31 bits, since llama.cpp takes 2**32 - 1 as a request for a random seed.
-        return int.from_bytes(digest[:4], "little") >> 1
+        seed = int.from_bytes(digest[:4], "little") >> 1
+        if override.temperature is None:
+            return replace(self._params, seed=seed)
+        min_p = override.min_p or _MIN_P
+        return SamplingParams(override.temperature, _TOP_K, 1.0, min_p, seed=seed)

@@ -1,45 +1,35 @@
 """Saved states of memory that cannot drop its tail: recurrent, hybrid, or a short window."""
 
-import ctypes
 from dataclasses import dataclass
-from typing import Any
-
-import llama_cpp
 
 from pykls.backend.arrays import Logits
+from pykls.backend.context import State
 
-SEQUENCE = 0
 INTERVAL = 128  # tokens; within a prompt, one batch
 MOST = 32
 _FEWEST = 5
 _MOST_BYTES = 2**30
-_UNREWINDABLE_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     length: int
-    state: Any
+    state: State
     logits: Logits
     # All before it was read in whole batches, so it has the bits of a reading from the start.
     is_aligned: bool
     ends_prompt: bool
 
-    def restore(self, context: Any) -> bool:
-        return bool(
-            llama_cpp.llama_state_seq_set_data_ext(
-                context, self.state, len(self.state), SEQUENCE, _UNREWINDABLE_PART
-            )
-        )
-
 
 class Checkpoints:
-    """Along the tokens in one context, dense near their end and sparse far back."""
+    """Along the tokens in one slot, dense near their end and sparse far back."""
 
-    def __init__(self) -> None:
-        # Where llama-cpp-python would read a prompt from the start, we owe it the same bits.
-        self.matches_stock = True
+    def __init__(self, n_slots: int = 1) -> None:
+        self._most_bytes = _MOST_BYTES // n_slots
         self._saved: list[Checkpoint] = []
+
+    def copy_from(self, other: "Checkpoints") -> None:
+        self._saved = list(other._saved)
 
     def __len__(self) -> int:
         return len(self._saved)
@@ -48,10 +38,9 @@ class Checkpoints:
         while self._saved and self._saved[-1].length > length:
             self._saved.pop()
 
-    def latest(self, length: int, for_prompt: bool) -> Checkpoint | None:
+    def latest(self, length: int, aligned: bool) -> Checkpoint | None:
         """The best one to go on from, given that `length` tokens stay."""
-        any_will_do = not (for_prompt and self.matches_stock)
-        usable = (each for each in reversed(self._saved) if any_will_do or each.is_aligned)
+        usable = (each for each in reversed(self._saved) if each.is_aligned or not aligned)
         return next((each for each in usable if each.length <= length), None)
 
     def is_due(self, length: int) -> bool:
@@ -61,18 +50,9 @@ class Checkpoints:
         last = self._saved[-1] if self._saved else None
         return length == 0 or bool(last and last.length == length and last.is_aligned)
 
-    def save(
-        self, llm: llama_cpp.Llama, logits: Logits, *, is_aligned: bool, ends_prompt: bool
-    ) -> None:
-        size = llama_cpp.llama_state_seq_get_size_ext(llm.ctx, SEQUENCE, _UNREWINDABLE_PART)
-        state = (ctypes.c_uint8 * size)()
-        if llama_cpp.llama_state_seq_get_data_ext(
-            llm.ctx, state, size, SEQUENCE, _UNREWINDABLE_PART
-        ):
-            self._saved.append(
-                Checkpoint(llm.n_tokens, state, logits.copy(), is_aligned, ends_prompt)
-            )
-        while len(self) > min(MOST, max(_FEWEST, _MOST_BYTES // max(size, 1))):
+    def add(self, checkpoint: Checkpoint) -> None:
+        self._saved.append(checkpoint)
+        while len(self) > min(MOST, max(_FEWEST, self._most_bytes // len(checkpoint.state))):
             del self._saved[self._least_useful()]
 
     def _least_useful(self) -> int:

@@ -53,11 +53,23 @@ class Done:
     report: Report
 
 
+@dataclass(frozen=True)
+class Delta:
+    """A stream's text, which is never taken back, and the places of the tokens that spell it."""
+
+    text: str
+    tokens: slice
+
+
 Event = Text | Retract | Alarm | Done
 
 
+def finish_reason(report: Report) -> str:
+    return "length" if report.stop_cause in ("gave_up", "length") else "stop"
+
+
 def combine(reports: Sequence[Report]) -> Report:
-    """One report for a chat request that its handler served with several completions."""
+    """One report for a request that took several answers."""
     gave_up = any(report.stop_cause == "gave_up" for report in reports)
     return Report(
         alarms=[alarm for report in reports for alarm in report.alarms],

@@ -1,32 +1,29 @@
 """Asks llama.cpp's grammar what may follow a part of the answer, on a sampler of its own."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 
-import llama_cpp
 import numpy as np
 
 from pykls._native import ffi
 from pykls.backend.binding import HOST
+from pykls.backend.samplers import Sampler
 from pykls.engine.answer_context import AnswerContext
 from pykls.guard.remedy import END
-from pykls.sampling.params import Sampler
 
 
 class GrammarProbe:
     """A `Grammar`. Questions about later and later places cost one pass over the answer."""
 
-    def __init__(
-        self, context: AnswerContext, new_sampler: Callable[[], Sampler], end_token: int
-    ) -> None:
+    def __init__(self, context: AnswerContext, text: str, root: str) -> None:
         self._context: AnswerContext = weakref.proxy(context)  # which holds this probe
-        self._new_sampler, self._end_token = new_sampler, end_token
+        self._source, self._end_token = (text, root), context.answer.vocab.eos
         self._accepted: list[int] = []
 
     @cached_property
     def _sampler(self) -> Sampler:
-        return self._new_sampler()
+        return Sampler.grammar(self._context.answer.vocab, *self._source)
 
     @cached_property
     def _characters(self) -> Mapping[int, bytes]:
@@ -49,7 +46,7 @@ class GrammarProbe:
 
     def _move_to(self, tokens: list[int]) -> None:
         if tokens[: len(self._accepted)] != self._accepted:
-            llama_cpp.llama_sampler_reset(self._sampler.pointer)
+            self._sampler.reset()
             self._accepted = []
         for token in tokens[len(self._accepted) :]:
             HOST.sampler_accept(self._sampler.handle, token)

@@ -1,7 +1,8 @@
 """Puts together what watches one answer, and what acts on it."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from pykls.engine.answer import Answer
 from pykls.gguf.shards import ModelFile
@@ -12,6 +13,7 @@ from pykls.guard.detector import Detector
 from pykls.guard.finding import Watcher
 from pykls.guard.paper import PaperMonitor, PaperPolicy
 from pykls.guard.policy import Escalation
+from pykls.guard.reasoning import Delimiters
 from pykls.guard.remedy import Policy, PolicyContext
 from pykls.guard.settings import Guard, PaperGuard
 
@@ -22,12 +24,16 @@ _MOST_RESERVE = 1024
 
 @dataclass(frozen=True)
 class GuardConfig:
-    """What a Llama asks of every answer."""
-
-    guard: bool | Guard
-    channels: Channels
+    guard: bool | Guard = False
+    channels: Channels = field(default_factory=Channels)
+    delimiters: Sequence[Delimiters] = ()  # of a reasoning block
     reasoning_budget: int | None = None
-    stuck_calls: frozenset[CallKey] = frozenset()  # that the messages no longer show as calls
+    stuck_calls: frozenset[CallKey] = frozenset()  # of an agent's earlier turns
+    only_watches: bool = False
+
+    @property
+    def rewinds(self) -> bool:
+        return bool(self.guard) and not self.only_watches
 
     @property
     def settings(self) -> Guard:
@@ -37,11 +43,11 @@ class GuardConfig:
     def is_papers(self) -> bool:
         return isinstance(self.guard, PaperGuard)
 
-    def watcher(self, prompt: bytes, stuck_calls: frozenset[CallKey] = frozenset()) -> Watcher:
+    def watcher(self, prompt: bytes) -> Watcher:
         if isinstance(self.guard, PaperGuard):
             return PaperMonitor(self.guard)
         sensitivity = float(self.settings.sensitivity)
-        return Detector(prompt, self.channels, sensitivity, self.stuck_calls | stuck_calls)
+        return Detector(prompt, self.channels, sensitivity, self.stuck_calls)
 
     def policy(self, watcher: Watcher, context: PolicyContext) -> Policy:
         if isinstance(self.guard, PaperGuard):
@@ -49,13 +55,13 @@ class GuardConfig:
         assert isinstance(watcher, Detector)
         return Escalation(self.settings, context, watcher)
 
-    def has_reasoned_enough(self, answer: Answer, may_act: bool) -> bool:
+    def has_reasoned_enough(self, answer: Answer) -> bool:
         """By the caller's budget, or because little room is left for the answer itself."""
         budget = self.reasoning_budget
         if budget is not None and len(answer) - answer.block.start >= budget:
             return True
         reserve = min(answer.max_tokens // 4, _MOST_RESERVE)
-        keeps_room = may_act and not self.is_papers and reserve >= _LEAST_RESERVE
+        keeps_room = self.rewinds and not self.is_papers and reserve >= _LEAST_RESERVE
         return keeps_room and len(answer) >= answer.max_tokens - reserve
 
 

@@ -1,138 +1,176 @@
-"""The decoding loop: sample, watch, rewind."""
+"""All the state of one answer. It is handed logits, and never calls the model."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pykls.backend.arrays import Logits, Tokens
+from pykls.backend.vocab import Vocab
 from pykls.engine.answer import Answer
 from pykls.engine.answer_context import AnswerContext
-from pykls.engine.events import Alarm, Report
+from pykls.engine.events import Alarm, Delta, Done, Event, Report
+from pykls.engine.grammar_probe import GrammarProbe
+from pykls.engine.request import Request
 from pykls.engine.steering import Steering
+from pykls.engine.trace import DecodeTrace
+from pykls.engine.transcript import Stream, Transcript
 from pykls.guard.endings import ends_character
-from pykls.guard.finding import Finding, Watcher
-from pykls.guard.remedy import Policy, Remedy
-from pykls.sampling.chain import Chain
+from pykls.guard.finding import Finding
+from pykls.guard.reasoning import ReasoningState
+from pykls.guard.remedy import Remedy
+from pykls.sampling.chain import Chain, own_sampler
+from pykls.sampling.logprobs import Logprob, logprob_of
 
 # The most text that a stream holds back while the evidence of a runaway grows.
 MAX_HELD_BYTES = 4096
 # Tokens for the model to finish a character, or a closing of its own, before we write ours.
 _MOST_CLOSING_DELAY = 12
 
-StopTest = Callable[[Tokens, Logits], bool]
-
-
-class Model(Protocol):
-    def logits_after(self, tokens: Tokens) -> Logits:
-        """The next token's logits, valid until the next call. `tokens` may be any sequence."""
-
-    def set_draft(self, guesses: Sequence[int]) -> None:
-        """A hint at the tokens to come, which may speed up the next calls."""
-
-    def truncate(self, tokens: Tokens) -> None:
-        """Leave the model as if it had never read past `tokens`."""
-
-
-@dataclass
-class DecodeTrace:
-    """How an answer came about. It holds nothing of the model's, so it may outlive the decoder."""
-
-    answer: Answer
-    prompt_tokens: int
-    # For each token that was decoded, the answer's length and what the detector made of it.
-    findings: list[tuple[int, Finding]] = field(default_factory=list)
-    alarms: list[Alarm] = field(default_factory=list)
-    alarm_steps: list[int] = field(default_factory=list)  # the number of findings before each
-    erased: list[bytes] = field(default_factory=list)  # the visible text that each took back
-
 
 @dataclass(frozen=True)
-class _Plan:
-    """A remedy, in tokens."""
-
+class _TokenRemedy:
     keep: int
     insertion: list[int]
     lasts: int
     stop_cause: str | None
 
 
-class Decoder:
-    """Decodes one answer. Without a policy, alarms are only reported."""
+class Sequence:
+    def __init__(self, request: Request, vocab: Vocab, n_ctx: int, exact: bool) -> None:
+        if not request.prompt:
+            raise ValueError("the prompt is empty, and this model adds no start token")
+        self.request = request
+        self.n_prompt = len(request.prompt)
+        self.prompt_logprobs: list[Logprob] = []  # of each token but the first
+        self.ended_by: str | None = None  # set where the answer itself does not tell
+        self.error: Exception | None = None
+        self.was_rewound = False  # since its last logits, so the model has read past its end
+        self._tokens = np.array(request.prompt, dtype=np.intc)  # then the answer, then spare room
 
-    def __init__(
-        self,
-        model: Model,
-        chain: Chain,
-        context: AnswerContext,
-        prompt: Tokens,
-        *,
-        seed: int,
-        watcher: Watcher | None = None,
-        policy: Policy | None = None,
-        should_stop: StopTest | None = None,
-        context_limit: float = math.inf,
-        reasoning_limit: Callable[[Answer], bool] | None = None,
-    ) -> None:
-        self.answer = context.answer
-        self.trace = DecodeTrace(self.answer, len(prompt))
-        self.ended_by: str | None = None  # set once no more tokens will be decoded
-        self._model = model
-        self._chain = chain
-        self._context = context
-        self._seed = seed
-        self._watcher = watcher
-        self._policy = policy
-        self._should_stop = should_stop
-        self._context_limit = context_limit
-        self._reasoning_limit = reasoning_limit
-        self._sequence = prompt.copy()  # then the answer, then spare room
-        self._prompt_length = len(prompt)
-        self._plan: _Plan | None = None  # the latest, while it lasts
+        guard, prompt, room = request.guard, vocab.spell_all(request.prompt), n_ctx - self.n_prompt
+        max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+        block = ReasoningState(guard.delimiters, prompt)
+        stops = [stop.encode() for stop in request.stop]
+        self.answer = Answer(vocab, max(max_tokens, 1), block, stops, request.detokenize)
+        self.trace = DecodeTrace(self.answer, self.n_prompt)
+
+        window = min(request.sampling.last_n_tokens_size, n_ctx)
+        params, n_vocab = replace(request.sampling, last_n_tokens_size=window), vocab.n_tokens
+        has_own = request.kls or guard.is_papers
+        own = own_sampler(n_vocab, request.kls, guard.is_papers) if has_own else None
+        self._chain = Chain(n_vocab, params, own=own, vocab=vocab, exact=exact)
+        self._context = context = AnswerContext(self.answer, params, self._tokens)
+        if params.grammar is not None:
+            context.grammar = GrammarProbe(context, params.grammar, params.grammar_root)
+        self._watcher = watcher = guard.watcher(prompt) if guard.guard else None
+        self._policy = guard.policy(watcher, context) if watcher and guard.rewinds else None
+
+        self._plan: _TokenRemedy | None = None  # the latest, while it lasts
         self._closed_at = math.inf  # where we closed a block or a structure
         self._closing_delay = 0
-        self._model_is_ahead = False
+        self._transcript, self._stream = Transcript(), Stream()
+        self._alarms_told = 0
 
     @property
-    def _sent(self) -> int:
-        return self._context.sent_tokens
+    def tokens(self) -> Tokens:
+        return self._tokens[: self.n_prompt + len(self.answer)]
 
     @property
-    def finished(self) -> bool:
-        return self.ended_by is not None or self.answer.ending is not None
+    def position(self) -> int:
+        """It wants the logits that follow so many of its tokens."""
+        scored = len(self.prompt_logprobs) + 1
+        is_scoring = self.request.prompt_logprobs and scored < self.n_prompt
+        return scored if is_scoring else self.n_prompt + len(self.answer)
 
-    def step(self) -> Alarm | None:
-        """Decode one more token, and act on the alarm that it may raise."""
-        answer = self.answer
-        length = self._prompt_length + len(answer)
-        if length > self._context_limit:
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.ended_by or self.error or self.answer.ending)
+
+    def advance(self, logits: Logits) -> None:
+        """Take the logits at `position`: pick a token, and act on the alarm that it may raise."""
+        request, answer, trace = self.request, self.answer, self.trace
+        if (position := self.position) < self.n_prompt:
+            token = request.prompt[position]
+            self.prompt_logprobs.append(logprob_of(token, logits, request.logprobs or 0))
+            return
+        trace.ended = time.perf_counter()
+        trace.prefilled = trace.prefilled or trace.ended
+        self.was_rewound = False
+        if request.max_tokens == 0:
             self.ended_by = "length"
-            return None
+            return
+
+        if self._next_inserted() is None and (closing := self._closing()):
+            self._apply(closing)
         inserted = self._next_inserted()
-        if inserted is None and (closing := self._closing()):
-            return self._apply(closing)
-
-        sequence = self._sequence[:length]
-        logits = self._model.logits_after(sequence)
-        self._model_is_ahead = False
-        token = self._pick(logits, sequence) if inserted is None else self._chain.force(inserted)
-        if self._should_stop and self._should_stop(sequence, logits.copy()):
+        token = self._pick(logits) if inserted is None else self._chain.force(inserted)
+        if request.stopping_criteria and request.stopping_criteria(self.tokens, logits.copy()):
             self.ended_by = "stop"
-            return None
+            return
+        if request.logprobs is not None:
+            answer.logprobs.append(logprob_of(token, logits, request.logprobs))
         finding = self._append(token)
-
         if inserted is not None:
             self._end_if_due()
-        if finding is None or inserted is not None or answer.ending in ("eos", "stop"):
-            return None
-        if self._policy is None:
-            is_capped = answer.ending == "length" and self._watcher and self._watcher.at_limit()
-            has_alarm = finding.runaway or is_capped
-            return self._apply(Remedy("none", len(answer.text))) if has_alarm else None
-        remedy = self._policy.react(finding)
-        return self._apply(remedy) if remedy else None
+        elif finding and answer.ending not in ("eos", "stop") and (remedy := self._react(finding)):
+            self._apply(remedy)
+
+    def events(self) -> Iterator[Event | Delta]:
+        """What is new for the reader: `Delta`s for a stream, and else `Text` and `Retract`."""
+        if self.error:
+            raise self.error
+        answer, alarms = self.answer, self.trace.alarms[self._alarms_told :]
+        self._alarms_told += len(alarms)
+        yield from alarms
+        if self.request.stream:
+            while self.commit():
+                yield from self._stream.deltas(answer, self._context.sent_tokens)
+            if self.is_finished:
+                yield from self._stream.rest(answer)
+        elif self.is_finished:
+            yield from self._transcript.become(answer.final_text)
+        else:
+            yield from (self._transcript.rewound if alarms else self._transcript.grown)(answer)
+        if self.is_finished:
+            yield Done(self.report())
+
+    def commit(self) -> bool:
+        """Make one more token final, unless it may yet be rewound."""
+        answer, context = self.answer, self._context
+        if context.sent_tokens == len(answer):
+            return False
+        if self._policy and self._watcher and not self.is_finished:
+            is_few = len(answer.text) - context.sent < MAX_HELD_BYTES
+            if (
+                is_few
+                and answer.text_offset(context.sent_tokens + 1) > self._watcher.suspect_from()
+            ):
+                return False
+        context.sent_tokens += 1
+        self._chain.commit(context.sent_tokens)
+        return True
+
+    def drop_uncommitted(self) -> None:
+        """Undo all work past the last final token, as if there had been no looking ahead."""
+        if self._context.sent_tokens < len(self.answer):
+            self._rewind(self._context.sent_tokens)
+
+    def report(self, stop_cause: str | None = None) -> Report:
+        cause = stop_cause or self.ended_by or self.answer.ending or "cancelled"
+        if cause in ("eos", "stop") and self._closed_at < math.inf:
+            cause = "wrapped_up"
+        discarded, seed = self._context.discarded_tokens, self.request.sampling.seed
+        decoded = self.answer.n_tokens + discarded
+        return Report(list(self.trace.alarms), decoded, discarded, seed, cause)
+
+    def _react(self, finding: Finding) -> Remedy | None:
+        if self._policy:
+            return self._policy.react(finding)
+        is_capped = self.answer.ending == "length" and self._watcher and self._watcher.at_limit()
+        return Remedy("none", len(self.answer.text)) if finding.runaway or is_capped else None
 
     def _next_inserted(self) -> int | None:
         if self._plan is None:
@@ -141,8 +179,9 @@ class Decoder:
         return waiting[0] if waiting else None
 
     def _closing(self) -> Remedy | None:
-        answer, limit = self.answer, self._reasoning_limit
-        if not (limit and answer.block.is_open and limit(answer)) or self._context.grammar:
+        answer = self.answer
+        is_due = answer.block.is_open and self.request.guard.has_reasoned_enough(answer)
+        if not is_due or self._context.grammar:
             return None
         if answer.block.is_closing or not ends_character(answer.data, len(answer.data)):
             self._closing_delay += 1
@@ -151,27 +190,29 @@ class Decoder:
         remedy = Remedy("close_reasoning", len(answer.text), answer.block.way_out)
         return remedy if self._context.can_write(remedy.keep, remedy.insertion) else None
 
-    def _pick(self, logits: Logits, sequence: Tokens) -> int:
+    def _pick(self, logits: Logits) -> int:
         if self._plan and len(self.answer) >= self._plan.keep + self._plan.lasts:
             self._chain.end_override()
             self._plan = None
-        return self._chain.sample(logits, sequence)
+        return self._chain.sample(logits, self.tokens)
 
     def _append(self, token: int) -> Finding | None:
         answer = self.answer
-        length = self._prompt_length + len(answer)
-        if length == len(self._sequence):
-            self._sequence = np.resize(self._sequence, 2 * length)
-        self._sequence[length] = token
+        length = self.n_prompt + len(answer)
+        if length == len(self._tokens):
+            self._tokens = np.resize(self._tokens, 2 * length)
+        self._tokens[length] = token
         is_reasoning = answer.block.is_open
         answer.append(token)
         if self._watcher is None:
             return None
-        finding = self._watcher.step(answer.piece(token), is_reasoning, token, self._chain.entropy)
+        finding = self._watcher.step(
+            answer.vocab.spell(token), is_reasoning, token, self._chain.entropy
+        )
         self.trace.findings.append((len(answer), finding))
         return finding
 
-    def _apply(self, remedy: Remedy) -> Alarm:
+    def _apply(self, remedy: Remedy) -> None:
         answer, context, override = self.answer, self._context, remedy.override
         if remedy.insertion or remedy.stop_cause:
             keep, insertion = context.as_tokens(remedy.keep, remedy.insertion)
@@ -182,22 +223,24 @@ class Decoder:
         self.trace.alarm_steps.append(len(self.trace.findings))
         self.trace.erased.append(bytes(answer.data[answer.offset(keep) :]))
         if remedy.name == "none":
-            return alarm
-        tried = self._sequence[: self._prompt_length + len(answer)]
+            return
+        tried = self.tokens
         steering = None
         if override and override.penalty:
-            steering = Steering(tried, len(answer) - keep, override, answer.piece, answer.is_end)
+            steering = Steering(
+                tried, len(answer) - keep, override, answer.vocab.spell, answer.vocab.is_eog
+            )
         if keep < len(answer):
             self._rewind(keep)
-        self._plan = _Plan(keep, insertion, override.tokens if override else 0, remedy.stop_cause)
+        self._plan = _TokenRemedy(
+            keep, insertion, override.tokens if override else 0, remedy.stop_cause
+        )
         self._chain.end_override()
         if override:
-            picking, seed = context.picking(override), context.seed(override.attempt)
-            self._chain.begin_override(picking, seed, steering)
+            self._chain.begin_override(context.sampling(override), steering)
         if remedy.name in ("close_reasoning", "close"):
             self._closed_at = min(self._closed_at, keep)
         self._end_if_due()
-        return alarm
 
     def _end_if_due(self) -> None:
         if self._plan and self._next_inserted() is None:
@@ -213,48 +256,4 @@ class Decoder:
             self._plan = None
         if length < self._closed_at:
             self._closed_at = math.inf
-        self._model_is_ahead = True
-
-    def tokens(self, whole: bool) -> Generator[int, Sequence[int] | None, None]:
-        """Yield tokens that will never be taken back. A reader may send in guesses at the next.
-
-        With `whole`, nothing is yielded before the answer is finished. A reader that goes on past
-        the expected end gets more.
-        """
-        while True:
-            while self.ended_by is None and (self._sent == len(self.answer) or self._holds(whole)):
-                self.step()
-            if self._sent == len(self.answer):
-                return
-            self._context.sent_tokens += 1
-            self._chain.commit(self._sent)
-            guesses = yield self.answer.tokens[self._sent - 1]
-            if guesses is not None:
-                self.drop_unsent()
-                self._model.set_draft(guesses)
-
-    def _holds(self, whole: bool) -> bool:
-        answer = self.answer
-        if self._policy is None or self._watcher is None or self.finished:
-            return False
-        if whole:
-            return True
-        is_few = len(answer.text) - self._context.sent < MAX_HELD_BYTES
-        return is_few and answer.text_offset(self._sent + 1) > self._watcher.suspect_from()
-
-    def drop_unsent(self) -> None:
-        """Undo all work past the last token sent, as if there had been no looking ahead."""
-        if self._sent < len(self.answer):
-            self._rewind(self._sent)
-            self.ended_by = None
-        if self._model_is_ahead:
-            self._model_is_ahead = False
-            # The last token sent is read only when the next one is wanted.
-            self._model.truncate(self._sequence[: self._prompt_length + max(self._sent - 1, 0)])
-
-    def report(self, stop_cause: str) -> Report:
-        if stop_cause in ("eos", "stop") and self._closed_at < math.inf:
-            stop_cause = "wrapped_up"
-        kept = len(self.answer) - self.answer.at_eos
-        alarms, discarded = list(self.trace.alarms), self._context.discarded_tokens
-        return Report(alarms, kept + discarded, discarded, self._seed, stop_cause)
+        self.was_rewound = True

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pykls._native import ffi, lib
 from pykls.backend.arrays import Logits, Tokens
 from pykls.guard.remedy import SamplingOverride
+from pykls.sampling.logprobs import best_tokens, log_sum_exp
 
 _CANDIDATES = 48
 _SHORT, _LONG = 3, 6  # tokens before the one that is judged
@@ -15,20 +15,6 @@ _NUMBER = b"0"
 _LINE_START = (b"\n",)
 
 _Step = tuple[tuple[bytes, ...], bytes]  # some tokens, and the next
-
-
-def _best_tokens(logits: Logits) -> Tokens:
-    """In the order of their ids, with ties settled the same way by every NumPy."""
-    count = min(_CANDIDATES, len(logits))
-    least = np.partition(logits, -count)[-count]
-    above = np.flatnonzero(logits > least)
-    tied = np.flatnonzero(logits == least)[: count - len(above)]
-    return np.sort(np.concatenate([above, tied])).astype(np.intc)
-
-
-def _log_sum_exp(logits: Logits) -> float:
-    """NumPy's exponential differs from one CPU to the next."""
-    return float(lib.pykls_log_sum_exp(ffi.from_buffer("float[]", logits), len(logits)))
 
 
 class Steering:
@@ -56,10 +42,10 @@ class Steering:
         self._read = len(context)
 
         logits = logits.copy()
-        best = _best_tokens(logits)
+        best = best_tokens(logits, _CANDIDATES)
         ends = np.array([self._is_end(token) for token in best.tolist()], dtype=bool)
         others = best[~ends]
-        if not np.isfinite(before := _log_sum_exp(logits[others])):
+        if not np.isfinite(before := log_sum_exp(logits[others])):
             return logits
         contexts = self._contexts()
         counts_on = self._override.may_count_on or not self._starts_line
@@ -70,7 +56,7 @@ class Steering:
                 share = sum(part for each, part in contexts if (each, kind) in self._taken)
                 logits[token] -= np.float32(min(share, 1) * self._override.penalty)
         # What the penalties took goes back to the same tokens, and none of it to an ending.
-        logits[others] -= np.float32(_log_sum_exp(logits[others]) - before)
+        logits[others] -= np.float32(log_sum_exp(logits[others]) - before)
         return logits
 
     def _kind(self, token: int) -> bytes:

@@ -82,13 +82,13 @@ def evaluate(
 
 def text_windows(runner: Runner, path: Path, text: str, context: int, limit: int) -> list[Window]:
     if not is_json_lines(path, text):
-        windows = stream_windows(runner.llm, text, context, limit)
+        windows = stream_windows(runner.vocab, text, context, limit)
         need = f"{FEWEST_WINDOWS * context:,} tokens, or a smaller -c"
     else:
         windows = []
         for number, document in enumerate(split_documents(path, text)):
             if len(windows) < limit:
-                windows += document_windows(runner.llm, document, number, context, limit=1)
+                windows += document_windows(runner, document, number, context, limit=1)
         need = f"{FEWEST_WINDOWS} documents"
     if len(windows) < FEWEST_WINDOWS:
         raise ValueError(f"{path} has too little text: an interval needs at least {need}")

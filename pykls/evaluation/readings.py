@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from pykls.backend.arrays import Logits
 from pykls.backend.capture import capturing
-from pykls.evaluation.runner import Context, Runner
+from pykls.backend.context import Context
+from pykls.evaluation.runner import Runner
 
 CACHES = ("warm", "rewound", "restored with a hole")
 _OTHER_SEQUENCE = 1
@@ -43,13 +43,11 @@ def read(runner: Runner, tokens: list[int], way: Way, with_layers: bool = False)
             hashes = map(_hash, values.reshape(len(positions), -1))
             reading.layers.setdefault(name, {}).update(zip(positions, hashes, strict=True))
 
-    settings: dict[str, Any] = {"n_threads": way.threads, "n_threads_batch": way.threads}
+    settings: dict[str, Any] = {"n_threads": way.threads}
     if with_layers:
         settings["cb_eval"] = capturing(r"l_out-\d+", note_layer)
     sequences = 2 if way.cache == "restored with a hole" else 1
-    with closing(
-        Context(runner, len(tokens), sequences, way.batch, kv_unified=True, **settings)
-    ) as context:
+    with runner.context(len(tokens), sequences, way.batch, kv_unified=True, **settings) as context:
         for source, sequence, span in _plan(context, way.cache, tokens, runner.n_vocab):
             for start in range(0, len(span), way.batch):
                 batch = span[start : start + way.batch]
@@ -69,19 +67,19 @@ def _plan(
         yield tokens, 0, range(count)
     elif cache == "warm":  # the context has served another prompt
         yield others, 0, range(half)
-        context.forget(0, 0)
+        context.truncate(0, 0)
         yield tokens, 0, range(count)
     elif cache == "rewound":
         yield tokens, 0, range(half)
         yield others, 0, range(half, min(half + 100, count))
-        context.forget(0, half)
+        context.truncate(0, half)
         yield tokens, 0, range(half, count)
     else:  # later tokens come to lie before earlier ones, and a hole is left
         yield others, _OTHER_SEQUENCE, range(half)
         yield tokens, 0, range(half)
-        context.forget(_OTHER_SEQUENCE, 0)
+        context.truncate(_OTHER_SEQUENCE, 0)
         yield tokens, 0, range(half, half + half // 2)
-        context.save_and_restore()
+        context.save_and_restore_all()
         yield tokens, 0, range(half + half // 2, count)
 
 

@@ -1,24 +1,22 @@
 """Cuts text into the windows that a model is run on."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import llama_cpp
 import numpy as np
 
-from pykls.compat.llama import Llama, chat_prompt
+from pykls.backend.vocab import Vocab
 from pykls.evaluation.documents import Document
-from pykls.evaluation.runner import Window
+from pykls.evaluation.runner import Runner, Window
 
 _MOST_CHARS_PER_TOKEN = 16
 # A model's first prediction has next to no context, and is unlike all later ones.
 _UNSCORED_START = 2
 
 
-def stream_windows(llm: Llama, text: str, length: int, limit: int) -> list[Window]:
+def stream_windows(vocab: Vocab, text: str, length: int, limit: int) -> list[Window]:
     """As llama-perplexity cuts a file: whole chunks, of which the second half is scored."""
-    start = _start_tokens(llm)
-    tokens = start + _leading_tokens(llm, text.removesuffix("\n"), length * limit)
+    start = _start_tokens(vocab)
+    tokens = start + _leading_tokens(vocab, text.removesuffix("\n"), length * limit)
     count = min(limit, len(tokens) // length)
     chunks = np.array(tokens[: count * length], dtype=np.intc).reshape(count, length)
     chunks[:, : len(start)] = start
@@ -26,16 +24,19 @@ def stream_windows(llm: Llama, text: str, length: int, limit: int) -> list[Windo
 
 
 def document_windows(
-    llm: Llama, document: Document, number: int, length: int, limit: int
+    runner: Runner, document: Document, number: int, length: int, limit: int
 ) -> Iterator[Window]:
     """Up to `limit` windows of `length` tokens. A chat gives one, in which the reply is scored."""
-    tokens = _leading_tokens(llm, document.text, length * limit)
+    vocab = runner.vocab
+    tokens = _leading_tokens(vocab, document.text, length * limit)
     if document.prompt:
         messages = [{"role": role, "content": content} for role, content in document.prompt]
-        prompt = shortened(llm, chat_prompt(llm, messages), max(length // 2, length - len(tokens)))
+        prompt = shortened(
+            vocab, runner.template.prompt(messages), max(length // 2, length - len(tokens))
+        )
         parts = [(prompt + tokens, len(prompt))]
     else:
-        start = _start_tokens(llm)
+        start = _start_tokens(vocab)
         step = length - len(start)
         offsets = range(0, len(tokens), step)[:limit]
         parts = [(start + tokens[at : at + step], _UNSCORED_START) for at in offsets]
@@ -44,17 +45,16 @@ def document_windows(
             yield Window(np.array(part[:length], dtype=np.intc), first, number)
 
 
-def shortened(llm: Llama, prompt: list[int], length: int) -> list[int]:
+def shortened(vocab: Vocab, prompt: list[int], length: int) -> list[int]:
     """The end of a long prompt, behind the start token that many models cannot do without."""
-    start = prompt[:1] if prompt[:1] == [llm.token_bos()] else []
+    start = prompt[:1] if prompt[:1] == [vocab.bos] else []
     return prompt if len(prompt) <= length else start + prompt[len(start) - length :]
 
 
-def _start_tokens(llm: Llama) -> list[int]:
-    vocab: Any = llama_cpp.llama_model_get_vocab(llm.model)
-    return [llm.token_bos()] if llama_cpp.llama_vocab_get_add_bos(vocab) else []
+def _start_tokens(vocab: Vocab) -> list[int]:
+    return [vocab.bos] if vocab.adds_bos else []
 
 
-def _leading_tokens(llm: Llama, text: str, wanted: int) -> list[int]:
+def _leading_tokens(vocab: Vocab, text: str, wanted: int) -> list[int]:
     """At least the first `wanted`, without tokenizing all of a long text."""
-    return llm.tokenize(text[: wanted * _MOST_CHARS_PER_TOKEN].encode(), add_bos=False)
+    return vocab.tokenize(text[: wanted * _MOST_CHARS_PER_TOKEN].encode(), add_special=False)

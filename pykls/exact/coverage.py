@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
 from gguf import GGMLQuantizationType
 
+from pykls.backend.limits import reads_both_ways
 from pykls.gguf.shards import ModelFile, open_model
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "gpt2")
@@ -18,8 +18,8 @@ _LANES = 8  # of a sum of floats
 
 
 def check_covered(model: ModelFile, arguments: Mapping[str, Any]) -> None:
-    """`arguments` are those of `llama_cpp.Llama`. The device checks each node besides."""
-    metadata = model.metadata | (arguments["kv_overrides"] or {})
+    """`arguments` are any of `llama_cpp.Llama`. The device checks each node besides."""
+    metadata = model.metadata | (arguments.get("kv_overrides") or {})
     architecture = metadata.get("general.architecture")
     if architecture not in ARCHITECTURES:
         raise ValueError(
@@ -28,11 +28,7 @@ def check_covered(model: ModelFile, arguments: Mapping[str, Any]) -> None:
         )
     if metadata.get(f"{architecture}.expert_count"):
         raise ValueError("exact mode does not cover mixtures of experts; run this one without it")
-    if arguments["attention_type"] == llama_cpp.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
-        is_causal = metadata.get(f"{architecture}.attention.causal", True)
-    else:
-        is_causal = arguments["attention_type"] == llama_cpp.LLAMA_ATTENTION_TYPE_CAUSAL
-    if not is_causal:
+    if reads_both_ways(arguments, model):
         raise ValueError(
             "exact mode needs causal attention, or else a token's logits depend on the rest of its "
             "batch; run this model without it"
@@ -49,12 +45,12 @@ def check_covered(model: ModelFile, arguments: Mapping[str, Any]) -> None:
                 f"k-quant, or make a file with `llama-quantize --allow-requantize {model.path} "
                 "exact.gguf Q8_0`"
             )
-    if arguments["embedding"]:
+    if arguments.get("embedding"):
         raise ValueError("exact mode does not cover embeddings; run them without it")
     for name in ("type_k", "type_v"):
-        if arguments[name] not in (None, GGMLQuantizationType.F16):
+        if arguments.get(name) not in (None, GGMLQuantizationType.F16):
             raise ValueError(f"exact mode needs an F16 cache; leave {name} out")
-    if arguments["lora_path"]:
+    if arguments.get("lora_path"):
         _check_adapter(Path(arguments["lora_path"]))
 
 

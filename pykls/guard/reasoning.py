@@ -1,7 +1,5 @@
 """A reasoning block: its delimiters, and where an answer stands towards it."""
 
-import functools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -15,38 +13,7 @@ class Delimiters:
     handover: bytes = b""  # ends a header that stands between the block and the answer
 
 
-def _tags(opening: str, closing: str) -> Delimiters:
-    return Delimiters(opening.encode(), closing.encode(), f"\n{closing}\n\n".encode())
-
-
-_THINK = _tags("<think>", "</think>")
-# By a mark in the chat template.
-_KNOWN = {
-    "[THINK]": Delimiters(b"[THINK]", b"[/THINK]", b"[/THINK]"),
-    "<|channel|>": Delimiters(
-        b"<|channel|>analysis<|message|>",
-        b"<|end|>",
-        b"<|end|><|start|>assistant<|channel|>final<|message|>",
-        handover=b"<|message|>",
-    ),
-    "<channel|>": Delimiters(b"<|channel>thought", b"<channel|>", b"\n<channel|>"),
-    "<|END_THINKING|>": _tags("<|START_THINKING|>", "<|END_THINKING|>"),
-    "◁/think▷": _tags("◁think▷", "◁/think▷"),
-}
-_CLOSING_TAG = re.compile(r"</((?:\w{1,20}:)?(?:think|thinking|thought|reasoning))>")
 _TAIL_BYTES = 64
-
-
-@functools.lru_cache(maxsize=8)
-def delimiters_of(chat_template: str) -> tuple[Delimiters, ...]:
-    """<think> always counts, since fine-tunes write it whatever their template says."""
-    known = [delimiters for mark, delimiters in _KNOWN.items() if mark in chat_template]
-    tags = [_tags(f"<{name}>", f"</{name}>") for name in _CLOSING_TAG.findall(chat_template)]
-    return tuple(dict.fromkeys([*known, *tags, _THINK]))
-
-
-def shows_reasoning(chat_template: str) -> bool:
-    return any(each.closing.decode() in chat_template for each in delimiters_of(chat_template))
 
 
 class _Phase(Enum):

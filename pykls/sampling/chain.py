@@ -1,20 +1,15 @@
 """The sampler chain of one answer, which can be wound back as a whole."""
 
-import ctypes
-import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
 
-import llama_cpp
 import numpy as np
 
 from pykls._native import Handle, ffi, lib
 from pykls.backend.arrays import Logits, Tokens
 from pykls.backend.binding import HOST
-from pykls.sampling.params import Sampler, SamplingParams, new_chain
-
-Processor = Callable[[Tokens, Logits], Logits]
+from pykls.backend.samplers import Sampler, SamplerChain
+from pykls.backend.vocab import Vocab
+from pykls.sampling.params import Processor, SamplingParams
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
@@ -24,55 +19,31 @@ def own_sampler(n_vocab: int, kls: Handle, measures_entropy: bool) -> Sampler:
     return Sampler.of_ours(lib.pykls_sampler_new(HOST, n_vocab, kls or ffi.NULL, measures_entropy))
 
 
-class _Linked:
-    """A llama.cpp chain that only borrows its members, so that they can be replaced."""
-
-    def __init__(self, members: Sequence["Sampler | _Linked"]) -> None:
-        self._members = list(members)
-        self.pointer: Any = new_chain([member.pointer for member in members])
-        address = ctypes.cast(self.pointer, ctypes.c_void_p).value
-        self.handle: Handle = ffi.cast("pykls_llama_sampler *", address)
-        weakref.finalize(self, self._free, self.pointer, self._members).atexit = False
-
-    def replace_last(self, member: Sampler) -> None:
-        llama_cpp.llama_sampler_chain_remove(self.pointer, len(self._members) - 1)
-        self._members[-1] = member
-        llama_cpp.llama_sampler_chain_add(self.pointer, member.pointer)
-
-    @staticmethod
-    def _free(pointer: Any, _members_kept_alive: object) -> None:
-        while llama_cpp.llama_sampler_chain_n(pointer):
-            llama_cpp.llama_sampler_chain_remove(pointer, 0)
-        llama_cpp.llama_sampler_free(pointer)
-
-
 class Chain:
     """Our sampler, the caller's processors, the constraints, and last the picker."""
 
     def __init__(
         self,
         n_vocab: int,
-        picking: SamplingParams,
-        seed: int,
+        params: SamplingParams,
         *,
         own: Sampler | None = None,
-        processors: Sequence[Processor] = (),
-        constraints: Sequence[Sampler] = (),
+        vocab: Vocab | None = None,  # for a grammar
         exact: bool = False,
     ) -> None:
-        self.picking = picking
+        self.params = params
         self._n_vocab = n_vocab
         self._own = own
         self._exact = exact
-        self._callers_processors = self._processors = list(processors)
-        self._constraints = constraints
-        self._picker = picking.build(seed, n_vocab, exact)
-        self._stock = _Linked([*constraints, self._picker])
-        self._whole = _Linked([own, self._stock]) if own else self._stock
-        self._use(self._picker, picking)
+        self._callers_processors = self._processors = list(params.logits_processor)
+        self._constraints = params.constraints(n_vocab, vocab, exact)
+        self._picker = params.picker(n_vocab, exact)
+        self._stock = SamplerChain([*self._constraints, self._picker])
+        self._whole = SamplerChain([own, self._stock]) if own else self._stock
+        self._use(self._picker, params)
         self._accepted: list[int] = []
         # Random state and mirostat's target move when a token is picked, not when it is accepted,
-        # so no replay rebuilds them. We keep the picker as it was before each unsettled token.
+        # so no replay rebuilds them. We keep the picker as it was before each uncommitted token.
         self._earlier_pickers: deque[Sampler] = deque()
 
         self._candidates = np.empty(n_vocab, dtype=_CANDIDATE)
@@ -82,7 +53,7 @@ class Chain:
 
     def sample(self, logits: Logits, context: Tokens) -> int:
         """Pick and accept the token that follows `context`."""
-        before = self._picker if self.picking.is_greedy else self._picker.clone()
+        before = self._picker if self.params.is_greedy else self._picker.clone()
         lib.pykls_candidates_fill(self._array, ffi.from_buffer("float[]", logits), self._n_vocab)
         if self._processors:
             self._run_processors(context)
@@ -108,7 +79,7 @@ class Chain:
         """Accept a token that was not picked. Never under a grammar, which might forbid it."""
         HOST.sampler_accept(self._whole.handle, token)
         self._earlier_pickers.append(
-            self._picker if self.picking.is_greedy else self._picker.clone()
+            self._picker if self.params.is_greedy else self._picker.clone()
         )
         self._accepted.append(token)
         return token
@@ -129,31 +100,29 @@ class Chain:
             self._accepted.pop()
             self._picker = self._earlier_pickers.pop()
         if self._own:
-            llama_cpp.llama_sampler_reset(self._own.pointer)
+            self._own.reset()
         for constraint in self._constraints:
-            llama_cpp.llama_sampler_reset(constraint.pointer)
+            constraint.reset()
             for token in self._accepted:
                 HOST.sampler_accept(constraint.handle, token)
         self.end_override()
 
-    def begin_override(
-        self, picking: SamplingParams, seed: int, steering: Processor | None = None
-    ) -> None:
+    def begin_override(self, params: SamplingParams, steering: Processor | None = None) -> None:
         """Pick another way for now. The processors and the constraints still hold."""
-        self._use(picking.build(seed, self._n_vocab, self._exact), picking, steering)
+        self._use(params.picker(self._n_vocab, self._exact), params, steering)
 
     def end_override(self) -> None:
-        self._use(self._picker, self.picking)
+        self._use(self._picker, self.params)
 
     def _use(
-        self, picker: Sampler, picking: SamplingParams, steering: Processor | None = None
+        self, picker: Sampler, params: SamplingParams, steering: Processor | None = None
     ) -> None:
         self._stock.replace_last(picker)
         self._processors = self._callers_processors + ([steering] if steering else [])
         if self._own:
             needs_all = self._processors or self._constraints
             lib.pykls_sampler_shortlist(
-                self._own.handle, 0 if needs_all else picking.candidates_needed
+                self._own.handle, 0 if needs_all else params.candidates_needed
             )
 
 

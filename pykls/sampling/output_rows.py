@@ -7,7 +7,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from pykls._native import ffi
-from pykls.backend import binding as _upstream
+from pykls.backend.binding import row_decoder
 from pykls.gguf.gains import output_width
 from pykls.gguf.shards import ModelFile
 
@@ -21,7 +21,7 @@ class OutputRows:
         assert ref is not None
         self.to_float = ffi.cast(
             "void (*)(const void *, float *, int64_t)",
-            _upstream.row_decoder(ref.tensor.ggml_type),
+            row_decoder(ref.tensor.ggml_type),
         )
         self.row_bytes = replace(ref.tensor, shape=(self.width,)).known_bytes
         if (

@@ -1,170 +1,116 @@
-"""A call's sampling settings, and llama.cpp's own samplers for them."""
+"""How an answer's tokens are picked, and llama.cpp's own samplers for that."""
 
-import ctypes
 import math
-import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
-
-import llama_cpp
-from llama_cpp.llama_grammar import LlamaGrammar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from pykls._checks import INT32_MAX, check_integer, check_number
-from pykls._native import Handle, ffi, lib
-from pykls.backend import binding as _upstream
+from pykls._native import ffi, lib
+from pykls.backend.arrays import Logits, Tokens
+from pykls.backend.binding import HOST
+from pykls.backend.samplers import Sampler
+from pykls.backend.vocab import Vocab
+
+Processor = Callable[[Tokens, Logits], Logits]
 
 _MIROSTAT_SAMPLE = 100
 _KEEP_AT_LEAST = 1
-
-
-class Sampler:
-    """Owns one llama_sampler."""
-
-    def __init__(self, pointer: Any) -> None:
-        self.pointer = pointer
-        address = ctypes.cast(pointer, ctypes.c_void_p).value
-        self.handle: Handle = ffi.cast("pykls_llama_sampler *", address)
-        weakref.finalize(self, llama_cpp.llama_sampler_free, pointer).atexit = False
-
-    @classmethod
-    def of_ours(cls, handle: Handle) -> "Sampler":
-        if handle == ffi.NULL:
-            raise MemoryError("pykls could not allocate its sampler")
-        return cls(
-            ctypes.cast(int(ffi.cast("uintptr_t", handle)), llama_cpp.llama_sampler_p_ctypes)
-        )
-
-    def clone(self) -> "Sampler":
-        return Sampler(llama_cpp.llama_sampler_clone(self.pointer))
-
-
-def new_chain(members: Sequence[Any] = ()) -> Any:
-    """A llama.cpp chain, which owns its members."""
-    chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
-    for member in members:
-        llama_cpp.llama_sampler_chain_add(chain, member)
-    return chain
+_TRUNCATION = ("top_k", "top_p", "min_p", "typical_p")
+_MIROSTAT = ("mirostat_mode", "mirostat_tau", "mirostat_eta")
+_PENALTIES = ("repeat_penalty", "frequency_penalty", "presence_penalty")
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How one token is picked from the candidates. The names are those of `Llama.generate`."""
+    """The names and the defaults are llama-cpp-python's."""
 
-    temp: float
-    top_k: int
-    top_p: float
-    min_p: float
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
     typical_p: float = 1.0
     mirostat_mode: int = 0
-    mirostat_tau: float = 0.0
-    mirostat_eta: float = 0.0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    seed: int = 0
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    last_n_tokens_size: int = 64
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logits_processor: Sequence[Processor] = ()
+    grammar: str | None = None
+    grammar_root: str = "root"
 
-    @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> "SamplingParams":
-        values = {each.name: arguments[each.name] for each in fields(cls)}
-        # llama-cpp-python lets any value through where it does not use it.
-        unused = set(values) - {"temp"}
-        if _not_nan("temperature", values["temp"]) > 0:
-            if values["mirostat_mode"] in (1, 2):
-                unused -= {"mirostat_mode", "mirostat_tau", "mirostat_eta"}
-            else:
-                unused -= {"top_k", "top_p", "min_p", "typical_p"}
-                check_integer("top_k", values["top_k"], -INT32_MAX)
-        for name in values.keys() - unused:
-            _not_nan(name, values[name])
-        return cls(**values | dict.fromkeys(unused, 0))
+    def __post_init__(self) -> None:
+        _not_nan("temperature", self.temperature)
+        if "top_k" in self._used:
+            check_integer("top_k", self.top_k, -INT32_MAX)
+        for name in (*self._used, *_PENALTIES):
+            _not_nan(name, getattr(self, name))
+
+    @property
+    def _used(self) -> tuple[str, ...]:
+        """llama-cpp-python lets any value through where it does not use it."""
+        if self.temperature <= 0:
+            return ()
+        return _MIROSTAT if self.mirostat_mode in (1, 2) else _TRUNCATION
 
     @property
     def is_greedy(self) -> bool:
-        return self.temp == 0
+        return self.temperature == 0
 
     @property
     def candidates_needed(self) -> int:
         """How many of the best candidates decide the pick, or 0 if all may."""
-        if self.is_greedy:
-            return 1
-        return 0 if self.temp < 0 or self.mirostat_mode else max(self.top_k, 0)
+        return 1 if self.is_greedy else max(self.top_k, 0) if "top_k" in self._used else 0
 
-    def build(self, seed: int, n_vocab: int, exact: bool = False) -> Sampler:
+    def picker(self, n_vocab: int, exact: bool = False) -> Sampler:
         """The same samplers, in the same order, as llama-cpp-python's; or ours for exact mode."""
-        if exact and not self.is_greedy:
-            integers = {"top_k": int(self.top_k), "mirostat_mode": int(self.mirostat_mode)}
-            settings = ffi.new("pykls_picking *", asdict(self) | integers)
-            return Sampler.of_ours(lib.pykls_picker_new(_upstream.HOST, settings, seed))
-        tau, eta = self.mirostat_tau, self.mirostat_eta
         if self.is_greedy:
-            members = [llama_cpp.llama_sampler_init_greedy()]
-        elif self.temp < 0:
-            members = [llama_cpp.llama_sampler_init_dist(seed)]
-        elif self.mirostat_mode == 1:
-            members = [
-                llama_cpp.llama_sampler_init_mirostat(n_vocab, seed, tau, eta, _MIROSTAT_SAMPLE)
-            ]
-        elif self.mirostat_mode == 2:
-            members = [llama_cpp.llama_sampler_init_mirostat_v2(seed, tau, eta)]
-        else:
-            members = [
-                llama_cpp.llama_sampler_init_top_k(self.top_k),
-                llama_cpp.llama_sampler_init_typical(self.typical_p, _KEEP_AT_LEAST),
-                llama_cpp.llama_sampler_init_top_p(self.top_p, _KEEP_AT_LEAST),
-                llama_cpp.llama_sampler_init_min_p(self.min_p, _KEEP_AT_LEAST),
-                llama_cpp.llama_sampler_init_temp(self.temp),
-                llama_cpp.llama_sampler_init_dist(seed),
-            ]
-        return Sampler(new_chain(members))
-
-
-@dataclass(frozen=True)
-class Constraints:
-    """What changes logits before the pick. All of its state follows from the accepted tokens."""
-
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    penalty_window: int = 0
-    repeat_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    grammar: LlamaGrammar | None = None
-
-    def build(self, n_vocab: int, vocab: Any, exact: bool = False) -> list[Sampler]:
-        """Only the samplers that have an effect."""
-        samplers = []
-        if self.logit_bias:
-            samplers.append(self._bias(n_vocab))
-        repeat, frequency, presence = (
-            _not_nan(name, getattr(self, name))
-            for name in ("repeat_penalty", "frequency_penalty", "presence_penalty")
+            return Sampler.builtin(greedy=())
+        if exact:
+            used = {name: getattr(self, name) for name in self._used}
+            used |= {name: int(used[name]) for name in used.keys() & {"top_k", "mirostat_mode"}}
+            settings = ffi.new("pykls_picking *", used | {"temp": self.temperature})
+            return Sampler.of_ours(lib.pykls_picker_new(HOST, settings, self.seed))
+        if self.temperature < 0:
+            return Sampler.builtin(dist=(self.seed,))
+        mirostat = (self.seed, self.mirostat_tau, self.mirostat_eta)
+        if self.mirostat_mode == 1:
+            return Sampler.builtin(mirostat=(n_vocab, *mirostat, _MIROSTAT_SAMPLE))
+        if self.mirostat_mode == 2:
+            return Sampler.builtin(mirostat_v2=mirostat)
+        return Sampler.builtin(
+            top_k=(self.top_k,),
+            typical=(self.typical_p, _KEEP_AT_LEAST),
+            top_p=(self.top_p, _KEEP_AT_LEAST),
+            min_p=(self.min_p, _KEEP_AT_LEAST),
+            temp=(self.temperature,),
+            dist=(self.seed,),
         )
-        # Applied apart, the last two leave a compiler no sum of products to fuse.
-        apart = [(repeat, frequency, 0.0), (1.0, 0.0, presence)]
-        samplers += [
-            Sampler(llama_cpp.llama_sampler_init_penalties(n_vocab, self.penalty_window, *each))
-            for each in (apart if exact else [(repeat, frequency, presence)])
-            if self.penalty_window > 0 and each != (1, 0, 0)
-        ]
-        if self.grammar is not None:
-            samplers.append(grammar_sampler(self.grammar, vocab))
-        return samplers
 
-    def _bias(self, n_vocab: int) -> Sampler:
+    def constraints(self, n_vocab: int, vocab: Vocab | None, exact: bool) -> list[Sampler]:
+        """What changes logits before the pick. All its state follows from the accepted tokens."""
         biases = {
             check_integer("a token in logit_bias", int(token), 0, n_vocab - 1): _not_nan(
                 f"logit_bias[{token}]", float(bias)
             )
             for token, bias in self.logit_bias.items()
         }
-        entries: Any = (llama_cpp.llama_logit_bias * len(biases))(
-            *(llama_cpp.llama_logit_bias(*entry) for entry in biases.items())
-        )
-        return Sampler(llama_cpp.llama_sampler_init_logit_bias(n_vocab, len(biases), entries))
-
-
-def grammar_sampler(grammar: LlamaGrammar, vocab: Any) -> Sampler:
-    with _upstream.quiet_log():
-        pointer = llama_cpp.llama_sampler_init_grammar(vocab, *_upstream.grammar_source(grammar))
-    if not pointer:
-        raise ValueError(f"the grammar is not valid{_upstream.logged_cause()}")
-    return Sampler(pointer)
+        samplers = [Sampler.logit_bias(n_vocab, biases)] if biases else []
+        repeat, frequency, presence = (float(getattr(self, name)) for name in _PENALTIES)
+        # Applied apart, the last two leave a compiler no sum of products to fuse.
+        apart = [(repeat, frequency, 0.0), (1.0, 0.0, presence)]
+        samplers += [
+            Sampler.builtin(penalties=(n_vocab, self.last_n_tokens_size, *each))
+            for each in (apart if exact else [(repeat, frequency, presence)])
+            if self.last_n_tokens_size > 0 and each != (1, 0, 0)
+        ]
+        if self.grammar is not None:
+            assert vocab is not None
+            samplers.append(Sampler.grammar(vocab, self.grammar, self.grammar_root))
+        return samplers
 
 
 def _not_nan(name: str, value: object) -> float:

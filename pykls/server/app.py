@@ -21,7 +21,7 @@ from pykls.server.access import Access
 from pykls.server.chat import chat
 from pykls.server.completions import complete
 from pykls.server.errors import ApiError, as_api_error
-from pykls.server.generation import Served
+from pykls.server.served import Served
 from pykls.server.worker import Job, Json, Work, Worker
 
 # It gives the result, or the work that the model must do for it.
@@ -98,8 +98,8 @@ def _json(body: Json | None, status: int = 200) -> Response:
     return Response(json.dumps(body, default=float), status, media_type="application/json")
 
 
-def _refused(refusal: ApiError) -> Response:
-    return _json(refusal.body, refusal.status)
+def _refused(error: ApiError) -> Response:
+    return _json(error.body, error.status)
 
 
 async def _body(request: Request) -> bytes:
@@ -146,6 +146,6 @@ class _EventStream(StreamingResponse):
             while result is not None:
                 yield f"data: {json.dumps(result, default=float)}\n\n"
                 result = await self._job.next()
-        except ApiError as refusal:
-            yield f"data: {json.dumps(refusal.body)}\n\n"
+        except ApiError as error:
+            yield f"data: {json.dumps(error.body)}\n\n"
         yield "data: [DONE]\n\n"

@@ -1,103 +1,113 @@
 """/v1/chat/completions"""
 
-from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
-from pykls.chat.model import ChatModel
-from pykls.compat.request import template_variables
+from pykls.chat.template import template_variables
 from pykls.guard.calls import stuck_calls
 from pykls.server import requests
 from pykls.server.errors import ApiError
-from pykls.server.generation import Generation, Served
-from pykls.server.messages import as_text, for_template, template_knows_tools
+from pykls.server.generation import Generation, Piece
+from pykls.server.logprobs import chat_logprobs
+from pykls.server.messages import for_template, template_knows_tools
 from pykls.server.reasoning import ReasoningSplitter
 from pykls.server.schemas import call_grammar, json_grammar
+from pykls.server.served import Served
 from pykls.server.tools import CallFinder
 from pykls.server.worker import Json, Work
 
+_CHUNK = "chat.completion.chunk"
+
 
 def chat(served: Served, request: requests.ChatRequest) -> Work:
-    return _Chat(served, request).results
+    return _ChatCompletion(served, request).results()
 
 
-class _Chat:
+class _ChatCompletion:
     def __init__(self, served: Served, request: requests.ChatRequest) -> None:
-        self._request = request
-        self._generation = Generation(
-            served, request, request.max_completion_tokens or request.max_tokens
-        )
-        llm, arguments = served.llm, self._generation.arguments
+        self._served, self._request, llm = served, request, served.llm
         self._functions, must_call = _callable_functions(request)
         parts = {"messages": True, "tools": True, "functions": True}
         served.check_length(len(request.model_dump_json(include=parts, exclude_defaults=True)))
-        arguments["messages"] = for_template(llm, request.messages, self._functions)
-        history = (message.model_dump() for message in request.messages)
-        self._generation.oversight["stuck_calls"] = stuck_calls(history)
-        arguments["chat_template_kwargs"] = as_text(
-            llm, template_variables(request.chat_template_kwargs)
-        )
+        variables = request.model_dump(include={"reasoning_effort"}, exclude_none=True)
+        variables |= template_variables(request.chat_template_kwargs)
         if self._functions and template_knows_tools(llm):
-            tools = [requests.Tool(function=each).model_dump() for each in self._functions]
-            arguments["tools"] = as_text(llm, tools)
-        if request.logprobs:
-            served.check_logprobs()
-            arguments |= {"logprobs": True, "top_logprobs": request.top_logprobs}
-        wanted = request.response_format
+            variables["tools"] = [
+                requests.Tool(function=each).model_dump() for each in self._functions
+            ]
+        prompt = llm.chat_prompt(for_template(llm, request.messages, self._functions), variables)
+
+        self._generation = generation = Generation(served, request, [prompt], "chatcmpl")
+        history = (message.model_dump() for message in request.messages)
+        generation.guard = replace(generation.guard, stuck_calls=stuck_calls(history))
+        generation.stop += llm.template.stop
+        grammar, wanted = generation.sampling.grammar, request.response_format
         if must_call:
-            arguments["grammar"] = call_grammar(self._functions)
+            grammar = call_grammar(self._functions)
         elif wanted and wanted.type != "text":
-            arguments["grammar"] = json_grammar((wanted.json_schema or wanted).shape)
+            grammar = json_grammar((wanted.json_schema or wanted).shape)
+        generation.sampling = replace(generation.sampling, grammar=grammar)
+        self._readers: dict[int, _Reader] = {}
 
-    def results(self) -> Generator[Json, None, None]:
-        generation = self._generation
-        with generation.running() as llm:
-            response: Any = llm.create_chat_completion(**generation.arguments)
-            if not self._request.stream:
-                yield self._whole(llm, response["choices"][0])
-                return
-            with closing(response):
-                yield from self._chunks(llm, (chunk["choices"][0] for chunk in response))
+    def results(self) -> Work:
+        request, generation, choices = self._request, self._generation, []
+        caps = (request.max_completion_tokens, request.max_tokens, self._served.max_tokens)
+        cap = next((each for each in caps if each is not None), None)
+        logprobs = request.top_logprobs if request.logprobs else None
+        with closing(generation.pieces(cap, logprobs=logprobs)) as pieces:
+            for piece in pieces:
+                if piece is None:
+                    yield None
+                elif request.stream:
+                    yield from self._chunks(piece)
+                else:
+                    choices.append(self._choice(piece))
+        if not request.stream:
+            yield generation.whole("chat.completion", choices)
+        elif request.stream_options.include_usage:
+            yield generation.envelope(_CHUNK, []) | generation.usage()
 
-    def _reader(self, llm: ChatModel) -> "_Reader":
-        is_constrained = "grammar" in self._generation.arguments
-        return _Reader(
-            ReasoningSplitter(llm, is_constrained),
-            CallFinder(self._functions, self._request.parallel_tool_calls),
-            is_legacy=bool(self._request.functions),
-        )
+    def _read(self, piece: Piece) -> tuple[Json, Json | None, str | None]:
+        """What it adds to the message, its logprobs, and why the answer ended."""
+        request, answer = self._request, piece.sequence.answer
+        if piece.index not in self._readers:
+            self._readers[piece.index] = _Reader(
+                ReasoningSplitter(answer, self._generation.sampling.grammar is not None),
+                CallFinder(self._functions, request.parallel_tool_calls),
+                is_legacy=bool(request.functions),
+            )
+        delta, reason = self._readers[piece.index].read(piece.text, piece.finish_reason)
+        found = answer.logprobs[piece.tokens]
+        has_logprobs = request.logprobs and (found or not request.stream)
+        return delta, chat_logprobs(answer.vocab, found) if has_logprobs else None, reason
 
-    def _whole(self, llm: ChatModel, choice: Json) -> Json:
-        delta, reason = self._reader(llm).read(
-            choice["message"]["content"], choice["finish_reason"]
-        )
+    def _choice(self, piece: Piece) -> Json:
+        delta, logprobs, reason = self._read(piece)
         has_call = "tool_calls" in delta or "function_call" in delta
         message = {"role": "assistant", "content": None if has_call else ""} | delta
-        choices = [choice | {"message": message, "finish_reason": reason}]
-        generation = self._generation
-        whole = generation.envelope("chatcmpl", "chat.completion", choices)
-        return whole | generation.usage() | generation.report()
+        return {
+            "index": piece.index,
+            "message": message,
+            "logprobs": logprobs,
+            "finish_reason": reason,
+        }
 
-    def _chunks(self, llm: ChatModel, choices: Iterator[Json]) -> Iterator[Json]:
-        reader = self._reader(llm)
-        for choice in choices:
-            if "role" in choice["delta"]:
-                yield self._chunk({"role": "assistant", "content": ""})
-                continue
-            piece, reason = choice["delta"].get("content", ""), choice["finish_reason"]
-            delta, reason = reader.read(self._generation.streamed(piece, bool(reason)), reason)
-            for index, call in enumerate(delta.get("tool_calls", ())):
-                call["index"] = index
-            if delta or choice["logprobs"]:
-                yield self._chunk(delta, logprobs=choice["logprobs"])
-            if reason:
-                yield self._chunk({}, finish_reason=reason) | self._generation.report()
-        if self._request.stream_options.include_usage:
-            yield self._chunk({}) | {"choices": []} | self._generation.usage()
+    def _chunks(self, piece: Piece) -> Work:
+        def chunk(delta: Json, **fields: Any) -> Json:
+            choice = {"index": piece.index, "delta": delta, "logprobs": None, "finish_reason": None}
+            report = piece.report if "finish_reason" in fields else None
+            return self._generation.chunk(_CHUNK, choice | fields, report)
 
-    def _chunk(self, delta: Json, **fields: Any) -> Json:
-        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None} | fields
-        return self._generation.envelope("chatcmpl", "chat.completion.chunk", [choice])
+        if piece.index not in self._readers:
+            yield chunk({"role": "assistant", "content": ""})
+        delta, logprobs, reason = self._read(piece)
+        for index, call in enumerate(delta.get("tool_calls", ())):
+            call["index"] = index
+        if delta or logprobs:
+            yield chunk(delta, logprobs=logprobs)
+        if reason:
+            yield chunk({}, finish_reason=reason)
 
 
 class _Reader:

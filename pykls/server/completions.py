@@ -1,53 +1,85 @@
 """/v1/completions"""
 
-from collections.abc import Generator
 from contextlib import closing
 from functools import partial
-from typing import Any
 
-from pykls.backend.arrays import check_tokens
+from pykls.sampling.logprobs import Logprob, completion_logprobs
 from pykls.server import requests
 from pykls.server.errors import ApiError
-from pykls.server.generation import Generation, Served
+from pykls.server.generation import Generation, Piece
+from pykls.server.logprobs import token_name
+from pykls.server.served import Served
 from pykls.server.worker import Json, Work
 
+_KIND = "text_completion"
 _MAX_TOKENS = 16  # OpenAI's default
+MAX_ECHOED = 2**23  # tokens in all choices, times their logprobs
 
 
 def complete(served: Served, request: requests.CompletionRequest) -> Work:
-    prompt = request.prompt
-    if isinstance(prompt, list):
-        check_tokens("prompt", prompt, served.llm.n_vocab())
-    served.check_length(len(prompt))
-    if request.suffix:  # llama-cpp-python would mark its parts with token 0, whatever that is
-        raise ApiError(400, "suffix is not supported; put the model's infill tokens in the prompt")
-    if isinstance(prompt, str):
-        served.check_control_tokens(prompt)
-    if request.logprobs is not None:
-        served.check_logprobs()
-    generation = Generation(served, request, request.max_tokens)
-    generation.arguments.setdefault("max_tokens", _MAX_TOKENS)
-    generation.arguments |= {"prompt": prompt, "logprobs": request.logprobs}
-    if request.echo and (request.stream or isinstance(prompt, list)):
-        raise ApiError(400, "echo needs a prompt of text, and an answer that is not streamed")
-    generation.arguments["echo"] = request.echo
-    return partial(_results, generation, request)
+    return _Completion(served, request).results()
 
 
-def _results(
-    generation: Generation, request: requests.CompletionRequest
-) -> Generator[Json, None, None]:
-    wrap = partial(generation.envelope, "cmpl", "text_completion")
-    with generation.running() as llm:
-        response: Any = llm.create_completion(**generation.arguments)
+class _Completion:
+    def __init__(self, served: Served, request: requests.CompletionRequest) -> None:
+        if request.suffix:
+            raise ApiError(
+                400, "suffix is not supported; put the model's infill tokens in the prompt"
+            )
+        prompts = [served.tokens_of("prompt", each, special=True) for each in request.prompt]
+        echoed = request.echo * sum(map(len, prompts)) * request.n * ((request.logprobs or 0) + 1)
+        if len(prompts) * request.n > requests.MAX_INPUTS or echoed > MAX_ECHOED:
+            limits = f"{requests.MAX_INPUTS:,} choices, and echo {MAX_ECHOED:,} tokens and logprobs"
+            raise ApiError(400, f"a request may have {limits}; send fewer prompts at a time")
+        self._served, self._request, self._vocab = served, request, served.llm.vocab
+        self._generation = Generation(served, request, prompts, "cmpl")
+        self._offsets: dict[int, int] = {}  # where the text of each choice has got to
+
+    def results(self) -> Work:
+        request, generation, choices = self._request, self._generation, []
+        usual = self._served.max_tokens or _MAX_TOKENS
+        pieces = generation.pieces(
+            usual if request.max_tokens is None else request.max_tokens,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.echo and request.logprobs is not None,
+        )
+        with closing(pieces):
+            for piece in pieces:
+                if piece is None:
+                    yield None
+                elif request.stream:
+                    yield generation.chunk(_KIND, self._choice(piece), piece.report)
+                else:
+                    choices.append(self._choice(piece))
         if not request.stream:
-            yield wrap(response["choices"]) | generation.usage() | generation.report()
-            return
-        with closing(response):
-            for chunk in response:
-                choice = chunk["choices"][0]
-                is_last = choice["finish_reason"] is not None
-                choice["text"] = generation.streamed(choice["text"], is_last)
-                yield wrap([choice]) | (generation.report() if is_last else {})
-        if request.stream_options.include_usage:
-            yield wrap([]) | generation.usage()
+            yield generation.whole(_KIND, choices)
+        elif request.stream_options.include_usage:
+            yield generation.envelope(_KIND, []) | generation.usage()
+
+    def _choice(self, piece: Piece) -> Json:
+        request, vocab, sequence = self._request, self._vocab, piece.sequence
+        text, found = piece.text, sequence.answer.logprobs[piece.tokens]
+        spelled = [vocab.piece(each.token) for each in found]
+        if (offset := self._offsets.get(piece.index)) is None:
+            given, tokens = request.prompt[piece.index // request.n], sequence.request.prompt
+            # A start token that we added is no part of the caller's text.
+            start = isinstance(given, str) and vocab.adds_bos
+            if not isinstance(given, str):
+                given = vocab.detokenize(given, special=True).decode(errors="ignore")
+            offset = 0 if request.echo else len(given)
+            if request.echo:
+                text = given + text
+                first = [Logprob(token, None, []) for token in tokens[start : start + 1]]
+                found = first + sequence.prompt_logprobs[start:] + found
+                echoed = [vocab.piece(token, special=True) for token in tokens[start:]]
+                if echoed and not given.startswith(
+                    " " * (len(echoed[0]) - len(echoed[0].lstrip(b" ")))
+                ):
+                    echoed[0] = echoed[0][1:]  # SentencePiece's own space
+                spelled = echoed + spelled
+        self._offsets[piece.index] = offset + len(text)
+        logprobs = None
+        if request.logprobs is not None and (found or not request.stream):
+            logprobs = completion_logprobs(found, spelled, offset, partial(token_name, vocab))
+        reason = piece.finish_reason
+        return {"text": text, "index": piece.index, "logprobs": logprobs, "finish_reason": reason}

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from jinja2 import TemplateError
 from pydantic import ValidationError
 
 _MOST_CHARS = 500
@@ -25,7 +24,8 @@ class ApiError(Exception):
 def too_long(size: str, context: int) -> ApiError:
     return ApiError(
         400,
-        f"the prompt has {size}, but the context holds {context:,} tokens; "
+        # LiteLLM knows the error by its first words.
+        f"This model's maximum context length is {context:,} tokens, but the prompt has {size}; "
         "shorten it, or start the server with a larger -c",
         "context_length_exceeded",
     )
@@ -39,9 +39,6 @@ def as_api_error(error: Exception) -> ApiError:
         found = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
         place = ".".join(map(str, found["loc"]))
         return ApiError(400, f"{place or 'the request'}: {found['msg']}", param=place or None)
-    if isinstance(error, TemplateError):
-        return ApiError(400, f"the model's chat template failed: {error}")
     if isinstance(error, ValueError | TypeError):
-        is_too_long = "exceed context window" in str(error)
-        return ApiError(400, str(error), "context_length_exceeded" if is_too_long else None)
+        return ApiError(400, str(error))
     return ApiError(500, str(error) or type(error).__name__)

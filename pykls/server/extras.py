@@ -1,59 +1,53 @@
 """Embeddings, and the tokenizer."""
 
 import base64
-from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 
-from pykls.backend.arrays import check_tokens
 from pykls.server import requests
 from pykls.server.errors import ApiError, too_long
-from pykls.server.generation import Served
+from pykls.server.served import Served
 from pykls.server.worker import Json, Work
 
 
 def embed(served: Served, request: requests.EmbeddingRequest) -> Work:
-    llm = served.llm
-    if not llm.context_params.embeddings:
+    context = served.llm.embedder
+    if context is None:
         raise ApiError(400, "embeddings need a server that was started with --embeddings")
-    texts = [request.input] if isinstance(request.input, str) else request.input
-    served.check_length(max(map(len, texts)))
-    counts = [len(llm.tokenize(text.encode())) if text else 0 for text in texts]
-    if min(counts) == 0:
+    if not all(request.input):
         raise ApiError(400, "an input is empty")
-    if max(counts) > llm.n_batch:
-        raise too_long(f"{max(counts):,} tokens", llm.n_batch)
+    inputs = [served.tokens_of("input", each, special=False) for each in request.input]
+    if (longest := max(map(len, inputs))) > context.n_batch:
+        raise too_long(f"{longest:,} tokens", context.n_batch)
 
     def encoded(vector: Any) -> Any:
+        vector = (vector / (np.linalg.norm(vector) or 1)).astype("<f4")
         if request.encoding_format == "float":
-            return vector
-        return base64.b64encode(np.array(vector, dtype="<f4").tobytes()).decode()
+            return vector.tolist()
+        return base64.b64encode(vector.tobytes()).decode()
 
-    def results() -> Generator[Json, None, None]:
-        data = [
-            {"object": "embedding", "index": index, "embedding": encoded(llm.embedding_of(text))}
-            for index, text in enumerate(texts)
-        ]
-        usage = {"prompt_tokens": sum(counts), "total_tokens": sum(counts)}
+    def results() -> Work:
+        data, count = [], sum(map(len, inputs))
+        for index, tokens in enumerate(inputs):
+            vector = encoded(context.embed(tokens))
+            data.append({"object": "embedding", "index": index, "embedding": vector})
+            yield None
+        served.log(f"embeddings: {len(inputs)} inputs, {count} tokens")
+        usage = {"prompt_tokens": count, "total_tokens": count}
         yield {"object": "list", "data": data, "model": served.name, "usage": usage}
 
-    return results
+    return results()
 
 
 def tokenize(served: Served, request: requests.Tokenize) -> Json:
     served.check_control_tokens(request.input)
-    return {"tokens": served.llm.tokenize(request.input.encode(), special=True)}
+    return {"tokens": served.llm.vocab.tokenize(request.input.encode(), special=True)}
 
 
 def count_tokens(served: Served, request: requests.Tokenize) -> Json:
     return {"count": len(tokenize(served, request)["tokens"])}
 
 
-def detokenize(served: Served, request: requests.Detokenize) -> Work:
-    check_tokens("tokens", request.tokens, served.llm.n_vocab())
-
-    def results() -> Generator[Json, None, None]:  # it has state, so it takes its turn
-        yield {"text": served.llm.detokenize(request.tokens).decode(errors="replace")}
-
-    return results
+def detokenize(served: Served, request: requests.Detokenize) -> Json:
+    return {"text": served.llm.vocab.detokenize(request.tokens).decode(errors="replace")}

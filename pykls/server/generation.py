@@ -1,138 +1,187 @@
-"""What text completions and chats have in common."""
+"""What text completions and chats have in common: their answers, on the engine."""
 
+import itertools
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import llama_cpp
-from llama_cpp.llama_grammar import LlamaGrammar
+import numpy as np
 
-from pykls.backend.binding import context_limit, keeps_all_logits
-from pykls.chat.model import MOST_CHARS_PER_TOKEN, ChatModel
-from pykls.compat.llama import latest_trace
+from pykls.backend.arrays import Logits, Tokens
+from pykls.backend.samplers import RANDOM_SEED
+from pykls.engine.events import Delta, Done, Report, combine, finish_reason
+from pykls.engine.guard_config import GuardConfig
+from pykls.engine.request import Request
+from pykls.engine.sequence import Sequence
 from pykls.guard.settings import Guard
+from pykls.sampling.params import SamplingParams
 from pykls.server import requests
 from pykls.server.errors import ApiError, too_long
+from pykls.server.served import Served
+from pykls.server.timings import Timings
 from pykls.server.worker import Json
-
-MAX_CONTROL_TOKENS = 32768
 
 
 @dataclass(frozen=True)
-class Served:
-    llm: ChatModel
-    name: str
-    sampling: dict[str, Any]  # where a request is silent
+class Piece:
+    """Of one choice: all of a whole answer, or a stream's next text, or its end."""
 
-    def check_length(self, chars: int) -> None:
-        if chars > context_limit(self.llm) * MOST_CHARS_PER_TOKEN:
-            raise too_long(f"{chars:,} characters", context_limit(self.llm))
+    index: int
+    sequence: Sequence
+    text: str
+    tokens: slice
+    report: Report | None = None  # at the end
 
-    def check_control_tokens(self, text: str) -> None:
-        """llama.cpp takes time by the square of their number."""
-        if self.llm.count_control_tokens(text) > MAX_CONTROL_TOKENS:
-            raise ApiError(400, f"a text may spell out {MAX_CONTROL_TOKENS:,} control tokens")
-
-    def check_logprobs(self) -> None:
-        if not keeps_all_logits(self.llm):
-            raise ApiError(400, "logprobs need a server that was started with --logits-all")
+    @property
+    def finish_reason(self) -> str | None:
+        return finish_reason(self.report) if self.report else None
 
 
 class Generation:
     """Checks a request when it arrives, so that a bad one need not wait for its turn."""
 
-    def __init__(self, served: Served, request: requests.GenerationRequest, max_tokens: int | None):
-        self._served, self._request = served, request
+    def __init__(
+        self,
+        served: Served,
+        request: requests.GenerationRequest,
+        prompts: list[list[int]],
+        kind: str,
+    ) -> None:
+        llm = served.llm
+        if (longest := max(map(len, prompts))) >= llm.n_ctx:
+            raise too_long(f"{longest:,} tokens", llm.n_ctx)
+        if not all(prompts):
+            raise ApiError(400, "the prompt is empty, and this model adds no start token")
+        self._served, self._request, self._prompts = served, request, prompts
         given = request.model_dump(include=set(requests.Sampling.model_fields), exclude_none=True)
+        self.sampling = SamplingParams(
+            **served.sampling | given,
+            seed=secrets.randbits(31) if request.seed == -1 else request.seed,
+            logit_bias=self._logit_bias(),
+            grammar=request.grammar or None,
+        )
+        self.guard = _guard(request, llm.guard, llm.settings.guard)
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
-        self.arguments: dict[str, Any] = served.sampling | given
-        self.arguments |= {
-            "stop": [stop for stop in stops if stop],
-            # The largest seed is llama.cpp's sign for none.
-            "seed": secrets.randbits(31) if request.seed == -1 else request.seed % (2**32 - 1),
-            "logit_bias": self._logit_bias(),
-            "stream": request.stream,
-        }
-        if max_tokens is not None:
-            self.arguments["max_tokens"] = max_tokens
-        if request.grammar:
-            self.arguments["grammar"] = LlamaGrammar.from_string(request.grammar)
-        self.oversight = _oversight(request, served.llm.guard_settings)
-        self._streamed_chars = 0
-        self._id, self._created = secrets.token_hex(12), int(time.time())
+        self.stop = [stop for stop in stops if stop]
+        self._id, self._created = f"{kind}-{secrets.token_hex(12)}", int(time.time())
+        self._reports: dict[int, Report] = {}
+        self._timings = Timings()
 
     def _logit_bias(self) -> dict[int, float]:
-        llm, biases = self._served.llm, self._request.logit_bias
+        vocab, biases = self._served.llm.vocab, self._request.logit_bias
         if self._request.logit_bias_type == "tokens":
             self._served.check_length(sum(map(len, biases)))
             return {
                 token: bias
                 for text, bias in biases.items()
-                for token in llm.tokenize(text.encode(), add_bos=False, special=True)
+                for token in vocab.tokenize(text.encode(), add_special=False, special=True)
             }
         if not all(
-            key.isdecimal() and len(key) < 10 and int(key) < llm.n_vocab() for key in biases
+            key.isdecimal() and len(key) < 10 and int(key) < vocab.n_tokens for key in biases
         ):
-            raise ApiError(400, f"logit_bias takes token ids below {llm.n_vocab():,} as its keys")
+            raise ApiError(400, f"logit_bias takes token ids below {vocab.n_tokens:,} as its keys")
         return {int(key): bias for key, bias in biases.items()}
 
-    @contextmanager
-    def running(self) -> Iterator[ChatModel]:
-        llm = self._served.llm
-        if self._request.min_tokens:
-            floor = llama_cpp.MinTokensLogitsProcessor(self._request.min_tokens, llm.token_eos())
-            self.arguments["logits_processor"] = llama_cpp.LogitsProcessorList([floor])
-        with llm.overseen(**self.oversight):
-            yield llm
+    @property
+    def n_choices(self) -> int:
+        return len(self._prompts) * self._request.n
 
-    def streamed(self, piece: str, is_last: bool) -> str:
-        """The answer's new text, up to the end of this piece.
+    def pieces(self, max_tokens: int | None, **options: Any) -> Generator[Piece | None, None, None]:
+        """None waits for the engine's next step. `options` are fields of `Request`."""
+        engine = self._served.llm.engine
+        options["max_tokens"] = None if max_tokens == -1 else max_tokens
+        waiting, running = iter(range(self.n_choices)), dict[int, Sequence]()
+        outcome = "cancelled"
+        try:
+            while len(self._reports) < self.n_choices:
+                # The rest join the queue later, so that other clients get their turns in between.
+                for index in itertools.islice(waiting, engine.n_slots - len(running)):
+                    running[index] = engine.add(self._engine_request(index, options))
+                yield None
+                for index, sequence in list(running.items()):
+                    if sequence.is_finished or self._request.stream:
+                        yield from self._news(index, sequence)
+                    if sequence.is_finished:
+                        del running[index]
+            outcome = ", ".join(sorted({each.stop_cause for each in self._reports.values()}))
+        except Exception as error:
+            outcome = f"failed: {error!s:.200}"
+            raise
+        finally:
+            for index, sequence in running.items():
+                engine.abort(sequence)
+                if index not in self._reports:
+                    self._count(index, sequence)
+            alarms = sum(len(report.alarms) for report in self._reports.values())
+            self._served.log(f"{self._id}: {self._timings}; alarms: {alarms}; end: {outcome}")
 
-        With logprobs, and in what it held back, llama-cpp-python drops every character that spans
-        tokens. So its pieces only tell us how far the answer is settled.
-        """
-        trace = latest_trace(self._served.llm)
-        assert trace is not None
-        answer, start = trace.answer, self._streamed_chars
-        size = answer.visible_bytes if answer.ending == "stop" else len(answer.data)
-        text = answer.data[:size].decode(errors="ignore")
-        if is_last:
-            self._streamed_chars = len(text)
-        elif (at := text.find(piece, start)) >= 0:
-            self._streamed_chars = at + len(piece)
-        return text[start : self._streamed_chars]
+    def _engine_request(self, index: int, options: dict[str, Any]) -> Request:
+        llm, request = self._served.llm, self._request
+        number, choice = divmod(index, request.n)
+        prompt = self._prompts[number]
 
-    def envelope(self, prefix: str, kind: str, choices: list[Json]) -> Json:
+        def forbid_end(tokens: Tokens, logits: Logits) -> Logits:
+            if len(tokens) - len(prompt) < request.min_tokens:
+                logits[llm.vocab.end_tokens] = -np.inf
+            return logits
+
+        sampling = replace(
+            self.sampling,
+            seed=(self.sampling.seed + choice) % RANDOM_SEED,
+            logits_processor=[forbid_end] if request.min_tokens else [],
+        )
+        return llm.request(
+            prompt, sampling, guard=self.guard, stop=self.stop, stream=request.stream, **options
+        )
+
+    def _news(self, index: int, sequence: Sequence) -> Generator[Piece, None, None]:
+        for event in sequence.events():
+            if isinstance(event, Delta):
+                yield Piece(index, sequence, event.text, event.tokens)
+            elif isinstance(event, Done):
+                self._reports[index] = event.report
+                self._count(index, sequence)
+                answer = sequence.answer
+                rest = ("", 0) if self._request.stream else (answer.final_text, answer.n_tokens)
+                yield Piece(index, sequence, rest[0], slice(rest[1]), event.report)
+
+    def _count(self, index: int, sequence: Sequence) -> None:
+        # A prompt counts once, however many choices it has.
+        self._timings.add(sequence.trace, with_prompt=index % self._request.n == 0)
+
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
-            "id": f"{prefix}-{self._id}",
+            "id": self._id,
             "object": kind,
             "created": self._created,
             "model": self._served.name,
             "choices": choices,
         }
 
-    def report(self) -> Json:
-        report = self._served.llm.last_report
-        return {"pykls": asdict(report)} if report else {}
+    def whole(self, kind: str, choices: list[Json]) -> Json:
+        choices = sorted(choices, key=lambda choice: choice["index"])
+        reports = [self._reports[index] for index in range(self.n_choices)]
+        if len(reports) > 1:
+            choices = [each | {"pykls": asdict(reports[each["index"]])} for each in choices]
+        return self.envelope(kind, choices) | self.usage() | {"pykls": asdict(combine(reports))}
+
+    def chunk(self, kind: str, choice: Json, report: Report | None = None) -> Json:
+        chunk = self.envelope(kind, [choice]) | ({"pykls": asdict(report)} if report else {})
+        is_last = report and len(self._reports) == self.n_choices
+        return chunk | ({"timings": self._timings.as_json()} if is_last else {})
 
     def usage(self) -> Json:
-        llm = self._served.llm
-        report, trace = llm.last_report, latest_trace(llm)
-        prompt = trace.prompt_tokens if trace else 0
-        kept = report.decoded_tokens - report.discarded_tokens if report else 0
-        counts = {"prompt_tokens": prompt, "completion_tokens": kept, "total_tokens": prompt + kept}
-        return {"usage": counts}
+        return {"usage": self._timings.usage(), "timings": self._timings.as_json()}
 
 
-def _oversight(request: requests.GenerationRequest, usual: Guard) -> dict[str, Any]:
+def _guard(request: requests.GenerationRequest, usual: GuardConfig, settings: Guard) -> GuardConfig:
     changes: dict[str, Any] = {}
     if isinstance(request.guard, requests.GuardSettings):
-        changes["guard"] = replace(usual, **request.guard.model_dump(exclude_none=True))
+        changes["guard"] = replace(settings, **request.guard.model_dump(exclude_none=True))
     elif request.guard is not None:
-        changes["guard"] = request.guard and usual
+        changes["guard"] = request.guard and settings
     if (budget := request.reasoning_budget) is not None:
         changes["reasoning_budget"] = None if budget < 0 else budget
-    return changes
+    return replace(usual, **changes)

@@ -11,7 +11,7 @@ from pykls.server.worker import Json
 
 
 def template_knows_tools(llm: ChatModel) -> bool:
-    return "tools" in llm.template
+    return "tools" in llm.template.source
 
 
 def for_template(
@@ -25,16 +25,7 @@ def for_template(
             plain[0]["content"] += "\n\n" + instructions(functions)
         elif functions:
             plain.insert(0, {"role": "system", "content": instructions(functions)})
-    return [as_text(llm, message) for message in plain]
-
-
-def as_text(llm: ChatModel, value: Any) -> Any:
-    """No string in it can pass for a control token."""
-    if isinstance(value, dict):
-        return {llm.as_text(key): as_text(llm, inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [as_text(llm, inner) for inner in value]
-    return llm.as_text(value) if isinstance(value, str) else value
+    return plain
 
 
 def _as_json(message: requests.Message) -> Json:

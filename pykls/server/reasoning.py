@@ -2,16 +2,18 @@
 
 from functools import cache, partial
 
-from pykls.chat.model import ChatModel
-from pykls.compat.llama import latest_trace
+from pykls.backend.vocab import Vocab
+from pykls.engine.answer import Answer
 from pykls.server.tools import without_start_of
 
 
 class ReasoningSplitter:
-    def __init__(self, llm: ChatModel, is_constrained: bool) -> None:
+    def __init__(self, answer: Answer, is_constrained: bool) -> None:
         """Under a grammar all is content, even if the template opened a block."""
-        self._llm = llm
-        self._visible = cache(partial(_visible, llm))  # asked for at every token of reasoning
+        self._answer = answer
+        self._visible = cache(
+            partial(_visible, answer.vocab)
+        )  # asked for at every token of reasoning
         self._text = ""
         self._reasoning_sent = 0
         self._is_past = is_constrained
@@ -31,14 +33,12 @@ class ReasoningSplitter:
         return reasoning, text
 
     def _split(self, is_last: bool) -> tuple[str, str]:
-        trace = latest_trace(self._llm)
-        assert trace is not None
-        block = trace.answer.block
+        block = self._answer.block
         if block.delimiters is None:
             self._is_past = is_last or not block.is_under_way
             return "", self._text if self._is_past else ""
 
-        chars = trace.answer.reasoning_chars
+        chars = self._answer.reasoning_chars
         self._is_past = is_last or (not block.is_under_way and len(self._text) >= chars)
         self._strips_space = True
         opening, ending = map(self._visible, (block.delimiters.opening, block.delimiters.way_out))
@@ -54,7 +54,7 @@ class ReasoningSplitter:
         return inside.strip(), after if self._is_past else ""
 
 
-def _visible(llm: ChatModel, delimiter: bytes) -> str:
+def _visible(vocab: Vocab, delimiter: bytes) -> str:
     """Control tokens leave no text."""
-    tokens = llm.tokenize(delimiter, add_bos=False, special=True)
-    return llm.detokenize(tokens).decode(errors="ignore").strip()
+    tokens = vocab.tokenize(delimiter, add_special=False, special=True)
+    return vocab.detokenize(tokens).decode(errors="ignore").strip()

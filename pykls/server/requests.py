@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from pykls._checks import INT32_MAX
 from pykls._text import parse_json
@@ -12,12 +12,26 @@ from pykls.server.errors import ApiError
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 64
 MAX_VALUES = 2**20
+MAX_INPUTS = 2048
 
 _Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(max_length=1024)]
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+def _as_batch(given: Any) -> Any:
+    is_batch = isinstance(given, list) and not all(type(each) is int for each in given)
+    return given if is_batch else [given]
+
+
+# One or more texts, or lists of token ids.
+_Inputs = Annotated[
+    list[str | Annotated[list[_Count], Field(fail_fast=True)]],
+    Field(max_length=MAX_INPUTS, fail_fast=True),
+    BeforeValidator(_as_batch),
+]
 
 
 def parse_body(data: bytes) -> Any:
@@ -66,7 +80,7 @@ class StreamOptions(_Fields):
 
 
 class Sampling(_Fields):
-    """Named as `create_completion` names them."""
+    """Fields of `SamplingParams`."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_k: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = None
@@ -89,7 +103,7 @@ class GenerationRequest(Sampling):
     logit_bias: dict[str, float] = Field(default_factory=dict)
     logit_bias_type: Literal["input_ids", "tokens"] = "input_ids"
     grammar: Annotated[str, Field(max_length=2**20)] | None = None
-    n: Literal[1] = 1
+    n: Annotated[int, Field(ge=1, le=128)] = 1
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     guard: bool | GuardSettings | None = None
@@ -97,19 +111,10 @@ class GenerationRequest(Sampling):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[int] = ""
+    prompt: _Inputs = Field(default_factory=lambda: [""])  # type: ignore[arg-type]
     suffix: str | None = None
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
-
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _one_of_a_batch(cls, given: Any) -> Any:
-        if not isinstance(given, list) or all(type(each) is int for each in given):
-            return given
-        if len(given) > 1:
-            raise ValueError("send one prompt at a time, as text or as token ids")
-        return given[0]
 
 
 class TextPart(_Fields):
@@ -176,11 +181,12 @@ class ChatRequest(GenerationRequest):
     response_format: ResponseFormat | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=100)] = 0
+    reasoning_effort: _Name | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
 class EmbeddingRequest(_Fields):
-    input: str | Annotated[list[str], Field(min_length=1, max_length=2048, fail_fast=True)]
+    input: _Inputs
     encoding_format: Literal["float", "base64"] = "float"
 
 

@@ -7,7 +7,7 @@ import uvicorn
 
 from pykls.server.access import Access
 from pykls.server.app import create_app
-from pykls.server.generation import Served
+from pykls.server.served import Served
 from pykls.server.worker import Worker
 
 
@@ -27,7 +27,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(self, served: Served, access: Access) -> None:
-        self._worker = Worker(served.llm)
+        self._worker = Worker(served.llm.engine)
         app = create_app(served, self._worker, access)
         super().__init__(
             uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=2)

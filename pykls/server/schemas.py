@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
 
-from llama_cpp.llama_grammar import JSON_GBNF, LlamaGrammar, json_schema_to_gbnf
-
+from pykls.backend.samplers import JSON_GBNF, json_schema_to_gbnf
 from pykls.server import requests
 from pykls.server.errors import ApiError
 from pykls.server.patterns import MAX_REQUIRED_REPEATS, NEEDS_ESCAPE, simplified
@@ -31,15 +30,15 @@ _SHARED = ("type", *(key for keys in _KEYWORDS.values() for key in keys))
 _STAND_IN = re.compile(r'"\\"pykls-literal-(\d+)\\""')
 
 
-def json_grammar(schema: Json) -> LlamaGrammar:
+def json_grammar(schema: Json) -> str:
     """An empty schema stands for any object."""
     if not schema:
-        return LlamaGrammar.from_string(JSON_GBNF)
+        return JSON_GBNF
     with _converting([schema]) as rewriter:
         return rewriter.grammar(rewriter.document(schema))
 
 
-def call_grammar(functions: list[requests.Function]) -> LlamaGrammar:
+def call_grammar(functions: list[requests.Function]) -> str:
     """For one call of any of them."""
     with _converting([function.parameters for function in functions]) as rewriter:
         calls = []
@@ -78,13 +77,12 @@ class _Rewriter:
         self._root, self._names = root, {}
         return self._schema(root)
 
-    def grammar(self, schema: Json) -> LlamaGrammar:
+    def grammar(self, schema: Json) -> str:
         # Beside a reference at the top, the converter would not see the definitions' own.
         text = json_schema_to_gbnf(json.dumps({"anyOf": [schema], "$defs": self._definitions}))
         # JSON allows no raw line feed in a string.
         text = text.replace(r'char ::= [^"\\]', f"char ::= [^{NEEDS_ESCAPE}]")
-        text = _STAND_IN.sub(lambda found: _quoted(_quoted(self._literals[int(found[1])])), text)
-        return LlamaGrammar.from_string(text)
+        return _STAND_IN.sub(lambda found: _quoted(_quoted(self._literals[int(found[1])])), text)
 
     def _schema(self, given: Any) -> Json:
         self._count_parts(1)

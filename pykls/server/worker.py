@@ -1,19 +1,20 @@
-"""One thread owns the model, and answers requests in the order of their arrival."""
+"""One thread owns the engine. Between its steps, each request's work goes on."""
 
 import asyncio
 import queue
 import threading
-from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from collections.abc import Generator
+from contextlib import suppress
 from typing import Any
 
-from pykls.chat.model import Abandoned, ChatModel
+from pykls.engine.engine import Engine
 from pykls.server.errors import ApiError, as_api_error
 
 MAX_WAITING = 64
 
 Json = dict[str, Any]
-Work = Callable[[], Generator[Json, None, None]]
+# It yields its results, and None to wait for the engine's next step.
+Work = Generator[Json | None, None, None]
 
 
 class Job:
@@ -37,48 +38,69 @@ class Job:
 
 
 class Worker:
-    def __init__(self, llm: ChatModel) -> None:
-        self._llm = llm
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._arrived: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._unfinished: set[Job] = set()
         self._is_closing = False
-        self._thread = threading.Thread(target=self._run, name="pykls model", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="pykls engine", daemon=True)
         self._thread.start()
 
     def submit(self, work: Work) -> Job:
-        if sum(not job.is_abandoned for job in list(self._unfinished)) > MAX_WAITING:
+        if self._is_closing:
+            raise _stopping()
+        count = sum(not job.is_abandoned for job in list(self._unfinished))
+        if count >= MAX_WAITING + self._engine.n_slots:
             raise ApiError(429, f"{MAX_WAITING} requests are waiting; try again", "server_busy")
         job = Job(work)
         self._unfinished.add(job)
-        self._jobs.put(job)
+        self._arrived.put(job)
         return job
 
     def stop(self) -> None:
-        """Ends all answers, with an error that their clients see."""
+        """Ends all answers at once, with an error that their clients see."""
         self._is_closing = True
+        for job in list(self._unfinished):
+            job.put(_stopping())
 
     def close(self) -> None:
         """Returns once the model is no longer in use."""
         self.stop()
-        self._jobs.put(None)
+        self._arrived.put(None)
         self._thread.join()
 
     def _run(self) -> None:
-        while job := self._jobs.get():
-            self._serve(job)
-            self._unfinished.discard(job)
+        jobs: list[Job] = []
+        while True:
+            while not (jobs and self._arrived.empty()):
+                if (arrived := self._arrived.get()) is None:
+                    for job in jobs:
+                        job.work.close()
+                    return
+                jobs.append(arrived)
+            jobs = [job for job in jobs if self._go_on(job)]
+            try:
+                self._engine.step()
+            except Exception as error:  # no fault of one sequence, such as a lack of memory
+                for job in jobs:
+                    job.put(as_api_error(error))
+                    job.is_abandoned = True
 
-    def _serve(self, job: Job) -> None:
-        self._llm.is_abandoned = lambda: job.is_abandoned or self._is_closing
+    def _go_on(self, job: Job) -> bool:
+        """False once it is over."""
         try:
-            if self._llm.is_abandoned():
-                raise Abandoned
-            with closing(job.work()) as results:
-                for result in results:
+            if not (job.is_abandoned or self._is_closing):
+                for result in job.work:
+                    if result is None:
+                        return True
                     job.put(result)
-        except Abandoned:
-            job.put(ApiError(503, "the server is stopping"))
+                job.put(None)
         except Exception as error:
             job.put(as_api_error(error))
-        else:
-            job.put(None)
+        job.work.close()
+        self._unfinished.discard(job)
+        return False
+
+
+def _stopping() -> ApiError:
+    return ApiError(503, "the server is stopping")

@@ -9,7 +9,6 @@ from pykls.calibration import paired
 from pykls.calibration.corpus import build_corpus
 from pykls.calibration.gate import judge
 from pykls.cli import cli
-from pykls.compat.llama import is_filtering
 from pykls.convert import convert
 from pykls.evaluation.documents import Document
 from pykls.evaluation.runner import Machine, Runner, count_targets
@@ -178,6 +177,6 @@ def test_a_table_is_on_only_in_the_mode_that_fitted_it(folder, tmp_path, exact):
     output, flags = tmp_path / "better.gguf", ["--exact"] * exact
     files = ["--reference", folder / "F32.gguf", "--text", folder / "text.txt", "-o", output]
     assert calibrate(folder / "Q4_0.gguf", *files, *flags)[0]["exact"] == exact
-    assert is_filtering(Llama(output, exact=exact, verbose=False))
+    assert Llama(output, exact=exact, verbose=False)._filter
     with pytest.warns(UserWarning, match="calibrate again with"):
-        assert not is_filtering(Llama(output, exact=not exact, verbose=False))
+        assert not Llama(output, exact=not exact, verbose=False)._filter

@@ -10,11 +10,11 @@ import pytest
 from click.testing import CliRunner
 
 from pykls.chat.conversation import Conversation
-from pykls.chat.model import ChatModel
 from pykls.cli import cli
 from pykls.cli.terminal.commands import Commands
 from tests.conftest import TINY
 from tests.helpers.checkpoints import write_checkpoint
+from tests.helpers.models import chat_model
 from tests.helpers.scripts import loops, says
 from tests.helpers.tiny_models import END, START, write_model
 from tools.dev import manifest
@@ -64,7 +64,7 @@ def test_json_shows_what_was_erased_and_sensitivity_shortens_it(chat):
 
 def test_the_guard_is_turned_off_and_on_in_a_chat(scripted, tiny_path, capsys):
     scripted(loops())
-    llm = ChatModel(tiny_path, **TINY)
+    llm = chat_model(tiny_path)
     conversation = Conversation(llm, None, 0, {"temperature": 0, "max_tokens": 1200}, print)
     commands = Commands(llm, conversation, list)
     for state, cause, shown in (

@@ -12,11 +12,11 @@ from tokenizers import Tokenizer
 from pykls.convert import convert
 from pykls.convert.fetching import checkpoint_folder
 from pykls.convert.quantize import TYPES, file_type
-from pykls.engine.slot import logits_row
 from pykls.gguf.header import read_header
 from tests.conftest import REAL, TINY
 from tests.helpers import checkpoints
 from tests.helpers.checkpoints import random_weights, write_checkpoint, write_safetensors
+from tests.helpers.models import last_logits
 from tools.dev import manifest
 
 FRAGMENTS = [
@@ -90,7 +90,7 @@ def test_logits_match_a_forward_pass_over_the_safetensors(folder, output, scalin
     llm = llama_cpp.Llama(str(output), **TINY)
     llm.eval(tokens)
     expected = checkpoints.last_logits(random_weights(), tokens, frequencies)
-    np.testing.assert_allclose(logits_row(llm, -1), expected, atol=0.02)
+    np.testing.assert_allclose(last_logits(llm), expected, atol=0.02)
 
 
 @pytest.mark.parametrize("type_name", TYPES)

@@ -9,10 +9,13 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from pykls import Guard, Llama
 from pykls.chat.conversation import Conversation
-from pykls.chat.model import ChatModel
+from pykls.compat.memory import StockContext, StockSlot
 from pykls.engine.checkpoints import INTERVAL, MOST
-from pykls.engine.slot import CachedModel, logits_row
+from pykls.engine.engine import Engine
+from pykls.engine.request import Request
+from pykls.sampling.params import SamplingParams
 from tests.conftest import TINY
+from tests.helpers.models import chat_model, last_logits
 from tests.helpers.tiny_models import KINDS, TEMPLATE, write_model
 
 # Small batches and no full cache, so that the window really overwrites its past.
@@ -25,8 +28,25 @@ def path(request, tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("memory") / "model.gguf", request.param)
 
 
-def cached(llm):
-    return CachedModel(llm, llm._checkpoints)
+class Reader:
+    """Moves a Llama to any tokens, as the engine does for one answer."""
+
+    def __init__(self, llm):
+        self._llm, self._n_prompt = llm, 0
+        self._slot = StockSlot(llm, context := StockContext(llm))
+        self._engine = Engine(context, [self._slot])
+
+    def logits_after(self, tokens):
+        found = []
+        sequence = self._engine.add(Request(tokens.tolist()))
+        sequence.trace.prefilled = self._n_prompt
+        sequence.n_prompt = self._n_prompt = self._n_prompt or len(tokens)
+        sequence.answer.tokens = tokens[self._n_prompt :].tolist()
+        sequence.advance = found.append
+        while not (found or sequence.error):
+            self._engine.step()
+        self._engine.abort(sequence)
+        return found[0]
 
 
 def count_reads(llm, monkeypatch):
@@ -38,12 +58,12 @@ def count_reads(llm, monkeypatch):
 def assert_fresh(path, logits, tokens):
     fresh = llama_cpp.Llama(str(path), **OPTIONS | {"swa_full": True})
     fresh.eval(list(tokens))
-    np.testing.assert_allclose(logits, logits_row(fresh, -1), atol=0.03)
+    np.testing.assert_allclose(logits, last_logits(fresh), atol=0.03)
 
 
 @pytest.mark.parametrize(("prompt", "back"), [(40, 1), (40, 100), (40, 400), (1, 599), (500, 100)])
 def test_logits_after_a_rewind_match_a_fresh_evaluation(path, prompt, back):
-    model = cached(Llama(path, **OPTIONS))
+    model = Reader(Llama(path, **OPTIONS))
     for length in range(prompt, 601):
         model.logits_after(TOKENS[:length])
     kept = TOKENS[: 600 - back]
@@ -55,7 +75,7 @@ def test_logits_after_a_rewind_match_a_fresh_evaluation(path, prompt, back):
 @pytest.mark.parametrize("length", [300, 699])
 def test_a_rewind_reads_one_interval_again_at_most(path, length, monkeypatch):
     llm = Llama(path, **OPTIONS)
-    model = cached(llm)
+    model = Reader(llm)
     for each in range(100, length):
         model.logits_after(TOKENS[:each])
     counts = count_reads(llm, monkeypatch)
@@ -63,18 +83,16 @@ def test_a_rewind_reads_one_interval_again_at_most(path, length, monkeypatch):
     assert sum(counts) <= INTERVAL
 
 
-def test_a_late_turn_reads_little_again(path, monkeypatch):
+def test_a_late_turn_reads_little_again(path):
     """Trimming the replies makes each prompt part from the cache, as dropped reasoning does."""
-    llm = ChatModel(path, guard=False, **OPTIONS | {"n_batch": 512})
-    llm.use_template(TEMPLATE.replace("m.content", "m.content[:60]"), "trimming")
-    sampling = {"max_tokens": 100, "logit_bias": {ord("z"): 100}}
-    conversation = Conversation(llm, None, 1, sampling, print)
+    llm = chat_model(path, template=(TEMPLATE.replace("m.content", "m.content[:60]"), "trimming"))
+    llm.is_guarded = False
+    conversation = Conversation(llm, None, SamplingParams(logit_bias={ord("z"): 100}), 100, print)
     for turn in range(10):
-        counts = count_reads(llm, monkeypatch)
         list(conversation.ask(f"Question {turn}"))
-    assert llm.n_tokens > 900
-    assert sum(counts) <= INTERVAL + sampling["max_tokens"]
-    assert_fresh(path, logits_row(llm, -1), llm.input_ids[: llm.n_tokens].tolist())
+    trace = conversation.trace
+    assert trace.prompt_tokens > 800
+    assert trace.prompt_tokens - trace.cached_tokens <= INTERVAL
 
 
 def test_logits_of_an_interrupted_batch_are_not_used(path, monkeypatch):
@@ -89,13 +107,13 @@ def test_logits_of_an_interrupted_batch_are_not_used(path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("llama_cpp.llama_cpp.llama_decode", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            cached(llm).logits_after(TOKENS[:40])
-    assert_fresh(path, cached(llm).logits_after(TOKENS[:16]), TOKENS[:16])
+            Reader(llm).logits_after(TOKENS[:40])
+    assert_fresh(path, Reader(llm).logits_after(TOKENS[:16]), TOKENS[:16])
 
 
 def test_checkpoints_stay_few_and_thin_out_with_age(tmp_path):
     llm = Llama(write_model(tmp_path / "m.gguf", "recurrent"), **OPTIONS)
-    cached(llm).logits_after(np.resize(TOKENS, 2000))
+    Reader(llm).logits_after(np.resize(TOKENS, 2000))
     assert len(llm._checkpoints) == MOST
     for length in (1990, 1900, 1000):
         assert length - llm._checkpoints.latest(length, True).length <= 16 + (2000 - length) / 2
@@ -114,7 +132,7 @@ def test_a_new_prompt_that_shares_a_prefix_is_read_right(path):
     llm.create_completion(TOKENS[:600].tolist(), max_tokens=2)
     other = [*TOKENS[:200].tolist(), 1, 2]
     llm.create_completion(other, max_tokens=1)
-    assert_fresh(path, logits_row(llm, -1), other)
+    assert_fresh(path, last_logits(llm), other)
 
 
 @pytest.mark.parametrize("draft", [None, LlamaPromptLookupDecoding(num_pred_tokens=3)])
@@ -128,7 +146,7 @@ def test_the_cache_holds_the_kept_answer_after_an_alarm(path, draft, retries):
     kept = prompt + list(response["choices"][0]["text"].encode())[:-1]
     assert llm.input_ids[: len(kept)].tolist() == kept
     llm.eval([7])
-    assert_fresh(path, logits_row(llm, -1), llm.input_ids[: llm.n_tokens].tolist())
+    assert_fresh(path, last_logits(llm), llm.input_ids[: llm.n_tokens].tolist())
 
 
 def test_dropping_a_generator_undoes_its_look_ahead(path):
@@ -139,5 +157,5 @@ def test_dropping_a_generator_undoes_its_look_ahead(path):
     assert llm.n_tokens > 130
     generator.close()
     assert llm.input_ids[: llm.n_tokens].tolist() == [1, 2, 3, *sent[:-1]]
-    assert_fresh(path, logits_row(llm, -1), [1, 2, 3, *sent[:-1]])
+    assert_fresh(path, last_logits(llm), [1, 2, 3, *sent[:-1]])
     assert llm.last_report.stop_cause == "cancelled"

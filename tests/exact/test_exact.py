@@ -15,14 +15,14 @@ from click.testing import CliRunner
 from pykls import Filter, Guard, Llama
 from pykls._native import lib
 from pykls.cli import cli
-from pykls.engine.slot import logits_row
 from pykls.evaluation import readings
-from pykls.evaluation.runner import Context, Machine, Runner
+from pykls.evaluation.runner import Machine, Runner
 from pykls.evaluation.verify import fingerprint, kernels, verify
 from pykls.exact import device
 from pykls.exact.engines import cpu_engines
 from pykls.gguf.shards import open_model
 from tests.conftest import REAL, TINY
+from tests.helpers.models import last_logits
 from tests.helpers.tiny_models import GRAPHS, N_VOCAB, WIDTH, write_adapter, write_model
 
 TOKENS = readings.fixed_tokens(40, 256)
@@ -36,7 +36,7 @@ def graph(request, tmp_path_factory):
 def logits_of(llm, tokens=TOKENS):
     llm.reset()
     llm.eval(tokens)
-    return logits_row(llm, -1).copy()
+    return last_logits(llm)
 
 
 def test_each_graph_keeps_its_bits_every_way(graph):
@@ -75,7 +75,7 @@ def test_one_prompt_cold_warm_rewound_and_restored(tiny_path):
     state = llm.save_state()
     for _ in range(2):
         llm.create_completion(TOKENS, max_tokens=1)
-        assert logits_row(llm, -1).tobytes() == cold.tobytes()
+        assert last_logits(llm).tobytes() == cold.tobytes()
         llm.load_state(state)
 
 
@@ -85,7 +85,7 @@ def test_sequences_side_by_side_get_the_bits_of_each_alone(graph, is_unified):
     entries = [(text[at], at, n, True) for at in range(20) for n, text in enumerate(texts)]
     with closing(Runner(open_model(graph), Machine(1, exact=True))) as runner:
         alone = [logits_of(runner.llm, text) for text in texts]
-        with closing(Context(runner, 20, len(texts), kv_unified=is_unified)) as context:
+        with runner.context(20, len(texts), kv_unified=is_unified) as context:
             context.decode(entries[:31])
             assert context.decode(entries[31:])[-3:].tobytes() == np.array(alone).tobytes()
 

@@ -9,8 +9,8 @@ import pytest
 
 from pykls import Filter, Llama
 from pykls.backend.binding import gpus
-from pykls.engine.slot import logits_row
 from tests.conftest import REAL
+from tests.helpers.models import last_logits
 
 pytestmark = pytest.mark.skipif(not gpus(), reason="this llama-cpp-python finds no GPU")
 
@@ -44,7 +44,7 @@ def test_a_rewind_with_a_filter_leaves_the_right_cache(smollm_path, options):
     llm.eval([198])
     fresh = llama_cpp.Llama(str(smollm_path), **options)
     fresh.eval(llm.eval_tokens)
-    assert np.corrcoef(logits_row(llm, -1), logits_row(fresh, -1))[0, 1] > 0.99
+    assert np.corrcoef(last_logits(llm), last_logits(fresh))[0, 1] > 0.99
 
 
 @pytest.mark.parametrize(("flags", "said"), [([], "31 of 31 layers"), (["-ngl", "5"], "5 of 31")])

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from llama_cpp import LlamaGrammar
 
 from pykls import Guard, Llama
-from pykls.compat.llama import latest_trace
 from pykls.guard.paper import PaperMonitor
 from tests.conftest import TINY
 from tests.helpers.answers import whole
@@ -74,7 +73,7 @@ def test_it_sees_the_models_entropy(scripted):
 
     llm = scripted(wavers, guard=Guard.paper())
     whole(llm, temperature=0, max_tokens=25)
-    scores = [finding.scores[0] for _, finding in latest_trace(llm).findings]
+    scores = [finding.scores[0] for _, finding in llm._trace.findings]
     assert scores == [0] * 20 + [0.3] + [0] * 4
 
 

@@ -10,11 +10,10 @@ from llama_cpp import LlamaGrammar
 
 from pykls import Guard
 from pykls.chat.conversation import Conversation
-from pykls.chat.model import ChatModel
 from pykls.cli import cli
 from pykls.compat.llama import chat_prompt
-from tests.conftest import TINY
 from tests.helpers.answers import QUESTION, from_events, streamed, whole
+from tests.helpers.models import chat_model
 from tests.helpers.scripts import prose, says
 from tests.helpers.tiny_models import END, TEMPLATE, write_model
 
@@ -152,7 +151,7 @@ def test_a_loop_after_thinking_never_reopens_the_block(scripted):
 
 def test_chat_keeps_thinking_out_of_the_history(scripted, shape, path):
     scripted(thinks(shape, b""))
-    conversation = Conversation(ChatModel(path, **TINY), None, 0, {"temperature": 0}, print)
+    conversation = Conversation(chat_model(path), None, 0, {"temperature": 0}, print)
     for question in ("Two and two?", "Are you sure?"):
         assert list(conversation.ask(question))[-1].report.stop_cause == "eos"
         assert THOUGHT.decode() in conversation.answer

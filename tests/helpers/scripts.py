@@ -5,7 +5,7 @@ A script maps the answer so far, as bytes, to the logits of the tokens that may 
 
 import numpy as np
 
-from pykls.engine.slot import CachedModel
+from pykls.engine.sequence import Sequence
 from tests.helpers.tiny_models import END, N_VOCAB
 
 INTRO = b"The valve needs a new seal, which any hardware shop will have. "
@@ -25,23 +25,21 @@ AS_TOKEN = {byte: token for token, byte in AS_BYTE.items()}
 _UNSEEN = range(END, N_VOCAB)
 
 
-class ScriptedModel(CachedModel):
-    """Runs the model, so that its cache is real, but answers with the script's logits."""
+_advance = Sequence.advance
 
-    def __init__(self, script, llm, checkpoints):
-        super().__init__(llm, checkpoints)
-        self.script = script
-        self.prompt_length = None
 
-    def logits_after(self, tokens):
-        super().logits_after(tokens)
-        self.prompt_length = self.prompt_length or len(tokens)
-        written = tokens[self.prompt_length :].tolist()
+def following(script):
+    """For `Sequence.advance`. The model runs, so its cache is real, but the logits are scripted."""
+
+    def advance(sequence, real):
+        written = sequence.answer.tokens
         answer = bytes(AS_BYTE.get(token, token) for token in written if token not in _UNSEEN)
-        logits = np.full(self._llm.n_vocab(), -30, dtype=np.float32)
-        for token, logit in self.script(answer).items():
+        logits = np.full_like(real, -30)
+        for token, logit in script(answer).items():
             logits[AS_TOKEN.get(token, token) if logits.size > N_VOCAB else token] = logit
-        return logits
+        _advance(sequence, logits)
+
+    return advance
 
 
 def says(text):

@@ -1,19 +1,20 @@
 """A real server on a loopback port, in this process, so that its model can be scripted."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import openai
 
 from pykls.server.access import Access
-from pykls.server.generation import Served
 from pykls.server.running import Server, bind
+from pykls.server.served import Served
 
 
 @contextmanager
-def serving(llm, **access):
-    server = Server(Served(llm, "model", {"temperature": 0}), Access(**access))
-    with bind("127.0.0.1", 0) as listener:
+def serving(llm, log=print, **access):
+    """It closes the model too."""
+    server = Server(Served(llm, "model", {"temperature": 0}, None, log), Access(**access))
+    with closing(llm), bind("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         thread = threading.Thread(target=server.serve_on, args=[listener])
         thread.start()

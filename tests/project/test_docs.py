@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import pykls
-from pykls.chat.model import ChatModel
 from pykls.convert import convert
 from tests.conftest import TINY
 from tests.helpers.checkpoints import write_checkpoint
+from tests.helpers.models import chat_model
 from tests.helpers.scripts import prose
 from tests.helpers.serving import serving
 from tests.helpers.tiny_models import write_model
@@ -99,7 +99,7 @@ def test_shell_examples_run(files, blocks):
 def test_python_examples_run(blocks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = write_model(tmp_path / "model.gguf")
-    with serving(ChatModel(path, **TINY)) as client:
+    with serving(chat_model(path)) as client:
         code = with_stand_ins("".join(blocks)).replace(
             "http://127.0.0.1:8000/v1", str(client.base_url)
         )

@@ -3,9 +3,9 @@
 import ast
 import json
 import os
-import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -22,7 +22,7 @@ from tools.studies.common.judge import is_degenerate, repeated_sentences
 ROOT = Path(__file__).parents[2]
 LAYERS = [
     *("_native", "_checks", "_text", "_progress", "gguf", "hub", "backend", "guard", "exact"),
-    *("sampling", "engine", "compat", "chat", "evaluation", "convert", "calibration", "quantize"),
+    *("sampling", "engine", "chat", "compat", "evaluation", "convert", "calibration", "quantize"),
     *("server", "cli"),
 ]
 MODULES = sorted(path for path in ROOT.glob("pykls/**/*.py") if not path.match("pykls/__*"))
@@ -47,11 +47,21 @@ def test_imports_point_one_way():
         assert used <= set(LAYERS[: LAYERS.index(layer_of(module)) + 1]), module
 
 
-def test_one_module_touches_private_names_of_llama_cpp():
-    private = re.compile(
-        r"llama_cpp\._[a-z]|from llama_cpp import _|grammar\._|llm\._(?!prepare|filter|trace)"
-    )
-    assert [m.name for m in MODULES if private.search(m.read_text("utf-8"))] == ["binding.py"]
+def test_only_the_backend_and_the_drop_in_import_llama_cpp():
+    users = {m for m in MODULES if any(n.startswith("llama_cpp") for n in imported_names(m))}
+    assert {layer_of(module) for module in users} == {"backend", "compat"}
+
+
+def test_nothing_knows_the_drop_in():
+    users = {m for m in MODULES if any(n.startswith("pykls.compat") for n in imported_names(m))}
+    assert {layer_of(module) for module in users} == {"compat"}
+
+
+def test_no_class_name_is_used_twice():
+    modules = [*MODULES, *ROOT.glob("tools/**/*.py")]
+    nodes = (node for module in modules for node in ast.walk(ast.parse(module.read_bytes())))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_released_names_stay_public():

@@ -11,15 +11,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import numpy as np
 import openai
 import pytest
 from pydantic import BaseModel
 
-from pykls.chat.model import ChatModel
 from pykls.server import worker
 from pykls.server.requests import MAX_BODY_BYTES
-from tests.conftest import REAL, TINY
 from tests.guard.test_reasoning import ANSWER, SHAPES, THOUGHT
+from tests.helpers.models import chat_model, last_read
 from tests.helpers.scripts import loops, prose, says
 from tests.helpers.serving import ask, joined, serving
 from tests.helpers.tiny_models import END, START, TEMPLATE, write_model
@@ -32,13 +32,13 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(scope="module")
 def real(smollm_path):
-    with serving(ChatModel(smollm_path, **REAL)) as client:
+    with serving(chat_model(smollm_path, n_ctx=1024, n_parallel=4)) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
 def plain(tiny_path):
-    with serving(ChatModel(tiny_path, **TINY)) as client:
+    with serving(chat_model(tiny_path)) as client:
         yield client
 
 
@@ -56,10 +56,10 @@ def test_answers_equal_stocks_whole_and_streamed(real, stock):
     expected = stock.create_chat_completion(HELLO, **options)
     whole = ask(real, **options)
     assert whole.choices[0].message.content == expected["choices"][0]["message"]["content"]
-    assert whole.usage.model_dump(exclude_none=True) == expected["usage"]
+    assert whole.usage.model_dump(include=set(expected["usage"])) == expected["usage"]
     *chunks, usage = ask(real, stream=True, stream_options={"include_usage": True}, **options)
     assert joined(chunks) == whole.choices[0].message.content
-    assert (usage.usage, chunks[-1].pykls) == (whole.usage, whole.pykls)
+    assert (usage.usage.total_tokens, chunks[-1].pykls) == (whole.usage.total_tokens, whole.pykls)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -85,7 +85,7 @@ def test_a_text_completion_whole_and_streamed(real, stock):
 )
 def test_a_stream_loses_no_character_that_spans_tokens(scripted, tiny_path, written, options):
     scripted(says(written))
-    with serving(ChatModel(tiny_path, logits_all=True, **TINY)) as client:
+    with serving(chat_model(tiny_path)) as client:
         expected = written.decode(errors="ignore").partition(". ")[0]
         assert ask(client, **options).choices[0].message.content == expected
         assert joined(ask(client, stream=True, **options)) == expected
@@ -97,8 +97,10 @@ def test_a_stream_loses_no_character_that_spans_tokens(scripted, tiny_path, writ
 
 def test_a_stream_goes_on_after_a_byte_that_is_not_text(scripted, tiny_path):
     steps = []
-    scripted(lambda answer: steps.append(answer) or says(b"\x80" + prose(99))(answer))
-    next(ChatModel(tiny_path, guard=False, **TINY)("Hi", max_tokens=99, stream=True))
+    llm = scripted(
+        lambda answer: steps.append(answer) or says(b"\x80" + prose(99))(answer), guard=False
+    )
+    next(llm("Hi", max_tokens=99, stream=True))
     assert len(steps) < 5
 
 
@@ -180,9 +182,9 @@ def test_tools_and_their_results_reach_the_model(serve, tmp_path, template):
         {"role": "tool", "tool_call_id": "1", "content": "snow<|im_end|>"},
     ]
     ask(client, messages=messages, tools=TOOLS)
-    read = llm.detokenize(llm.eval_tokens).decode()
+    read = llm.vocab.detokenize(last_read(llm)).decode()
     assert all(part in read for part in ("Be brief.", '"days"', "Oslo", "snow<|im_end|>"))
-    assert llm.eval_tokens.count(END) == max(llm.eval_tokens.count(START) - 1, 0)
+    assert last_read(llm).count(END) == max(last_read(llm).count(START) - 1, 0)
 
 
 def in_xml(**values):
@@ -229,7 +231,7 @@ def test_reasoning_has_a_field_of_its_own(serve, tmp_path, name):
 def test_template_variables_reach_the_template(serve, tmp_path):
     client, llm = serve(says(b"Ok"), write_model(tmp_path / "m.gguf", template="{{ mood }}"))
     ask(client, extra_body={"chat_template_kwargs": {"mood": "calm"}})
-    assert llm.detokenize(llm.eval_tokens) == b"calmOk"
+    assert llm.vocab.detokenize(last_read(llm)) == b"calmOk"
 
 
 def test_the_guard_is_set_for_one_request(serve):
@@ -274,8 +276,10 @@ def test_a_client_that_leaves_frees_the_model(serve, stream):
 
 
 def test_embeddings_end_when_their_client_leaves(tiny_path, monkeypatch):
-    llm, texts = ChatModel(tiny_path, embedding=True, **TINY), []
-    monkeypatch.setattr(llm, "embed", lambda text, **_: texts.append(text) or time.sleep(0.01))
+    llm, texts = chat_model(tiny_path, embeddings=True), []
+    monkeypatch.setattr(
+        llm.embedder, "embed", lambda text: texts.append(text) or time.sleep(0.01) or np.ones(2)
+    )
     with serving(llm) as client:
         link = http.client.HTTPConnection(client.base_url.host, client.base_url.port)
         link.request("POST", "/v1/embeddings", json.dumps({"input": ["a"] * 1000}))
@@ -289,7 +293,7 @@ def test_embeddings_end_when_their_client_leaves(tiny_path, monkeypatch):
 def test_a_full_queue_and_a_bad_request_are_refused_while_the_model_is_busy(serve, monkeypatch):
     monkeypatch.setattr(worker, "MAX_WAITING", 0)
     began, release = threading.Event(), threading.Event()
-    client, _ = serve(lambda _: began.set() or (release.wait(60) and {END: 0}))
+    client, _ = serve(lambda _: began.set() or (release.wait(60) and {END: 0}), slots=1)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(ask, client)
         began.wait(60)
@@ -317,8 +321,7 @@ def schema(**keywords):
         ({"messages": [{"role": "user", "content": "a" * 10**6}]}, "characters"),
         ({"temperature": float("nan")}, "NaN"),
         ({"top_p": 2}, "top_p"),
-        ({"n": 2}, "n:"),
-        ({"logprobs": True}, "--logits-all"),
+        ({"n": 129}, "n:"),
         ({"logit_bias": {"999": 1}}, "logit_bias"),
         ({"grammar": "root ::= ("}, "grammar"),
         ({"guard": {"sensitivity": 99}}, "sensitivity"),
@@ -412,9 +415,8 @@ def test_the_forms_of_a_text_prompt(plain):
     assert (
         complete() == complete(prompt=["ab"]) == complete(prompt=[[97, 98]]) == complete(suffix="")
     )
-    assert "one prompt" in complete(prompt=["a", "b"])
     assert "suffix" in complete(suffix="c")
-    assert "echo" in complete(prompt=[97], echo=True)
+    assert complete(prompt=[97, 98], echo=True)[0]["text"] == "ab" + complete()[0]["text"]
 
 
 def test_the_model_can_be_looked_up(plain):

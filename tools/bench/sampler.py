@@ -11,21 +11,21 @@ import statistics
 import time
 from collections.abc import Iterator
 
-import llama_cpp
 import numpy as np
 
 import pykls
 from pykls._native import ffi, lib
 from pykls.backend.arrays import Logits
 from pykls.backend.binding import HOST
-from pykls.engine.slot import logits_row
+from pykls.backend.samplers import Sampler, SamplerChain
+from pykls.compat.memory import StockContext
 from pykls.guard.detector import Detector
 from pykls.sampling.chain import own_sampler
 from pykls.sampling.filter import fresh_state
-from pykls.sampling.params import Sampler, SamplingParams, new_chain
+from pykls.sampling.params import SamplingParams
 from tools.dev import manifest
 
-_DEFAULT_PICKING = SamplingParams(temp=0.8, top_k=40, top_p=0.95, min_p=0.05)
+_DEFAULTS = SamplingParams()
 _STEPS = 64
 
 
@@ -43,17 +43,16 @@ def model_logits(n_vocab: int) -> Iterator[Logits]:
     llm.set_seed(0)
     tokens = llm.generate(llm.tokenize(b"The history of the bicycle begins"))
     for _ in zip(range(_STEPS), tokens, strict=False):
-        logits = logits_row(llm, -1)
+        logits = StockContext(llm).logits(1)[0]
         tail = logits[filler] + random.normal(0, 0.5, len(filler)).astype(np.float32)
         yield np.concatenate([logits, tail])[:n_vocab]
 
 
-def build_chains(n_vocab: int, active: int) -> dict[str, Sampler]:
-    def chain(*first: Sampler) -> Sampler:
-        members = [*first, _DEFAULT_PICKING.build(0, n_vocab)]
-        return Sampler(new_chain([llama_cpp.llama_sampler_clone(each.pointer) for each in members]))
+def build_chains(n_vocab: int, active: int) -> dict[str, SamplerChain]:
+    def chain(*first: Sampler) -> SamplerChain:
+        return SamplerChain([*first, _DEFAULTS.picker(n_vocab)])
 
-    def ours(filtered: bool, shortlist: int) -> Sampler:
+    def ours(filtered: bool, shortlist: int) -> SamplerChain:
         kls = fresh_state(pykls.Filter.from_gains(0.8, active), n_vocab) if filtered else None
         sampler = own_sampler(n_vocab, kls, measures_entropy=not filtered)
         lib.pykls_sampler_shortlist(sampler.handle, shortlist)
@@ -61,8 +60,8 @@ def build_chains(n_vocab: int, active: int) -> dict[str, Sampler]:
 
     return {
         "stock": chain(),
-        "entropy, for Guard.paper": ours(False, _DEFAULT_PICKING.top_k),
-        "filter": ours(True, _DEFAULT_PICKING.top_k),
+        "entropy, for Guard.paper": ours(False, _DEFAULTS.top_k),
+        "filter": ours(True, _DEFAULTS.top_k),
         "the same, list kept whole": ours(True, 0),
     }
 

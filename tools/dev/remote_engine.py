@@ -8,7 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 from pykls._native import Handle, ffi, lib
-from pykls.exact.device import Device
+from pykls.exact.device import ExactDevice
 from pykls.exact.engines import check_engine
 
 _ALLOCATE, _RELEASE, _WRITE, _READ, _FILL, _RUN = range(6)
@@ -18,7 +18,7 @@ _ALLOCATE, _RELEASE, _WRITE, _READ, _FILL, _RUN = range(6)
 def using(engine: Handle) -> Iterator[None]:
     """For models in exact mode, which must be closed before this ends."""
     check_engine(engine)
-    with patch("pykls.compat.checked.choose_device", return_value=Device(engine)):
+    with patch("pykls.exact.device.device_named", return_value=ExactDevice(engine)):
         yield
 
 

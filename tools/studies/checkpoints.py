@@ -6,62 +6,76 @@ The template trims earlier replies, so each prompt parts from the cache as dropp
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import llama_cpp
-import numpy as np
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-from pykls.chat.model import ChatModel
-from pykls.engine.slot import CachedModel
+from pykls.backend.log import quiet_log
+from pykls.chat.conversation import Conversation
+from pykls.chat.model import ChatModel, ModelSettings
+from pykls.gguf.shards import open_model
+from pykls.sampling.params import SamplingParams
 
-_TURNS, _REPLY_TOKENS, _REWIND = 10, 300, 100
+_TURNS, _REPLY_TOKENS, _REWIND, _CONTEXT = 10, 300, 100, 8192
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content[:200] }}\n{% endfor %}assistant: "
 
 
-def counting(llm: Any) -> list[int]:
-    counts: list[int] = []
-    evaluate = llm.eval
-
-    def counted(tokens: Sequence[int]) -> None:
-        counts.append(len(tokens))
-        evaluate(tokens)
-
-    llm.eval = counted
-    return counts
+def converse(name: str, ask: Callable[[str], tuple[int, int]]) -> None:
+    """`ask` gives the prompt's tokens, and how many of them were read."""
+    counts = [ask(f"Tell me story number {turn}.") for turn in range(1, _TURNS + 1)]
+    reads = [read for _, read in counts]
+    print(f"{name} reads {reads} tokens a turn; the last prompt has {counts[-1][0]}")
 
 
-def converse(name: str, llm: Any) -> list[int]:
-    counts, prompts = counting(llm), []
-    messages = []
-    for turn in range(1, _TURNS + 1):
-        messages.append({"role": "user", "content": f"Tell me story number {turn}."})
-        counts.clear()
-        response = llm.create_chat_completion(
-            messages, max_tokens=_REPLY_TOKENS, seed=turn, logit_bias={llm.token_eos(): -100}
-        )
+def with_stock(path: Path) -> None:
+    handler = Jinja2ChatFormatter(_TEMPLATE, "</s>", "").to_chat_handler()
+    llm = llama_cpp.Llama(str(path), n_ctx=_CONTEXT, chat_handler=handler, verbose=False)
+    messages: list[Any] = []
+
+    def ask(question: str) -> tuple[int, int]:
+        messages.append({"role": "user", "content": question})
+        with mock.patch.object(llm, "eval", wraps=llm.eval) as evaluate:
+            response: Any = llm.create_chat_completion(
+                messages, max_tokens=_REPLY_TOKENS, logit_bias={llm.token_eos(): -100}
+            )
         messages.append(response["choices"][0]["message"])
-        prompts.append(sum(counts) - response["usage"]["completion_tokens"] + 1)
-    print(f"{name} reads {prompts} tokens a turn; the last prompt has", end=" ")
-    print(response["usage"]["prompt_tokens"])
-    return counts
+        return response["usage"]["prompt_tokens"], len(evaluate.call_args_list[0].args[0])
+
+    converse("stock", ask)
+
+
+def with_pykls(path: Path) -> None:
+    llm = ChatModel(open_model(path), ModelSettings(_CONTEXT, template=(_TEMPLATE, "of the study")))
+    llm.is_guarded = False
+    sampling = SamplingParams(logit_bias={llm.vocab.eos: -100})
+    conversation = Conversation(llm, None, sampling, _REPLY_TOKENS, print)
+
+    def ask(question: str) -> tuple[int, int]:
+        list(conversation.ask(question))
+        trace = conversation.trace
+        assert trace is not None
+        return trace.prompt_tokens, trace.prompt_tokens - (trace.cached_tokens or 0)
+
+    converse("pykls", ask)
+    (slot,) = llm.engine._scheduler._idle
+    kept = slot.tokens[:-_REWIND]
+    slot.seek(kept)
+    print(
+        f"a rewind of {_REWIND} tokens, to {len(kept)}, reads {len(kept) - len(slot.tokens)} again"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", type=Path)
     path = parser.parse_args().model
-    settings: dict[str, Any] = {"n_ctx": 8192, "n_threads": 1, "n_threads_batch": 1}
-    ours = ChatModel(path, guard=False, verbose=False, **settings)
-    ours.use_template(_TEMPLATE, "of this study")
-    stock = llama_cpp.Llama(str(path), chat_handler=ours.chat_handler, verbose=False, **settings)
-    converse("stock", stock)
-    counts = converse("pykls", ours)
-    counts.clear()
-    kept = np.array(ours.input_ids[: ours.n_tokens - _REWIND])
-    CachedModel(ours, ours._checkpoints).logits_after(kept)
-    print(f"a rewind of {_REWIND} tokens, to {len(kept)}, reads {sum(counts)} again")
+    with quiet_log():
+        with_stock(path)
+        with_pykls(path)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ import numpy as np
 
 from pykls._native import lib
 from pykls._text import read_text
-from pykls.backend.binding import quiet_log
 from pykls.backend.capture import capturing
-from pykls.evaluation.runner import Context, Machine, Runner
+from pykls.backend.log import quiet_log
+from pykls.evaluation.runner import Machine, Runner
 from pykls.exact.engines import current_cpu_engine, trusted_engine
 from pykls.gguf.shards import ModelFile, open_model
 from tools.studies.common import arithmetic
@@ -40,8 +40,8 @@ def run(model: ModelFile, text: str, exact: bool) -> tuple[Array, dict[str, Arra
 
     observer = capturing(rf"({'|'.join(_READERS)})-\d+", keep)
     with closing(Runner(model, Machine(1, exact=exact))) as runner:
-        tokens = runner.llm.tokenize(text[: 16 * _TOKENS].encode())[:_TOKENS]
-        with closing(Context(runner, _TOKENS, 1, _TOKENS, cb_eval=observer)) as context:
+        tokens = runner.vocab.tokenize(text[: 16 * _TOKENS].encode())[:_TOKENS]
+        with runner.context(_TOKENS, 1, _TOKENS, cb_eval=observer) as context:
             logits = context.decode([(token, at, 0, True) for at, token in enumerate(tokens)])
             return logits.copy(), captured
 

@@ -21,7 +21,7 @@ import llama_cpp
 
 import pykls
 from pykls._native import ffi
-from pykls.backend.binding import quiet_log
+from pykls.backend.log import quiet_log
 from pykls.evaluation.readings import Way, fixed_tokens, read
 from pykls.evaluation.runner import Machine, Runner
 from pykls.evaluation.verify import cuda_lack, fingerprint, kernels

@@ -15,8 +15,7 @@ from typing import Any
 
 from pykls._text import read_text
 from pykls.backend.arrays import Logits
-from pykls.backend.binding import quiet_log
-from pykls.compat.llama import chat_prompt
+from pykls.backend.log import quiet_log
 from pykls.evaluation.evaluate import text_windows
 from pykls.evaluation.generation import generate_windows
 from pykls.evaluation.markdown import describe_change
@@ -58,7 +57,7 @@ def prepare_texts(options: argparse.Namespace, stack: ExitStack) -> Texts:
         }
         if options.prompts:
             questions = read_questions(options.prompts)
-            prompts = [chat_prompt(runner.llm, [{"role": "user", "content": q}]) for q in questions]
+            prompts = [runner.template.prompt([{"role": "user", "content": q}]) for q in questions]
             tokens = options.chunks * _CHUNK // 2
             windows["chat replies"] = generate_windows(runner, tokens, _REPLY, _SEED, prompts)
         texts = {}

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pykls._text import read_text
-from pykls.backend.binding import quiet_log
+from pykls.backend.log import quiet_log
 from pykls.calibration.calibrate import CalibrationPlan, calibrate
 from pykls.evaluation.documents import split_documents
 from pykls.evaluation.markdown import describe_change

@@ -23,7 +23,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from pykls.backend.binding import quiet_log
+from pykls.backend.log import quiet_log
 from pykls.evaluation.intervals import Bootstrap, Estimate
 from pykls.evaluation.scores import Scores
 from tools.studies.filter import Texts, mean_kl, prepare_texts, run

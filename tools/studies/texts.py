@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pykls
 from pykls._text import read_text
-from pykls.compat.llama import chat_prompt
+from pykls.chat.template import ChatTemplate
 from tools.dev import manifest
 from tools.studies.common.proportions import share
 
@@ -22,7 +22,8 @@ _DEADLINE_BYTES = 3000
 
 def first_alarm(llm: pykls.Llama, prompt: str, text: str) -> int | None:
     """How many bytes had been read by then."""
-    monitor = llm.monitor(chat_prompt(llm, [{"role": "user", "content": prompt}]))
+    template = ChatTemplate(llm.metadata.get("tokenizer.chat_template", ""), llm._vocab, "")
+    monitor = llm.monitor(template.prompt([{"role": "user", "content": prompt}]))
     tokens = llm.tokenize(text.encode(), add_bos=False)
     first = next((at for at, token in enumerate(tokens) if monitor.step(token)), None)
     return None if first is None else len(llm.detokenize(tokens[: first + 1]))

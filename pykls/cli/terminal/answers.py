@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from pykls.cli.terminal.printing import counted, note, printable
 from pykls.engine.events import Alarm, Event, Report, Retract, Text
-from pykls.engine.sequence import DecodeTrace
+from pykls.engine.trace import DecodeTrace
 
 _RETRIES = ("resample", "marker")
 _LAST_REMEDIES = {

@@ -12,7 +12,6 @@ from pykls.chat.saved import Chat, load_chat, save_chat
 from pykls.cli.terminal.answers import erased_passages
 from pykls.cli.terminal.printing import counted, note
 from pykls.cli.terminal.questions import MAX_MESSAGE_BYTES, as_message
-from pykls.compat.llama import latest_trace
 from pykls.engine.events import Event
 
 HELP = {
@@ -89,7 +88,7 @@ class Commands:
         note(f"[the guard is {'on' if self._llm.is_guarded else 'off'}]")
 
     def _erased(self) -> None:
-        passages = erased_passages(latest_trace(self._llm))
+        passages = erased_passages(self._conversation.trace)
         for number, text in enumerate(passages, 1):
             note(f"[erased, {number} of {len(passages)}]")
             note(text.strip("\n"), dim=False)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pykls.engine.sequence import DecodeTrace
+from pykls.engine.trace import DecodeTrace
 from pykls.evaluation.plot import save_figure
 from pykls.guard.cusum import CHANNEL_NAMES
 

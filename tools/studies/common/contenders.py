@@ -12,9 +12,7 @@ import numpy as np
 
 import pykls
 from pykls.backend.arrays import Logits, Tokens
-from pykls.compat.llama import latest_trace
-from pykls.engine.checkpoints import Checkpoints
-from pykls.engine.slot import CachedModel
+from pykls.compat.memory import StockContext, StockSlot
 from tools.bench.paired import text_of
 from tools.studies.common.martingale import Martingale
 
@@ -54,21 +52,19 @@ class StockWithDry(llama_cpp.Llama):
         return sampler
 
 
-class _Replaying(CachedModel):
+class _Replaying(StockSlot):
     """Until its first rewind our guard only watches, so stock's tokens need no second decoding."""
 
-    def __init__(self, known: list[int], llm: llama_cpp.Llama, checkpoints: Checkpoints) -> None:
-        super().__init__(llm, checkpoints)
+    def __init__(self, known: list[int], llm: pykls.Llama, context: StockContext) -> None:
+        super().__init__(llm, context)
         self._known, self._n_vocab = known, llm.n_vocab()
         self._prompt = self._length = 0
 
-    def logits_after(self, tokens: Tokens) -> Logits:
-        if not self._prompt:
-            self._prompt = len(tokens)
-            super().logits_after(tokens[:1])  # llama-cpp-python expects something in its cache
+    def seek(self, tokens: Tokens, is_prompt: bool = False) -> Logits | None:
+        self._prompt = self._prompt or len(tokens)
         if len(tokens) - self._prompt != self._length or self._length >= len(self._known):
             self._known = []
-            return super().logits_after(tokens)
+            return super().seek(tokens, is_prompt)
         logits = np.full(self._n_vocab, -1e4, dtype=np.float32)
         logits[self._known[self._length]] = 0
         self._length += 1
@@ -117,7 +113,7 @@ class Contenders:
         llm = self._guarded(pykls.Guard() if name == "ours" else pykls.Guard.paper())
         llm.reset()
         known = stock["tokens"] if name == "ours" else []  # the paper's reads entropies
-        with mock.patch("pykls.compat.call.CachedModel", partial(_Replaying, known)):
+        with mock.patch("pykls.compat.answering.StockSlot", partial(_Replaying, known)):
             row = (
                 _stream(llm, question, settings)
                 if way
@@ -133,9 +129,7 @@ def _stream(llm: pykls.Llama, question: str, settings: dict[str, Any]) -> Row:
     chunks: Any = llm.create_chat_completion(messages, stream=True, **settings)
     text, held = "", []
     for chunk in chunks:
-        if (content := chunk["choices"][0]["delta"].get("content")) and (
-            trace := latest_trace(llm)
-        ):
+        if (content := chunk["choices"][0]["delta"].get("content")) and (trace := llm._trace):
             text += content
             answer = trace.answer
             sent = bisect_left(range(len(answer)), len(text.encode()), key=answer.offset)

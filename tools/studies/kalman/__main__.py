@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from pykls._text import read_text
-from pykls.backend.binding import quiet_log
+from pykls.backend.log import quiet_log
 from pykls.calibration.calibrate import CalibrationPlan, calibrate
 from pykls.calibration.corpus import build_corpus
 from pykls.evaluation.documents import split_documents
@@ -58,14 +58,12 @@ class Study:
         return self.work.once(name, (fingerprint(model), fitted_on, inputs), with_runner)
 
     def wiki(self, runner: Runner, path: Path, chunks: int) -> list[Window]:
-        windows = stream_windows(runner.llm, read_text(path), _WINDOW, chunks)
+        windows = stream_windows(runner.vocab, read_text(path), _WINDOW, chunks)
         return [Window(each.tokens, 2, each.document) for each in windows]
 
     def c4(self, runner: Runner, count: int, length: int) -> list[Window]:
         documents = enumerate(self.held_out[:count])
-        return [
-            w for n, each in documents for w in document_windows(runner.llm, each, n, length, 1)
-        ]
+        return [w for n, each in documents for w in document_windows(runner, each, n, length, 1)]
 
     @cached_property
     def _paired_gains(self) -> list[Gain]:

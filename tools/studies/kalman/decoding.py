@@ -2,25 +2,25 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from pykls import Filter
-from pykls.evaluation.runner import Context, Runner, Window
+from pykls.backend.context import Context
+from pykls.evaluation.runner import Runner, Window
 from pykls.evaluation.scores import log_probabilities, score
 from pykls.sampling.chain import Chain, own_sampler
 from pykls.sampling.filter import fresh_state
 from pykls.sampling.params import SamplingParams
 from tools.studies.kalman.tasks import Filters
 
-PICKINGS = {
+SAMPLINGS = {
     "greedy": SamplingParams(0, 0, 1, 0),
     "top-k": SamplingParams(1, 40, 1, 0),
     "nucleus": SamplingParams(1, 0, 0.9, 0),
 }
-MODES = (*PICKINGS, "beam")
+MODES = (*SAMPLINGS, "beam")
 BEAMS, STEPS = 3, 24
 
 
@@ -44,7 +44,7 @@ def generate(
     """By mode and condition. The conditions take turns, so that they meet the same machine."""
     runs = {(mode, name): Run() for mode in MODES for name in filters}
     length = max(map(len, prompts)) + STEPS
-    with closing(Context(runner, length, 2 * BEAMS, kv_unified=True)) as context:
+    with runner.context(length, 2 * BEAMS, kv_unified=True) as context:
         for seed, prompt in enumerate(prompts):
             for (mode, name), run in runs.items():
                 context.clear()
@@ -66,7 +66,7 @@ def generate(
 def _chain(runner: Runner, mode: str, seed: int, kls: Filter | None) -> Chain:
     n_vocab = runner.n_vocab
     own = own_sampler(n_vocab, fresh_state(kls, n_vocab), False) if kls else None
-    return Chain(n_vocab, PICKINGS[mode], seed, own=own)
+    return Chain(n_vocab, replace(SAMPLINGS[mode], seed=seed), own=own)
 
 
 def _sample(context: Context, tokens: list[int], chain: Chain) -> Iterator[list[int]]:
@@ -96,7 +96,7 @@ def _search(context: Context, prompt: list[int], kls: Filter | None) -> Iterator
             own = parent.kls.clone() if parent.kls else None
             children.append(_Beam([*parent.tokens, token], likelihood, own, sequence))
         for beam in beams:
-            context.forget(beam.sequence, 0)
+            context.truncate(beam.sequence, 0)
         beams = children
         yield beams[0].tokens
 

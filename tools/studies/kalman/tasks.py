@@ -14,7 +14,7 @@ from pykls import Filter, Llama
 from pykls._text import read_text
 from pykls.backend.arrays import Logits
 from pykls.backend.limits import trained_context
-from pykls.evaluation.runner import Context, Runner
+from pykls.evaluation.runner import Runner
 from pykls.evaluation.scores import log_probabilities
 from pykls.gguf.shards import ModelFile
 from tools.studies.common.gsm8k import last_number
@@ -55,16 +55,18 @@ def as_item(record: dict[str, Any]) -> ChoiceItem:
 def choose(runner: Runner, items: list[ChoiceItem], filters: Filters) -> Marks:
     """Zero-shot, by log-probability for each character."""
     marks: Marks = {name: [] for name in filters}
-    with closing(Context(runner, _LONGEST, 1, _LONGEST)) as context:
+    with runner.context(_LONGEST, 1, _LONGEST) as context:
         for item in items:
             context.clear()
-            start = runner.llm.tokenize(item.context.encode())[-_LONGEST // 2 :]
+            start = runner.vocab.tokenize(item.context.encode())[-_LONGEST // 2 :]
             entries = [(t, at, 0, at >= len(start) - _LEAD_IN) for at, t in enumerate(start)]
             lead = context.decode(entries).copy()
             scores = []
             for choice in item.choices:
-                tokens = runner.llm.tokenize(f" {choice}".encode(), add_bos=False)[: _LONGEST // 2]
-                context.forget(0, len(start))
+                tokens = runner.vocab.tokenize(f" {choice}".encode(), add_special=False)[
+                    : _LONGEST // 2
+                ]
+                context.truncate(0, len(start))
                 rest = context.decode(
                     [(t, len(start) + at, 0, True) for at, t in enumerate(tokens)]
                 )

@@ -13,13 +13,14 @@ from pykls.backend.binding import Gpu
 from pykls.backend.offload import fitting_layers
 from pykls.chat import loading
 from pykls.chat.conversation import Conversation
-from pykls.chat.defaults import loading_defaults, sampling_defaults
-from pykls.chat.model import ChatModel
+from pykls.chat.defaults import sampling_defaults
+from pykls.chat.model import ModelSettings
 from pykls.chat.saved import Chat, load_chat, save_chat
 from pykls.cli import cli
 from pykls.cli.terminal.commands import Commands
 from pykls.gguf.shards import open_model
-from tests.conftest import TINY
+from pykls.sampling.params import SamplingParams
+from tests.helpers.models import chat_model, last_read
 from tests.helpers.tiny_models import write_model
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "chat-v1.json"
@@ -28,10 +29,10 @@ GIB = 2**30
 
 class Chatting:
     def __init__(self, path):
-        self.llm = ChatModel(path, **TINY | {"n_ctx": 512})
+        self.llm = chat_model(path, n_ctx=512)
         letters = dict.fromkeys(range(ord("a"), ord("z")), 100)
-        sampling = {"max_tokens": 12, "temperature": 5, "logit_bias": letters}
-        self.conversation = Conversation(self.llm, "Be brief.", 1, sampling, print)
+        sampling = SamplingParams(temperature=5, logit_bias=letters, seed=1)
+        self.conversation = Conversation(self.llm, "Be brief.", sampling, 12, print)
         self.commands = Commands(self.llm, self.conversation, list)
 
     def type(self, *lines):
@@ -40,7 +41,7 @@ class Chatting:
 
     @property
     def read(self):
-        return self.llm.detokenize(self.llm.eval_tokens).decode()
+        return self.llm.vocab.detokenize(last_read(self.llm)).decode()
 
 
 @pytest.fixture
@@ -114,7 +115,7 @@ def test_a_file_waits_if_its_message_is_stopped_before_the_answer(chatting, tmp_
     (tmp_path / "a (1) & b.txt").write_text("Notes")
     chatting.type(rf"/read {tmp_path}/a\ \(1\)\ \&\ b.txt")
     with monkeypatch.context() as patch:
-        patch.setattr(chatting.llm, "eval", interrupt)
+        patch.setattr(chatting.llm.engine.context, "decode", interrupt)
         with pytest.raises(KeyboardInterrupt):
             chatting.type("Sum pu.")
     assert [question for question, _ in chatting.type("Sum up.")] == ["Notes\n\nSum up."]
@@ -142,8 +143,11 @@ def test_the_files_sampling_keys_are_the_defaults(tmp_path):
     keys = {f"general.sampling.{name}": value for name, value in advice.items()}
     model = open_model(write_model(tmp_path / "m.gguf", keys=keys))
     with pytest.warns(UserWarning, match="top_p"):
-        assert sampling_defaults(model) == {"temperature": 0.25, "top_k": 20}
-    assert loading_defaults(model) == {"last_n_tokens_size": 9}
+        assert sampling_defaults(model) == {
+            "temperature": 0.25,
+            "top_k": 20,
+            "last_n_tokens_size": 9,
+        }
 
 
 def test_more_memory_or_less_context_fits_more_layers(smollm_path):
@@ -157,18 +161,18 @@ def test_more_memory_or_less_context_fits_more_layers(smollm_path):
 
 
 def test_a_load_that_fails_is_tried_with_fewer_layers(smollm_path, monkeypatch):
-    def model_that_fits_ten(path, n_gpu_layers, **_):
-        if n_gpu_layers > 10:
+    def model_that_fits_ten(file, settings):
+        if settings.n_gpu_layers > 10:
             raise ValueError("out of memory")
-        return n_gpu_layers
+        return settings.n_gpu_layers
 
     monkeypatch.setattr(loading, "gpus", lambda: [Gpu("card", 8 * GIB)])
     monkeypatch.setattr(loading, "ChatModel", model_that_fits_ten)
     file, notices = open_model(smollm_path), []
-    assert loading.load(file, None, None, notices.append) == 7
+    assert loading.load(file, ModelSettings(), notices.append) == 7
     assert notices[0].startswith("[7 of 31 layers on card")
     with pytest.raises(ValueError, match="out of memory"):
-        loading.load(file, None, 20, notices.append)
+        loading.load(file, ModelSettings(n_gpu_layers=20), notices.append)
 
 
 def test_help_loads_no_model_code():

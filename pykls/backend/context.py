@@ -1,0 +1,156 @@
+"""A llama.cpp context: its batches, and the memory of each sequence."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from pykls.backend.arrays import Logits
+from pykls.backend.vocab import Vocab
+
+MAX_SEQUENCES = 256  # llama.cpp's
+CANNOT_GENERATE = "this model cannot generate: it is an encoder, or only its vocabulary"
+
+Entry = tuple[int, int, int, bool]  # token, position, sequence, whether its logits are wanted
+State = NDArray[np.uint8]
+
+
+class Device(Protocol):
+    """A ggml device that runs the whole of a model: exact mode's."""
+
+    def claim_model(self, params: Any) -> None: ...
+
+    def claim_context(self, params: Any) -> None: ...
+
+    def raise_any_refusal(self) -> None: ...
+
+
+def _bytes_of(state: State) -> Any:
+    return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+
+
+class Context:
+    max_outputs = 128  # rows of logits in a batch, to keep memory low at any vocabulary size
+
+    def __init__(self, pointer: Any, params: Any, vocab: Vocab, device: Device | None) -> None:
+        self.pointer, self.vocab, self._device = pointer, vocab, device
+        self._params = params  # a callback in them must outlive the context
+        self._model: Any = llama_cpp.llama_get_model(pointer)
+        self._memory: Any = llama_cpp.llama_get_memory(pointer)
+        self._batch: Any = None
+        self.n_cells: int = llama_cpp.llama_n_ctx(pointer)
+        self.n_ctx: int = llama_cpp.llama_n_ctx_seq(pointer)  # for one sequence
+        self.n_batch: int = llama_cpp.llama_n_batch(pointer)
+        self.n_seq_max: int = llama_cpp.llama_n_seq_max(pointer)
+        self.is_exact, self.is_unified = device is not None, bool(params.kv_unified)
+        self._window = llama_cpp.llama_model_n_swa(self._model)
+        self.loses_past: bool = (
+            llama_cpp.llama_model_is_recurrent(self._model)
+            or llama_cpp.llama_model_is_hybrid(self._model)
+            or (self._window > 0 and not params.swa_full)
+        )
+
+    def check_can_generate(self) -> None:
+        if not self._memory:  # llama.cpp would follow a null pointer
+            raise ValueError(CANNOT_GENERATE)
+
+    def close(self) -> None:
+        pointer, self.pointer = self.pointer, None
+        if pointer:
+            llama_cpp.llama_free(pointer)
+            self.free_batch()
+
+    def free_batch(self) -> None:
+        batch, self._batch = self._batch, None
+        if batch:
+            llama_cpp.llama_batch_free(batch)
+
+    def decode(self, entries: Sequence[Entry]) -> Logits:
+        """A row of logits for each entry that wants one, valid until the next call."""
+        self._run(entries)
+        return self.logits(sum(entry[3] for entry in entries))
+
+    def logits(self, rows: int) -> Logits:
+        """A view of the last batch's last rows."""
+        shape = (rows, self.vocab.n_tokens)
+        if not rows:
+            return np.empty(shape, dtype=np.float32)
+        if not (pointer := llama_cpp.llama_get_logits_ith(self.pointer, -rows)):
+            raise ValueError("there are no logits for that token; evaluate it first")
+        return np.ctypeslib.as_array(pointer, shape)
+
+    def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """Their pooled embedding, from a context that was made for embeddings."""
+        if self._memory:
+            self.clear()
+        self._run([(token, at, 0, True) for at, token in enumerate(tokens)])
+        pointer: Any = llama_cpp.llama_get_embeddings_seq(self.pointer, 0)
+        is_ranking = self._params.pooling_type == llama_cpp.LLAMA_POOLING_TYPE_RANK
+        count = llama_cpp.llama_model_n_cls_out if is_ranking else llama_cpp.llama_model_n_embd_out
+        return np.array(pointer[: count(self._model)], dtype=np.float32)
+
+    def _run(self, entries: Sequence[Entry]) -> None:
+        if len(entries) > self.n_batch:
+            raise ValueError(f"a batch holds {self.n_batch:,} tokens, got {len(entries):,}")
+        batch = self._batch = self._batch or llama_cpp.llama_batch_init(self.n_batch, 0, 1)
+        batch.n_tokens = len(entries)
+        for index, (token, position, sequence, wanted) in enumerate(entries):
+            batch.token[index], batch.pos[index], batch.logits[index] = token, position, wanted
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+        status = llama_cpp.llama_decode(self.pointer, batch)
+        if self._device:
+            self._device.raise_any_refusal()
+        if status:
+            raise RuntimeError(f"llama_decode returned {status}")
+
+    def clear(self, sequence: int | None = None) -> None:
+        if sequence is None:
+            llama_cpp.llama_memory_clear(self._memory, False)
+        else:
+            llama_cpp.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+
+    def truncate(self, sequence: int, length: int) -> bool:
+        """False if the memory cannot go on from there."""
+        held: int = llama_cpp.llama_memory_seq_pos_max(self._memory, sequence) + 1
+        if held <= length:
+            return held == length
+        # A sliding window reports success even when it has overwritten cells that we need.
+        oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, sequence)
+        if self._window > 0 and oldest > max(0, length - self._window + 1):
+            return False
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1))
+
+    def copy(self, source: int, target: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def state_size(self, sequence: int, partial: bool = False) -> int:
+        """With `partial`, of only the memory that cannot drop its tail."""
+        return int(llama_cpp.llama_state_seq_get_size_ext(self.pointer, sequence, _flags(partial)))
+
+    def save(self, sequence: int, partial: bool = False) -> State | None:
+        state = np.empty(self.state_size(sequence, partial), dtype=np.uint8)
+        size = llama_cpp.llama_state_seq_get_data_ext(
+            self.pointer, _bytes_of(state), len(state), sequence, _flags(partial)
+        )
+        return state if size else None
+
+    def restore(self, sequence: int, state: State, partial: bool = False) -> bool:
+        return bool(
+            llama_cpp.llama_state_seq_set_data_ext(
+                self.pointer, _bytes_of(state), len(state), sequence, _flags(partial)
+            )
+        )
+
+    def save_and_restore_all(self) -> None:
+        state = np.empty(llama_cpp.llama_state_get_size(self.pointer), dtype=np.uint8)
+        size = llama_cpp.llama_state_get_data(self.pointer, _bytes_of(state), len(state))
+        self.clear()
+        if not llama_cpp.llama_state_set_data(self.pointer, _bytes_of(state), size):
+            raise RuntimeError("llama.cpp could not restore its own state")
+
+
+def _flags(partial: bool) -> int:
+    return llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0

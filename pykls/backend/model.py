@@ -1,0 +1,92 @@
+"""A llama.cpp model."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from pykls._native.cpu import physical_cores, usable_cores
+from pykls.backend.context import Context, Device
+from pykls.backend.limits import must_avoid_amx
+from pykls.backend.log import logged_cause, quiet_log
+from pykls.backend.vocab import Vocab
+
+FLASH_ATTN = {
+    "on": llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    "off": llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+    "auto": llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+}
+MEAN_POOLING = llama_cpp.LLAMA_POOLING_TYPE_MEAN
+_CELL_PADDING = 256
+
+
+class Model:
+    """Closing it closes its contexts. Under `quiet_log`, a failure names llama.cpp's cause."""
+
+    def __init__(
+        self, path: Path, n_gpu_layers: int = 0, device: Device | None = None, **others: Any
+    ) -> None:
+        """A `device` takes the whole model. `others` are fields of llama_model_params."""
+        llama_cpp.llama_backend_init()
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers = -1 if device else n_gpu_layers
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
+        params.use_extra_bufts = others.pop("use_extra_bufts", True) and not must_avoid_amx()
+        for name, value in others.items():
+            setattr(params, name, value)
+        if device:
+            device.claim_model(params)
+        self._pointer: Any = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        if not self._pointer:
+            if device:
+                device.raise_any_refusal()
+            raise ValueError(f"llama.cpp cannot load {path}{logged_cause()}")
+        self._device = device
+        self._stack = ExitStack()
+        self._stack.callback(llama_cpp.llama_model_free, self._pointer)
+        self.vocab = Vocab(self._pointer)
+        self.n_ctx_train: int = llama_cpp.llama_model_n_ctx_train(self._pointer)
+
+    def new_context(
+        self,
+        n_ctx: int,
+        n_batch: int,
+        n_threads: int | None = None,
+        flash_attn: str = "off",
+        **others: Any,
+    ) -> Context:
+        """`others` are fields of llama_context_params."""
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = n_ctx + -n_ctx % _CELL_PADDING
+        params.n_batch = params.n_ubatch = n_batch
+        params.n_threads = n_threads or physical_cores()
+        params.n_threads_batch = n_threads or usable_cores()
+        # Fused attention shows a device the mask, and so which cells count.
+        params.flash_attn_type = FLASH_ATTN["on" if self._device else flash_attn]
+        if self._device:
+            self._device.claim_context(params)
+        for name, value in others.items():
+            setattr(params, name, value)
+        pointer = llama_cpp.llama_init_from_model(self._pointer, params)
+        context = Context(pointer, params, self.vocab, self._device) if pointer else None
+        if context:
+            self._stack.callback(context.close)
+        if self._device:
+            self._device.raise_any_refusal()
+        if context is None:
+            raise ValueError(f"llama.cpp cannot make a context of {n_ctx:,} tokens{logged_cause()}")
+        return context
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def trial_load(path: Path, vocab_only: bool = False) -> Model:
+    """Of a file that we have just converted."""
+    with quiet_log():
+        try:
+            return Model(path, vocab_only=vocab_only, use_extra_bufts=False)
+        except ValueError:
+            raise ValueError(f"llama.cpp cannot load the converted model{logged_cause()}") from None

@@ -1,0 +1,179 @@
+"""Runs one answer of a Llama on the engine."""
+
+import random
+import secrets
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from pykls._native import Handle
+from pykls.backend.arrays import Tokens, check_tokens
+from pykls.backend.samplers import RANDOM_SEED
+from pykls.compat import completion
+from pykls.compat.checked import CheckedLlama
+from pykls.compat.completion import Arguments
+from pykls.compat.memory import StockContext, StockSlot
+from pykls.engine.engine import Engine
+from pykls.engine.events import Delta, Done, Event, Report, combine, finish_reason
+from pykls.engine.guard_config import GuardConfig
+from pykls.engine.request import Request
+from pykls.engine.sequence import Sequence
+from pykls.engine.trace import DecodeTrace
+from pykls.guard.calls import CallKey
+from pykls.guard.settings import Guard
+
+
+@dataclass
+class ChatCall:
+    """What the completions have in common that a chat handler makes for one call."""
+
+    reports: list[Report] = field(default_factory=list)
+    stuck_calls: frozenset[CallKey] = frozenset()
+    events: list[Event] | None = None  # for `stream_events`, which takes them from here
+
+
+class EngineLlama(CheckedLlama):
+    _guard: GuardConfig
+    _filter: Handle
+    _trace: DecodeTrace | None = None  # of the answer that is being written, or was last
+    _last_report: Report | None = None
+
+    def _draw_seed(self) -> int:
+        """Where llama.cpp would draw one unseen, we draw it, so as to report it."""
+        seed = int(self._seed) % 2**32
+        return secrets.randbits(31) if seed == RANDOM_SEED else seed
+
+    def _complete(self, arguments: Arguments, call: ChatCall) -> Generator[Any, None, None]:
+        """Yields the whole response, or a stream's chunks."""
+        self._last_report = None
+        prompt = completion.prompt_tokens(self, arguments["prompt"], arguments["suffix"])
+        completion.load_cached(self, prompt)
+        seed, cap, stop = arguments["seed"], arguments["max_tokens"], arguments["stop"]
+        self.set_seed(random.Random(self._seed).randint(0, 2**32) if seed is None else seed)
+        # After an empty prompt, llama-cpp-python counts the start token as a part of the answer.
+        lead = [] if len(arguments["prompt"]) or self._vocab.bos < 0 else [self._vocab.bos]
+        is_streamed, logprobs = arguments["stream"], arguments["logprobs"]
+        is_live = is_streamed and call.events is not None
+        options = {
+            "max_tokens": max(int(min(cap, self._n_ctx)) - len(lead), 1)
+            if cap and cap > 0
+            else None,
+            "stop": [stop] if isinstance(stop, str) else stop if isinstance(stop, list) else [],
+            "stream": is_streamed and not is_live,
+            "logprobs": None if logprobs is None else max(int(logprobs), 0),
+            "prompt_logprobs": logprobs is not None and arguments["echo"] and not is_streamed,
+            "detokenize": completion.own_detokenize(self, prompt, lead),
+        }
+        if self.verbose:
+            self._ctx.reset_timings()
+        with self._answering(prompt, arguments, call, [], **options) as (engine, sequence, ended):
+            responses = completion.Responses(sequence, arguments, self.model_path, len(lead))
+            for event in engine.run(sequence):
+                if isinstance(event, Done):
+                    ended.append(event.report)
+                elif isinstance(event, Delta):
+                    yield responses.chunk(event.text, event.tokens)
+                elif is_live and call.events is not None:
+                    call.events.append(event)
+                    yield responses.chunk("")
+        if self.verbose:
+            self._ctx.print_timings()
+        if self.cache:
+            written = sequence.answer.tokens[: sequence.answer.n_tokens]
+            self.cache[prompt + lead + written] = self.save_state()
+        reason = finish_reason(ended[0])
+        if is_live:
+            yield responses.chunk(sequence.answer.final_text)
+        yield responses.chunk("", reason=reason) if is_streamed else responses.whole(reason)
+
+    def _generate(self, arguments: Arguments) -> Generator[int, Iterable[int] | None, None]:
+        earlier = self.input_ids[: 0 if arguments["reset"] else self.n_tokens].tolist()
+        prompt, guesses = earlier + list(arguments["tokens"]), list[int]()
+        with self._answering(prompt, arguments, ChatCall(), guesses, stream=True) as started:
+            engine, sequence, ended = started
+            answer, sent = sequence.answer, 0
+            while True:
+                while not sequence.commit():
+                    if sequence.ended_by:
+                        ended.append(sequence.report())
+                        return
+                    engine.resume(sequence)  # a reader who goes on past the end gets more
+                    engine.step()
+                    if sequence.error:
+                        raise sequence.error
+                sent += 1
+                is_over = sent == len(answer) and answer.at_eos
+                ended[:] = [sequence.report()] if is_over else []
+                given = yield answer.tokens[sent - 1]
+                guesses[:], ended[:] = () if given is None else given, ()
+
+    @contextmanager
+    def _answering(
+        self,
+        prompt: list[int],
+        arguments: Arguments,
+        call: ChatCall,
+        guesses: list[int],
+        **options: Any,
+    ) -> Iterator[tuple[Engine, Sequence, list[Report]]]:
+        """The caller adds the report to the list once its reader has had the whole answer."""
+        self._last_report = self._trace = None
+        context = StockContext(self)
+        slot = StockSlot(self, context)
+        # Vision handlers leave arbitrary numbers where the image lies, but those are never decoded.
+        cached = llama_cpp.Llama.longest_token_prefix(slot.tokens.tolist(), prompt)
+        check_tokens("the prompt", prompt[cached:], self._vocab.n_tokens)
+        sampling = completion.sampling_params(self, arguments, self._draw_seed())
+        # We cannot wind back what a caller's processor remembers, so only a Guard risks it.
+        has_state = any(
+            type(each) is not llama_cpp.MinTokensLogitsProcessor
+            for each in sampling.logits_processor
+        )
+        only_watches = has_state and not isinstance(self._guard.guard, Guard)
+
+        def draft(tokens: Tokens) -> list[int]:
+            drafts, guesses[:] = list(guesses), ()
+            if self.draft_model is not None:
+                drafts += list(self.draft_model(np.append(tokens, np.array(drafts, dtype=np.intc))))
+            return [int(token) for token in drafts]
+
+        request = Request(
+            prompt,
+            sampling,
+            replace(self._guard, stuck_calls=call.stuck_calls, only_watches=only_watches),
+            self._filter,
+            stopping_criteria=arguments["stopping_criteria"],
+            draft=draft if self._logits_all else None,
+            **options,
+        )
+        engine, ended = Engine(context, [slot]), list[Report]()
+        sequence = engine.add(request)
+        self._trace = sequence.trace
+        try:
+            yield engine, sequence, ended
+        except GeneratorExit:
+            self._wind_back(sequence, slot)
+            raise
+        else:
+            self._wind_back(sequence, slot)
+        finally:
+            call.reports.append(ended[0] if ended else sequence.report("cancelled"))
+            if self._trace is sequence.trace:
+                self._last_report = combine(call.reports)
+
+    def _wind_back(self, sequence: Sequence, slot: StockSlot) -> None:
+        """To where stock would be. A dropped stream may be collected long after later calls."""
+        if self._trace is not sequence.trace or self._usage.is_closed:
+            return
+        with self._usage.turn():
+            if self._trace is sequence.trace:
+                if sequence.request.stream:
+                    sequence.drop_uncommitted()
+                if sequence.was_rewound:  # the last token is read only when the next is wanted
+                    slot.rest_at(
+                        sequence.tokens[: max(len(sequence.tokens) - 1, sequence.n_prompt)]
+                    )

@@ -1,0 +1,155 @@
+"""Continuous batching: each step decodes the next tokens of all running sequences at once."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pykls.backend.arrays import Logits
+from pykls.backend.context import Context, Entry
+from pykls.engine.events import Delta, Event
+from pykls.engine.request import Request
+from pykls.engine.scheduler import Scheduler
+from pykls.engine.sequence import Sequence
+from pykls.engine.slot import Slot
+
+CACHE_MIB = 2048
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """One sequence's part of a batch."""
+
+    sequence: Sequence
+    slot: Slot
+    start: int
+    tokens: list[int]
+    n_outputs: int  # at its end
+
+    def entries(self) -> list[Entry]:
+        first = self.start + len(self.tokens) - self.n_outputs
+        seq_id = self.slot.seq_id
+        return [
+            (token, at, seq_id, at >= first) for at, token in enumerate(self.tokens, self.start)
+        ]
+
+
+class Engine:
+    def __init__(
+        self,
+        context: Context,
+        slots: list[Slot] | None = None,
+        cache_mib: int = CACHE_MIB,
+        prefill_tokens: tuple[int, int] | None = None,
+    ) -> None:
+        """`prefill_tokens` are the most in one step: alone, and beside answers under way."""
+        slots = slots or [Slot(context, seq_id) for seq_id in range(context.n_seq_max)]
+        self.context, self.n_slots = context, len(slots)
+        self._scheduler = Scheduler(context, slots, cache_mib * 2**20)
+        self._prefill_tokens = prefill_tokens or (context.n_batch, context.n_batch)
+
+    def add(self, request: Request) -> Sequence:
+        context = self.context
+        context.check_can_generate()
+        sequence = Sequence(request, context.vocab, context.n_ctx, context.is_exact)
+        self.resume(sequence)
+        return sequence
+
+    def resume(self, sequence: Sequence) -> None:
+        """A finished one gets one more step."""
+        if sequence not in self._scheduler.sequences:
+            self._scheduler.sequences.append(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        self._scheduler.remove(sequence)
+
+    def run(self, sequence: Sequence) -> Generator[Event | Delta, None, None]:
+        """The events of one that has the engine to itself."""
+        try:
+            while not sequence.is_finished:
+                self.step()
+                yield from sequence.events()
+        finally:
+            self.abort(sequence)
+
+    def step(self) -> None:
+        """Afterwards, each sequence's `events` tell what is new. A failure stays with its own."""
+        scheduler = self._scheduler
+        scheduler.schedule()
+        pending = []
+        for sequence, slot in scheduler.running.items():
+            with _failing(sequence):
+                trace = sequence.trace
+                logits = slot.seek(sequence.tokens[: sequence.position], not trace.prefilled)
+                if trace.cached_tokens is None:
+                    trace.cached_tokens = len(slot.tokens)
+                if logits is None:
+                    pending.append((sequence, slot))
+                else:
+                    sequence.advance(logits)
+        if pending:
+            self._decode(self._batch(pending))
+        for sequence in [each for each in scheduler.running if each.is_finished]:
+            scheduler.remove(sequence)
+
+    def _batch(self, pending: list[tuple[Sequence, Slot]]) -> list[_Chunk]:
+        """Answers under way come first, then the prompts with the least left to read."""
+        context, chunks = self.context, []
+        left = {sequence: len(sequence.tokens) - len(slot.tokens) for sequence, slot in pending}
+        answers = sum(count == 1 for count in left.values())
+        room = min(answers + self._prefill_tokens[answers > 0], context.n_batch)
+        outputs = context.max_outputs
+        for sequence, slot in sorted(pending, key=lambda pair: left[pair[0]]):
+            if room <= 0:
+                break
+            start, wanted = len(slot.tokens), sequence.position - 1
+            end = min(start + room, wanted + max(outputs, 1))
+            if start < (settled := slot.settled_length(sequence.n_prompt)):
+                end = min(end, settled)
+            tokens = sequence.tokens[start:end].tolist()
+            if end > len(sequence.tokens) and sequence.trace.prefilled and sequence.request.draft:
+                spare = min(end, context.n_ctx) - len(sequence.tokens)
+                with _failing(sequence):
+                    tokens += sequence.request.draft(sequence.tokens)[: max(spare, 0)]
+            chunks.append(
+                _Chunk(sequence, slot, start, tokens, max(start + len(tokens) - wanted, 1))
+            )
+            room, outputs = room - len(tokens), outputs - chunks[-1].n_outputs
+        return chunks
+
+    def _decode(self, chunks: list[_Chunk]) -> None:
+        try:
+            rows = self.context.decode([entry for chunk in chunks for entry in chunk.entries()])
+        except Exception as error:
+            if len(chunks) == 1:
+                chunks[0].sequence.error = error
+                return
+            # Find whose fault it was. A part of the batch may have been read.
+            for chunk in chunks:
+                if self.context.truncate(chunk.slot.seq_id, chunk.start):
+                    self._decode([chunk])
+            return
+        for chunk in chunks:
+            own, rows = rows[: chunk.n_outputs], rows[chunk.n_outputs :]
+            with _failing(chunk.sequence):
+                chunk.slot.record(chunk.start, chunk.tokens, own[-1], chunk.sequence.n_prompt)
+                _advance(chunk, own)
+
+
+def _advance(chunk: _Chunk, rows: Logits) -> None:
+    """Through the rows, for as long as the sequence's own tokens are those that were read."""
+    sequence = chunk.sequence
+    first = len(chunk.tokens) - len(rows)
+    for at, row in enumerate(rows, first):
+        position = chunk.start + at + 1
+        is_due = sequence.position == position and sequence.tokens[position - 1] == chunk.tokens[at]
+        if not is_due or (at > first and (sequence.is_finished or sequence.was_rewound)):
+            return
+        sequence.advance(row)
+
+
+@contextmanager
+def _failing(sequence: Sequence) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        sequence.error = error

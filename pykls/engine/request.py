@@ -1,0 +1,27 @@
+"""What a caller asks of the engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from pykls._native import Handle
+from pykls.backend.arrays import Logits, Tokens
+from pykls.engine.guard_config import GuardConfig
+from pykls.sampling.params import SamplingParams
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """For one answer. The caller has checked the prompt's token ids."""
+
+    prompt: Sequence[int]
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    guard: GuardConfig = field(default_factory=GuardConfig)
+    kls: Handle = None  # a C filter, of which the answer gets a copy
+    max_tokens: int | None = None  # as many as fit
+    stop: Sequence[str] = ()
+    stream: bool = False  # its reader cannot take text back
+    logprobs: int | None = None  # with so many of the likeliest tokens
+    prompt_logprobs: bool = False
+    stopping_criteria: Callable[[Tokens, Logits], bool] | None = None
+    draft: Callable[[Tokens], Sequence[int]] | None = None  # guesses at the next tokens
+    detokenize: Callable[[list[int]], bytes] | None = None  # in place of the vocabulary's

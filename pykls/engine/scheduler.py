@@ -1,0 +1,115 @@
+"""Which sequences run, and in which slots."""
+
+import time
+
+from pykls.backend.context import Context
+from pykls.engine.sequence import Sequence
+from pykls.engine.slot import Slot, shared_length
+from pykls.sampling.logprobs import Logprob
+
+# Copying a token's memory takes a small part of the time that reading it does.
+_COPIES_PER_READ = 32
+_FEWEST_COPIED = 16
+# The next turn may part from a prompt this far before its end, at a <think> for one.
+_PROMPT_TAIL = 4
+_SPARE_CELLS = 256
+
+
+class Scheduler:
+    """Serves in the order of arrival. A sequence runs if it fits beside the older ones.
+
+    Attention spans all cells in use, whoever owns them. So idle slots are parked outside the
+    context, where they neither slow the others nor take their room.
+    """
+
+    def __init__(self, context: Context, slots: list[Slot], cache_bytes: int) -> None:
+        self.sequences: list[Sequence] = []
+        self.running: dict[Sequence, Slot] = {}
+        self._context = context
+        self._idle = slots  # the least recently used first
+        self._cache_bytes = cache_bytes
+        # Of each slot's latest prompt: its length, and its logprobs with their number of tops.
+        self._prompts: dict[Slot, tuple[int, list[Logprob], int | None]] = {}
+        self._peak_cells = 0
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.sequences:
+            self.sequences.remove(sequence)
+        self._release(sequence)
+
+    def schedule(self) -> None:
+        """Settle `running` for the next step."""
+        room, starting = self._context.n_cells, list[Sequence]()
+        for sequence in self.sequences:
+            cells = len(sequence.tokens)
+            fits = cells <= room or sequence is self.sequences[0]
+            if sequence not in self.running:
+                has_slot = len(starting) < len(self._idle)
+                if not (fits and has_slot) or self._awaits_prefix(sequence, starting):
+                    continue
+                starting.append(sequence)
+            elif not fits:
+                self._release(sequence)
+                continue
+            room -= cells
+        for sequence in starting:
+            self._start(sequence)
+        if self.running and self._context.is_unified:
+            self._park(self._context.n_cells - room)
+        for sequence in starting:
+            self.running[sequence].unpark()
+
+    def _release(self, sequence: Sequence) -> None:
+        if slot := self.running.pop(sequence, None):
+            self._idle.append(slot)
+
+    def _awaits_prefix(self, sequence: Sequence, starting: list[Sequence]) -> bool:
+        """Whether another is about to read most of its prompt, which it can then copy."""
+        for other in (*self.running, *starting):
+            if other.trace.prefilled:
+                continue
+            read = len(self.running[other].tokens) if other in self.running else 0
+            shared = shared_length(other.tokens, sequence.tokens)
+            if shared - read >= max(sequence.n_prompt // 2, 2 * _FEWEST_COPIED):
+                return True
+        return False
+
+    def _start(self, sequence: Sequence) -> None:
+        """In the slot that matches best if that loses nothing, else in the stalest, by a copy."""
+        tokens, slots = sequence.tokens, (*self._idle, *self.running.values())
+        shared = {slot: shared_length(slot.tokens, tokens) for slot in slots}
+        best = max(slots, key=shared.__getitem__)
+        n_prompt, logprobs, n_top = self._prompts.get(best, (0, [], None))
+        continues = shared[best] >= max(n_prompt - _PROMPT_TAIL, n_prompt // 2 + 1)
+        slot = best if continues and best in self._idle else self._idle[0]
+        gain = shared[best] - shared[slot]
+        if gain >= max(_FEWEST_COPIED, len(best.tokens) // _COPIES_PER_READ):
+            slot.copy_from(best)
+        elif not shared[slot] and slot.parked is not None:
+            slot.clear()
+        self._idle.remove(slot)
+        self.running[sequence] = slot
+
+        request = sequence.request
+        if request.prompt_logprobs and request.logprobs == n_top and not sequence.prompt_logprobs:
+            sequence.prompt_logprobs += logprobs[: max(min(shared[best], sequence.n_prompt) - 1, 0)]
+        self._prompts[slot] = sequence.n_prompt, sequence.prompt_logprobs, request.logprobs
+        sequence.trace.started = sequence.trace.started or time.perf_counter()
+
+    def _park(self, cells: int) -> None:
+        room = self._cache_bytes
+        for slot in reversed(self._idle):
+            slot.park(room)
+            size = 0 if slot.parked is None else len(slot.parked)
+            if size > room:
+                slot.clear()
+            else:
+                room -= size
+        # The last one left may be spread far over cells that the others have given back.
+        self._peak_cells = max(self._peak_cells, cells)
+        if len(self.running) == 1 and self._peak_cells > cells * 5 // 4 + _SPARE_CELLS:
+            (slot,) = self.running.values()
+            if self._context.state_size(slot.seq_id) <= self._cache_bytes:
+                slot.park(self._cache_bytes)
+                slot.unpark()
+            self._peak_cells = cells

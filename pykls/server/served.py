@@ -1,0 +1,39 @@
+"""The model that is served, and the limits that it sets to a request."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pykls.backend.arrays import check_tokens
+from pykls.chat.model import MOST_CHARS_PER_TOKEN, ChatModel
+from pykls.server.errors import ApiError, too_long
+
+MAX_CONTROL_TOKENS = 32768
+
+
+@dataclass(frozen=True)
+class Served:
+    llm: ChatModel
+    name: str
+    # Where a request is silent.
+    sampling: dict[str, Any]
+    max_tokens: int | None
+    log: Callable[[str], None]
+
+    def check_length(self, chars: int) -> None:
+        if chars > self.llm.n_ctx * MOST_CHARS_PER_TOKEN:
+            raise too_long(f"{chars:,} characters", self.llm.n_ctx)
+
+    def check_control_tokens(self, text: str) -> None:
+        """llama.cpp takes time by the square of their number."""
+        if self.llm.template.count_control_tokens(text) > MAX_CONTROL_TOKENS:
+            raise ApiError(400, f"a text may spell out {MAX_CONTROL_TOKENS:,} control tokens")
+
+    def tokens_of(self, field: str, given: str | list[int], special: bool) -> list[int]:
+        if not isinstance(given, str):
+            check_tokens(field, given, self.llm.vocab.n_tokens)
+            return given
+        self.check_length(len(given))
+        if special:
+            self.check_control_tokens(given)
+        return self.llm.vocab.tokenize(given.encode(), special=special)

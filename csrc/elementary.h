@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-#include "quant/half.h"
+#include "quant/fp16.h"
 
 #define PYKLS_LN_2 0.6931471805599453
 
@@ -38,7 +38,7 @@ PYKLS_SHARED double pykls_round_double(double value) {
 
 // For exponents from -126 to 127.
 PYKLS_SHARED float pykls_power_of_two(int32_t exponent) {
-    return pykls_float_of_bits((uint32_t)(exponent + 127) << 23);
+    return pykls_fp32_from_bits((uint32_t)(exponent + 127) << 23);
 }
 
 // 0 below -700 and for NaN. Above 700, as at 700.

@@ -173,7 +173,7 @@ enum { PYKLS_SAMPLER_SLOTS = 32 };
 
 // We do not link libllama, so the caller hands over the functions that we need.
 typedef struct {
-    pykls_llama_sampler *(*sampler_init)(const void *interface_table, void *context);
+    pykls_llama_sampler *(*sampler_init)(const void *iface, void *ctx);
     void (*sampler_apply)(pykls_llama_sampler *sampler, pykls_candidates *candidates);
     void (*sampler_accept)(pykls_llama_sampler *sampler, int32_t token);
 } pykls_host;
@@ -194,10 +194,10 @@ typedef struct {
     float top_p, min_p, typical_p;
     int32_t mirostat_mode;
     float mirostat_tau, mirostat_eta;
-} pykls_picking;
+} pykls_sampling_params;
 
 // Picks a token with the same bits on every platform. It goes last in a chain.
-pykls_llama_sampler *pykls_picker_new(const pykls_host *host, const pykls_picking *picking,
+pykls_llama_sampler *pykls_picker_new(const pykls_host *host, const pykls_sampling_params *params,
                                       uint32_t seed);
 // The same bits on every platform.
 double pykls_natural_log(double positive);
@@ -282,8 +282,8 @@ size_t pykls_step_bytes(void);
 uint64_t pykls_engine_digest(const pykls_engine *engine);
 // Whether this thread rounds each operation to the nearest float, and keeps subnormal numbers.
 bool pykls_floats_are_standard(void);
-// Sets `out`, of `tokens` rows, to the product of `rows` rows of weights with each row of `in`.
-pykls_status pykls_exact_product(const pykls_engine *engine, pykls_weights weights, int64_t rows,
+// Sets `out`, of `tokens` rows, to the matmul of `rows` rows of weights with the rows of `in`.
+pykls_status pykls_exact_mul_mat(const pykls_engine *engine, pykls_weights weights, int64_t rows,
                                  int64_t length, const float *in, int64_t tokens, float *out);
 
 // We do not link ggml either. csrc/exact/ggml/layouts.h lists the functions that we need.

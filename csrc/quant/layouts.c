@@ -1,11 +1,11 @@
 #include "layouts.h"
 
 #include "../pykls.h"
-#include "half.h"
+#include "fp16.h"
 
 #define NONE {0, 0, 0}
-#define FLAT(bytes) .block_length = 32, .block_bytes = (bytes), .group_length = 32
-#define K_QUANT(bytes, group) .block_length = 256, .block_bytes = (bytes), .group_length = (group)
+#define FLAT(bytes) .blck_size = 32, .type_size = (bytes), .group_length = 32
+#define K_QUANT(bytes, group) .blck_size = 256, .type_size = (bytes), .group_length = (group)
 #define LEVELS(from, to) .lowest = (from), .highest = (to)
 #define SCALES(from, to) .lowest_scale = (from), .highest_scale = (to)
 
@@ -106,10 +106,10 @@ static void write_field(pykls_field field, uint8_t *block, int count, const int8
 // their low halves in the final bytes, and their top bits above the first four.
 static void read_scales(const pykls_layout *layout, const uint8_t *block, pykls_tile *tile) {
     if (layout->scales.low.bits) {
-        int8_t both[2 * PYKLS_MOST_GROUPS] = {0};
-        read_field(layout->scales, block, PYKLS_MOST_GROUPS << layout->has_mins, both);
-        memcpy(tile->scales, both, PYKLS_MOST_GROUPS);
-        memcpy(tile->mins, both + PYKLS_MOST_GROUPS, PYKLS_MOST_GROUPS);
+        int8_t both[2 * PYKLS_MAX_GROUPS] = {0};
+        read_field(layout->scales, block, PYKLS_MAX_GROUPS << layout->has_mins, both);
+        memcpy(tile->scales, both, PYKLS_MAX_GROUPS);
+        memcpy(tile->mins, both + PYKLS_MAX_GROUPS, PYKLS_MAX_GROUPS);
         return;
     }
     const uint8_t *bytes = block + SIX_BIT_SCALES_AT;
@@ -123,10 +123,10 @@ static void read_scales(const pykls_layout *layout, const uint8_t *block, pykls_
 
 static void write_scales(const pykls_layout *layout, const pykls_tile *tile, uint8_t *block) {
     if (layout->scales.low.bits) {
-        int8_t both[2 * PYKLS_MOST_GROUPS];
-        memcpy(both, tile->scales, PYKLS_MOST_GROUPS);
-        memcpy(both + PYKLS_MOST_GROUPS, tile->mins, PYKLS_MOST_GROUPS);
-        write_field(layout->scales, block, PYKLS_MOST_GROUPS << layout->has_mins, both);
+        int8_t both[2 * PYKLS_MAX_GROUPS];
+        memcpy(both, tile->scales, PYKLS_MAX_GROUPS);
+        memcpy(both + PYKLS_MAX_GROUPS, tile->mins, PYKLS_MAX_GROUPS);
+        write_field(layout->scales, block, PYKLS_MAX_GROUPS << layout->has_mins, both);
         return;
     }
     uint8_t *bytes = block + SIX_BIT_SCALES_AT;
@@ -143,11 +143,11 @@ static void write_scales(const pykls_layout *layout, const pykls_tile *tile, uin
 void pykls_unpack(const pykls_layout *layout, const uint8_t *blocks, int count, pykls_tile *tile) {
     memset(tile, 0, sizeof *tile);
     const bool flat = pykls_is_flat(layout);
-    const int length = layout->block_length, groups = length / layout->group_length;
+    const int length = layout->blck_size, groups = length / layout->group_length;
     for (int index = 0; index * length < count; index++) {
-        const uint8_t *block = blocks + index * layout->block_bytes, *halves = block + layout->d_at;
-        const float d = pykls_half_to_float(pykls_load_16(halves));
-        const float second = layout->has_mins ? pykls_half_to_float(pykls_load_16(halves + 2)) : 0;
+        const uint8_t *block = blocks + index * layout->type_size, *halves = block + layout->d_at;
+        const float d = pykls_fp16_to_fp32(pykls_load_16(halves));
+        const float second = layout->has_mins ? pykls_fp16_to_fp32(pykls_load_16(halves + 2)) : 0;
         for (int group = index * groups; group < (index + 1) * groups; group++) {
             tile->d[group] = d;
             tile->dmin[group] = flat ? -second : second;
@@ -159,32 +159,32 @@ void pykls_unpack(const pykls_layout *layout, const uint8_t *blocks, int count, 
         read_field(layout->levels, block, length, tile->levels + index * length);
     }
     for (int i = 0; layout->is_nonlinear && i < count; i++) {
-        tile->levels[i] = PYKLS_NONLINEAR[tile->levels[i]];
+        tile->levels[i] = PYKLS_KVALUES_IQ4NL[tile->levels[i]];
     }
 }
 
-static void store_half(float value, uint8_t *bytes) {
-    const uint16_t half = pykls_float_to_half(value);
+static void store_fp16(float value, uint8_t *bytes) {
+    const uint16_t half = pykls_fp32_to_fp16_sat(value);
     memcpy(bytes, &half, sizeof half);
 }
 
 void pykls_pack(const pykls_layout *layout, const pykls_tile *tile, int count, uint8_t *blocks) {
     int8_t indices[PYKLS_TILE] = {0};
-    for (int entry = 1; layout->is_nonlinear && entry < PYKLS_NONLINEAR_LEVELS; entry++) {
-        const int8_t level = PYKLS_NONLINEAR[entry];
+    for (int entry = 1; layout->is_nonlinear && entry < PYKLS_IQ4NL_LEVELS; entry++) {
+        const int8_t level = PYKLS_KVALUES_IQ4NL[entry];
         for (int i = 0; i < PYKLS_TILE; i++) {
             indices[i] += tile->levels[i] >= level;
         }
     }
     const int8_t *codes = layout->is_nonlinear ? indices : tile->levels;
     const bool flat = pykls_is_flat(layout);
-    const int length = layout->block_length;
-    memset(blocks, 0, (size_t)(count / length * layout->block_bytes));
+    const int length = layout->blck_size;
+    memset(blocks, 0, (size_t)(count / length * layout->type_size));
     for (int index = 0; index * length < count; index++) {
-        uint8_t *block = blocks + index * layout->block_bytes;
-        store_half(tile->d[index], block + layout->d_at);
+        uint8_t *block = blocks + index * layout->type_size;
+        store_fp16(tile->d[index], block + layout->d_at);
         if (layout->has_mins) {
-            store_half(flat ? -tile->dmin[index] : tile->dmin[index], block + layout->d_at + 2);
+            store_fp16(flat ? -tile->dmin[index] : tile->dmin[index], block + layout->d_at + 2);
         }
         if (!flat) {
             write_scales(layout, tile, block);
@@ -198,14 +198,14 @@ bool pykls_scales_are_powers_of_two(pykls_weights weights, size_t bytes) {
     if (!layout) {
         return false;
     }
-    const size_t blocks = bytes / (size_t)layout->block_bytes;
+    const size_t blocks = bytes / (size_t)layout->type_size;
     for (size_t index = 0; index < blocks; index++) {
         const uint8_t *halves =
-            (const uint8_t *)weights.data + index * (size_t)layout->block_bytes + layout->d_at;
+            (const uint8_t *)weights.data + index * (size_t)layout->type_size + layout->d_at;
         const uint16_t second = layout->has_mins ? pykls_load_16(halves + 2) : 0;
-        if (!pykls_half_is_power_of_two(pykls_load_16(halves)) ||
-            !(pykls_is_flat(layout) ? pykls_half_is_finite(second)
-                                    : pykls_half_is_power_of_two(second))) {
+        if (!pykls_fp16_is_power_of_two(pykls_load_16(halves)) ||
+            !(pykls_is_flat(layout) ? pykls_fp16_is_finite(second)
+                                    : pykls_fp16_is_power_of_two(second))) {
             return false;
         }
     }

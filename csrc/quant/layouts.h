@@ -13,10 +13,10 @@
 
 #include "../shared.h"
 
-enum { PYKLS_TILE = 256, PYKLS_MOST_GROUPS = 16, PYKLS_FLAT_BLOCK = 32 };
+enum { PYKLS_TILE = 256, PYKLS_MAX_GROUPS = 16, PYKLS_FLAT_BLOCK = 32 };
 
-enum { PYKLS_NONLINEAR_LEVELS = 16 };
-PYKLS_TABLE int8_t PYKLS_NONLINEAR[PYKLS_NONLINEAR_LEVELS] = {
+enum { PYKLS_IQ4NL_LEVELS = 16 };
+PYKLS_TABLE int8_t PYKLS_KVALUES_IQ4NL[PYKLS_IQ4NL_LEVELS] = {
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 // Fields of `bits` bits. A run of bytes takes the next `run` values in its lowest bits, the `run`
@@ -33,21 +33,21 @@ typedef struct {
 
 typedef struct {
     int32_t type; // ggml's number
-    int32_t block_length, block_bytes, group_length;
+    int32_t blck_size, type_size, group_length;
     int32_t lowest, highest; // of the levels that we write
     int32_t lowest_scale, highest_scale;
     bool has_mins;
     int32_t d_at; // dmin or the offset follows d
     pykls_field levels;
     pykls_field scales; // followed by the mins; without planes, in the twelve bytes of Q4_K
-    bool is_nonlinear;  // its codes index PYKLS_NONLINEAR
+    bool is_nonlinear;  // its codes index PYKLS_KVALUES_IQ4NL
 } pykls_layout;
 
 // 256 weights: one block of a k-quant, or eight of a flat type. Each array but the last is by
 // group.
 typedef struct {
-    float d[PYKLS_MOST_GROUPS], dmin[PYKLS_MOST_GROUPS];
-    int8_t scales[PYKLS_MOST_GROUPS], mins[PYKLS_MOST_GROUPS];
+    float d[PYKLS_MAX_GROUPS], dmin[PYKLS_MAX_GROUPS];
+    int8_t scales[PYKLS_MAX_GROUPS], mins[PYKLS_MAX_GROUPS];
     int8_t levels[PYKLS_TILE];
 } pykls_tile;
 
@@ -55,7 +55,7 @@ typedef struct {
 const pykls_layout *pykls_layout_of(int32_t type);
 
 PYKLS_SHARED bool pykls_is_flat(const pykls_layout *layout) {
-    return layout->block_length == PYKLS_FLAT_BLOCK;
+    return layout->blck_size == PYKLS_FLAT_BLOCK;
 }
 
 // `count` is a whole number of blocks, up to a tile. The rest of the tile is unpacked as zeros.

@@ -10,7 +10,7 @@
 #include "layouts.h"
 #include "simd.h"
 
-enum { LANES = PYKLS_MOST_GROUPS, HALF_LANES = LANES / 2, ROWS = PYKLS_TILE / LANES };
+enum { LANES = PYKLS_MAX_GROUPS, HALF_LANES = LANES / 2, ROWS = PYKLS_TILE / LANES };
 
 #define EACH_LANE PYKLS_FOR(l, LANES)
 
@@ -78,10 +78,10 @@ PYKLS_INLINE float nearest_integer(float place, float lowest, float highest) {
 }
 
 PYKLS_INLINE float nearest_nonlinear(float place) {
-    float level = PYKLS_NONLINEAR[0];
-    for (int i = 1; i < PYKLS_NONLINEAR_LEVELS; i++) {
-        const float border = 0.5f * (float)(PYKLS_NONLINEAR[i - 1] + PYKLS_NONLINEAR[i]);
-        level = place > border ? PYKLS_NONLINEAR[i] : level;
+    float level = PYKLS_KVALUES_IQ4NL[0];
+    for (int i = 1; i < PYKLS_IQ4NL_LEVELS; i++) {
+        const float border = 0.5f * (float)(PYKLS_KVALUES_IQ4NL[i - 1] + PYKLS_KVALUES_IQ4NL[i]);
+        level = place > border ? PYKLS_KVALUES_IQ4NL[i] : level;
     }
     return level;
 }

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "../pykls.h"
-#include "half.h"
+#include "fp16.h"
 #include "search.h"
 #include "simd.h"
 
@@ -21,11 +21,11 @@ static bool is_readable(int32_t type) {
 }
 
 static bool fills_blocks(int32_t type, int64_t count) {
-    return !pykls_layout_of(type) || count % pykls_layout_of(type)->block_length == 0;
+    return !pykls_layout_of(type) || count % pykls_layout_of(type)->blck_size == 0;
 }
 
 PYKLS_INLINE size_t byte_at(const pykls_layout *layout, int64_t position) {
-    return (size_t)(position / layout->block_length * layout->block_bytes);
+    return (size_t)(position / layout->blck_size * layout->type_size);
 }
 
 PYKLS_INLINE void dequantize(const pykls_layout *layout, const pykls_tile *restrict tile,
@@ -54,11 +54,12 @@ PYKLS_INLINE bool decode(pykls_weights from, int64_t start, int count, decoded *
         memcpy(values, bytes + 4 * start, (size_t)count * sizeof *values);
     } else if (from.type == PYKLS_F16) {
         for (int i = 0; i < count; i++) {
-            values[i] = pykls_half_to_float(pykls_load_16(bytes + 2 * (start + i)));
+            values[i] = pykls_fp16_to_fp32(pykls_load_16(bytes + 2 * (start + i)));
         }
     } else {
         for (int i = 0; i < count; i++) {
-            values[i] = pykls_float_of_bits((uint32_t)pykls_load_16(bytes + 2 * (start + i)) << 16);
+            values[i] =
+                pykls_fp32_from_bits((uint32_t)pykls_load_16(bytes + 2 * (start + i)) << 16);
         }
     }
     memset(values + count, 0, (size_t)(PYKLS_TILE - count) * sizeof *values);

@@ -4,7 +4,7 @@
 #include "search.h"
 
 #include "../pykls.h"
-#include "half.h"
+#include "fp16.h"
 #include "patch.h"
 
 // Where to look for each group's grid.
@@ -26,18 +26,18 @@ typedef struct {
 } choice;
 
 // An importance matrix makes a few weights of a group decide, so a lucky grid may lie further off.
-static reach reach_of(int32_t type, bool has_importance) {
+static reach reach_of(int32_t type, bool has_imatrix) {
     switch (type) {
     case PYKLS_Q2_K:
-        return has_importance ? (reach){4, 2, 3, 1.6f, false} : (reach){3, 1, 2, 1.4f, false};
+        return has_imatrix ? (reach){4, 2, 3, 1.6f, false} : (reach){3, 1, 2, 1.4f, false};
     case PYKLS_Q3_K:
-        return has_importance ? (reach){10, 12, 0, 1.3f, true} : (reach){5, 4, 0, 1.3f, false};
+        return has_imatrix ? (reach){10, 12, 0, 1.3f, true} : (reach){5, 4, 0, 1.3f, false};
     case PYKLS_Q4_K:
-        return has_importance ? (reach){7, 6, 4, 1.2f, false} : (reach){4, 2, 2, 1.2f, false};
+        return has_imatrix ? (reach){7, 6, 4, 1.2f, false} : (reach){4, 2, 2, 1.2f, false};
     case PYKLS_Q5_K:
-        return has_importance ? (reach){3, 5, 2, 1.15f, false} : (reach){2, 3, 1, 1.15f, true};
+        return has_imatrix ? (reach){3, 5, 2, 1.15f, false} : (reach){2, 3, 1, 1.15f, true};
     default:
-        return has_importance ? (reach){5, 24, 0, 1, false} : (reach){3, 16, 0, 1, false};
+        return has_imatrix ? (reach){5, 24, 0, 1, false} : (reach){3, 16, 0, 1, false};
     }
 }
 
@@ -45,13 +45,13 @@ static const reach NEAR_ORIGIN = {1, 1, 1, 1.1f, true};
 
 // The least power of two that is at least `value`, as far as half precision goes. Zero stays.
 PYKLS_INLINE float power_above(float value) {
-    const float held = pykls_min(pykls_max(value, PYKLS_SMALLEST_HALF), PYKLS_LARGEST_HALF_POWER);
-    const uint32_t bits = (pykls_bits_of_float(held) + 0x7fffff) & 0x7f800000;
-    return pykls_float_of_bits(value > 0 ? bits : 0);
+    const float held = pykls_min(pykls_max(value, PYKLS_FP16_TRUE_MIN), PYKLS_FP16_MAX_POWER);
+    const uint32_t bits = (pykls_fp32_to_bits(held) + 0x7fffff) & 0x7f800000;
+    return pykls_fp32_from_bits(value > 0 ? bits : 0);
 }
 
 PYKLS_INLINE float halved(float power) {
-    return power > PYKLS_SMALLEST_HALF ? 0.5f * power : power;
+    return power > PYKLS_FP16_TRUE_MIN ? 0.5f * power : power;
 }
 
 // ---- Aims. ----
@@ -104,8 +104,8 @@ PYKLS_INLINE void try_offsets(const patch *p, const aim *a, grid *g, int count, 
     for (int i = 0; i < count; i++) {
         const float centre = 0.5f * ((float)p->layout->highest + spacing * (2 * i + 1 - count));
         for (int l = 0; l < HALF_LANES; l++) {
-            const uint16_t stored = pykls_float_to_half(g->step[l] * centre - a->middle[l]);
-            g->offset[l] = g->offset[HALF_LANES + l] = pykls_half_to_float(stored);
+            const uint16_t stored = pykls_fp32_to_fp16_sat(g->step[l] * centre - a->middle[l]);
+            g->offset[l] = g->offset[HALF_LANES + l] = pykls_fp16_to_fp32(stored);
         }
         try_grid(p, g, false, best);
     }
@@ -225,7 +225,7 @@ PYKLS_INLINE void try_powers(const patch *p, aim *a, reach r, float sign, choice
 
 PYKLS_INLINE void search_k_quant(const patch *p, const pykls_problem *problem, pykls_tile *tile) {
     aim aims[2];
-    const reach reaches[2] = {reach_of(p->layout->type, problem->has_importance), NEAR_ORIGIN};
+    const reach reaches[2] = {reach_of(p->layout->type, problem->has_imatrix), NEAR_ORIGIN};
     aim_at_range(p, &aims[0]);
     const int count = 1 + aim_at_origin(p, problem->origin_layout, problem->origin, &aims[1]);
     choice best = {.error = INFINITY};

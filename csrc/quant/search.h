@@ -9,7 +9,7 @@ typedef struct {
     const pykls_layout *layout;
     const float *weights;
     const float *costs; // of each weight's squared error
-    bool has_importance;
+    bool has_imatrix;
     // How the weights were quantized before.
     const pykls_layout *origin_layout;
     const pykls_tile *origin;

@@ -22,8 +22,8 @@ typedef struct {
 } context;
 
 struct pykls_llama_sampler {
-    const void *interface_table;
-    context *state;
+    const void *iface;
+    context *ctx;
 };
 
 // llama_sampler_i only grows at its end, and llama.cpp reads the new slots, so we keep zeroed ones.
@@ -35,7 +35,7 @@ typedef struct {
     pykls_llama_sampler *(*clone)(const pykls_llama_sampler *);
     void (*free)(pykls_llama_sampler *);
     void (*spare[PYKLS_SAMPLER_SLOTS - 6])(void);
-} interface_table;
+} sampler_i;
 
 static const char *sampler_name(const pykls_llama_sampler *sampler) {
     (void)sampler;
@@ -75,112 +75,112 @@ static bool shorten(pykls_scan *scan, size_t count, pykls_candidates *candidates
 }
 
 static void sampler_apply(pykls_llama_sampler *sampler, pykls_candidates *candidates) {
-    context *state = sampler->state;
-    pykls_scan *scan = state->filter ? pykls_filter_scan(state->filter) : &state->own_scan;
-    state->entropy = 0;
+    context *ctx = sampler->ctx;
+    pykls_scan *scan = ctx->filter ? pykls_filter_scan(ctx->filter) : &ctx->own_scan;
+    ctx->entropy = 0;
     // What we cannot read passes through untouched, and leaves no trace in any state.
-    if (!in_token_order(candidates, state->n_vocab) ||
+    if (!in_token_order(candidates, ctx->n_vocab) ||
         pykls_scan_read(scan, candidates->data, PYKLS_CANDIDATE_STRIDE) != PYKLS_OK) {
         return;
     }
-    if (state->filter) {
-        pykls_filter_apply(state->filter);
+    if (ctx->filter) {
+        pykls_filter_apply(ctx->filter);
     }
-    if (state->measures_entropy) {
-        state->entropy = pykls_scan_entropy(scan);
+    if (ctx->measures_entropy) {
+        ctx->entropy = pykls_scan_entropy(scan);
     }
-    if (!shorten(scan, state->shortlist, candidates) && state->filter) {
-        pykls_filter_write(state->filter, candidates->data);
+    if (!shorten(scan, ctx->shortlist, candidates) && ctx->filter) {
+        pykls_filter_write(ctx->filter, candidates->data);
     }
 }
 
 static void sampler_reset(pykls_llama_sampler *sampler) {
-    if (sampler->state->filter) {
-        pykls_filter_reset(sampler->state->filter);
+    if (sampler->ctx->filter) {
+        pykls_filter_reset(sampler->ctx->filter);
     }
 }
 
 static pykls_llama_sampler *sampler_clone(const pykls_llama_sampler *sampler) {
-    const context *state = sampler->state;
+    const context *ctx = sampler->ctx;
     pykls_llama_sampler *copy =
-        pykls_sampler_new(&state->host, state->n_vocab, state->filter, state->measures_entropy);
+        pykls_sampler_new(&ctx->host, ctx->n_vocab, ctx->filter, ctx->measures_entropy);
     if (copy) {
-        copy->state->shortlist = state->shortlist;
-        copy->state->entropy = state->entropy;
+        copy->ctx->shortlist = ctx->shortlist;
+        copy->ctx->entropy = ctx->entropy;
     }
     return copy;
 }
 
-static void free_context(context *state) {
-    pykls_filter_free(state->filter);
-    pykls_scan_release(&state->own_scan);
-    free(state);
+static void free_context(context *ctx) {
+    pykls_filter_free(ctx->filter);
+    pykls_scan_release(&ctx->own_scan);
+    free(ctx);
 }
 
 // llama.cpp deletes the shell itself.
 static void sampler_free(pykls_llama_sampler *sampler) {
-    free_context(sampler->state);
+    free_context(sampler->ctx);
 }
 
 // With no copy_state hook, llama_sampler_copy swaps the context. Callers therefore hold the shell.
-static const interface_table hooks = {
+static const sampler_i sampler_iface = {
     sampler_name, NULL, sampler_apply, sampler_reset, sampler_clone, sampler_free, {NULL},
 };
 
 pykls_llama_sampler *pykls_sampler_new(const pykls_host *host, int32_t n_vocab,
                                        const pykls_filter *filter, bool measures_entropy) {
-    context *state = calloc(1, sizeof *state);
-    if (!state) {
+    context *ctx = calloc(1, sizeof *ctx);
+    if (!ctx) {
         return NULL;
     }
-    state->host = *host;
-    state->n_vocab = n_vocab;
-    state->filter = filter ? pykls_filter_clone(filter) : NULL;
-    state->measures_entropy = measures_entropy;
+    ctx->host = *host;
+    ctx->n_vocab = n_vocab;
+    ctx->filter = filter ? pykls_filter_clone(filter) : NULL;
+    ctx->measures_entropy = measures_entropy;
     const bool scan_ready =
-        filter ? state->filter && pykls_filter_scan(state->filter)->n_vocab == (size_t)n_vocab
-               : pykls_scan_init(&state->own_scan, n_vocab) == PYKLS_OK;
-    pykls_llama_sampler *sampler = scan_ready ? host->sampler_init(&hooks, state) : NULL;
+        filter ? ctx->filter && pykls_filter_scan(ctx->filter)->n_vocab == (size_t)n_vocab
+               : pykls_scan_init(&ctx->own_scan, n_vocab) == PYKLS_OK;
+    pykls_llama_sampler *sampler = scan_ready ? host->sampler_init(&sampler_iface, ctx) : NULL;
     if (!sampler) {
-        free_context(state);
+        free_context(ctx);
     }
     return sampler;
 }
 
 void pykls_sampler_shortlist(pykls_llama_sampler *sampler, int32_t count) {
-    sampler->state->shortlist = count > 0 && count < sampler->state->n_vocab ? (size_t)count : 0;
+    sampler->ctx->shortlist = count > 0 && count < sampler->ctx->n_vocab ? (size_t)count : 0;
 }
 
 double pykls_sampler_entropy(const pykls_llama_sampler *sampler) {
-    return sampler->state->entropy;
+    return sampler->ctx->entropy;
 }
 
 static void picker_apply(pykls_llama_sampler *sampler, pykls_candidates *candidates) {
-    pykls_pick(&sampler->state->picker, candidates);
+    pykls_pick(&sampler->ctx->picker, candidates);
 }
 
 static pykls_llama_sampler *picker_clone(const pykls_llama_sampler *sampler) {
-    const context *state = sampler->state;
-    pykls_llama_sampler *copy = pykls_picker_new(&state->host, &state->picker.picking, 0);
+    const context *ctx = sampler->ctx;
+    pykls_llama_sampler *copy = pykls_picker_new(&ctx->host, &ctx->picker.params, 0);
     if (copy) {
-        copy->state->picker = state->picker;
+        copy->ctx->picker = ctx->picker;
     }
     return copy;
 }
 
-static const interface_table picker_hooks = {
+static const sampler_i picker_iface = {
     sampler_name, NULL, picker_apply, NULL, picker_clone, sampler_free, {NULL},
 };
 
-pykls_llama_sampler *pykls_picker_new(const pykls_host *host, const pykls_picking *picking,
+pykls_llama_sampler *pykls_picker_new(const pykls_host *host, const pykls_sampling_params *params,
                                       uint32_t seed) {
-    context *state = calloc(1, sizeof *state);
-    if (!state) {
+    context *ctx = calloc(1, sizeof *ctx);
+    if (!ctx) {
         return NULL;
     }
-    state->host = *host;
-    state->picker = (pykls_picker){*picking, seed, 2.0 * picking->mirostat_tau};
-    return host->sampler_init(&picker_hooks, state);
+    ctx->host = *host;
+    ctx->picker = (pykls_picker){*params, seed, 2.0 * params->mirostat_tau};
+    return host->sampler_init(&picker_iface, ctx);
 }
 
 void pykls_candidates_fill(pykls_candidates *candidates, const float *logits, int32_t n_vocab) {

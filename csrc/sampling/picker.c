@@ -5,7 +5,7 @@
 
 #include "../elementary.h"
 
-enum { MIROSTAT_SAMPLE = 100 };
+enum { MIROSTAT_M = 100 };
 
 // SplitMix64.
 static double next_uniform(uint64_t *state) {
@@ -43,7 +43,7 @@ static void sift_down(pykls_candidate *heap, size_t count, size_t at) {
 }
 
 // Sorts the best `wanted` to the front, and returns how many of them can be picked.
-static size_t keep_best(pykls_candidate *data, size_t size, size_t wanted) {
+static size_t top_k(pykls_candidate *data, size_t size, size_t wanted) {
     for (size_t i = 0; i < size; i++) {
         if (isnan(data[i].logit)) {
             return 0;
@@ -90,7 +90,7 @@ static size_t passing(const pykls_candidate *data, size_t count, float peak, dou
     return taken;
 }
 
-static size_t keep_typical(pykls_candidate *data, size_t count, double share) {
+static size_t typical(pykls_candidate *data, size_t count, double share) {
     const float peak = data[0].logit;
     double mean = 0;
     for (size_t i = 0; i < count && peak <= FLT_MAX; i++) {
@@ -115,21 +115,21 @@ static size_t at_least(const pykls_candidate *data, size_t count, double least_w
     return kept;
 }
 
-static size_t truncate_plainly(const pykls_picking *picking, pykls_candidate *data, size_t count) {
-    if (picking->typical_p < 1) {
-        count = keep_typical(data, count, picking->typical_p);
+static size_t truncate_plainly(const pykls_sampling_params *params, pykls_candidate *data,
+                               size_t count) {
+    if (params->typical_p < 1) {
+        count = typical(data, count, params->typical_p);
     }
-    if (picking->top_p < 1) {
-        count = passing(data, count, data[0].logit, 1, picking->top_p);
+    if (params->top_p < 1) {
+        count = passing(data, count, data[0].logit, 1, params->top_p);
     }
-    return at_least(data, count, picking->min_p);
+    return at_least(data, count, params->min_p);
 }
 
 // Fits Zipf's law to the best, and keeps as many as then give the wanted surprise.
-static size_t truncate_by_zipf(const pykls_candidate *data, size_t count, size_t n_vocab,
-                               double limit) {
+static size_t mirostat_v1(const pykls_candidate *data, size_t count, size_t n_vocab, double limit) {
     double products = 0, squares = 0;
-    for (size_t i = 0; i + 1 < count && i + 1 < MIROSTAT_SAMPLE; i++) {
+    for (size_t i = 0; i + 1 < count && i + 1 < MIROSTAT_M; i++) {
         const double step = pykls_log((double)(i + 2) / (double)(i + 1));
         products += step * ((double)data[i].logit - data[i + 1].logit);
         squares += step * step;
@@ -144,32 +144,31 @@ static size_t truncate_by_zipf(const pykls_candidate *data, size_t count, size_t
 }
 
 void pykls_pick(pykls_picker *picker, pykls_candidates *candidates) {
-    const pykls_picking *picking = &picker->picking;
+    const pykls_sampling_params *params = &picker->params;
     pykls_candidate *data = candidates->data;
-    const int32_t mirostat = picking->temp > 0 ? picking->mirostat_mode : 0;
-    const bool is_plain = picking->temp > 0 && !mirostat;
+    const int32_t mirostat = params->temp > 0 ? params->mirostat_mode : 0;
+    const bool is_plain = params->temp > 0 && !mirostat;
     const size_t size = candidates->size;
-    size_t count =
-        keep_best(data, size, is_plain && picking->top_k > 0 ? (size_t)picking->top_k : size);
+    size_t count = top_k(data, size, is_plain && params->top_k > 0 ? (size_t)params->top_k : size);
     candidates->selected = -1;
     if (!count) {
         return;
     }
     if (is_plain) {
-        count = truncate_plainly(picking, data, count);
+        count = truncate_plainly(params, data, count);
     } else if (mirostat == 1) {
-        count = truncate_by_zipf(data, count, size, picker->surprise_limit);
+        count = mirostat_v1(data, count, size, picker->mu);
     } else if (mirostat) {
-        const double least_p = pykls_exp(-picker->surprise_limit * PYKLS_LN_2);
+        const double least_p = pykls_exp(-picker->mu * PYKLS_LN_2);
         count = at_least(data, count, least_p * total_weight(data, count, data[0].logit, 1));
     }
     const float peak = data[0].logit;
-    const double temp = is_plain ? picking->temp : 1;
+    const double temp = is_plain ? params->temp : 1;
     const size_t chosen = passing(data, count, peak, temp, next_uniform(&picker->random)) - 1;
     if (mirostat) {
         const double p = weight(&data[chosen], peak, 1) / total_weight(data, count, peak, 1);
         const double surprise = -pykls_log(p) / PYKLS_LN_2;
-        picker->surprise_limit -= picking->mirostat_eta * (surprise - picking->mirostat_tau);
+        picker->mu -= params->mirostat_eta * (surprise - params->mirostat_tau);
     }
     *candidates = (pykls_candidates){data, count, (int64_t)chosen, true};
 }

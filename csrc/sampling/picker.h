@@ -6,9 +6,9 @@
 #include "../pykls.h"
 
 typedef struct {
-    pykls_picking picking;
+    pykls_sampling_params params;
     uint64_t random;
-    double surprise_limit; // mirostat's mu, in bits
+    double mu; // mirostat's limit on surprise, in bits
 } pykls_picker;
 
 // Reorders the candidates, and leaves `selected` at -1 if none can be picked.

@@ -85,6 +85,6 @@ static void launch(unsigned blocks, unsigned threads, std::function<void()> kern
 }
 
 #define LAUNCH(kernel, blocks, ...)                                                                \
-    launch(blocks, WARPS_A_BLOCK *WARP, [&] { kernel(__VA_ARGS__); })
+    launch(blocks, WARPS_PER_BLOCK *WARP, [&] { kernel(__VA_ARGS__); })
 
 #include "exact/cuda/engine.cu"

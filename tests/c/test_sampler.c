@@ -12,21 +12,21 @@ typedef struct {
     void (*reset)(pykls_llama_sampler *);
     pykls_llama_sampler *(*clone)(const pykls_llama_sampler *);
     void (*free)(pykls_llama_sampler *);
-} hooks;
+} sampler_i;
 
 struct pykls_llama_sampler {
-    const hooks *table;
-    void *context;
+    const sampler_i *iface;
+    void *ctx;
 };
 
-static pykls_llama_sampler *host_init(const void *table, void *context) {
+static pykls_llama_sampler *host_init(const void *iface, void *ctx) {
     pykls_llama_sampler *sampler = malloc(sizeof *sampler);
-    *sampler = (pykls_llama_sampler){table, context};
+    *sampler = (pykls_llama_sampler){iface, ctx};
     return sampler;
 }
 
 static void apply_and_pick_best(pykls_llama_sampler *sampler, pykls_candidates *candidates) {
-    sampler->table->apply(sampler, candidates);
+    sampler->iface->apply(sampler, candidates);
     candidates->selected = 0;
     for (size_t i = 1; i < candidates->size; i++) {
         if (candidates->data[i].logit > candidates->data[candidates->selected].logit) {
@@ -36,13 +36,13 @@ static void apply_and_pick_best(pykls_llama_sampler *sampler, pykls_candidates *
 }
 
 static void host_accept(pykls_llama_sampler *sampler, int32_t token) {
-    if (sampler->table->accept) {
-        sampler->table->accept(sampler, token);
+    if (sampler->iface->accept) {
+        sampler->iface->accept(sampler, token);
     }
 }
 
 static void host_free(pykls_llama_sampler *sampler) {
-    sampler->table->free(sampler);
+    sampler->iface->free(sampler);
     free(sampler);
 }
 
@@ -96,7 +96,7 @@ static uint64_t mix(uint64_t digest, const void *data, size_t size) {
 // A sampler that shortens the list must pick what its unshortened clone picks.
 static uint64_t run(int32_t n_vocab, int32_t active, uint64_t digest) {
     pykls_llama_sampler *whole = new_sampler(n_vocab, active);
-    pykls_llama_sampler *shortening = whole->table->clone(whole);
+    pykls_llama_sampler *shortening = whole->iface->clone(whole);
     pykls_sampler_shortlist(shortening, 5);
     float *logits = malloc((size_t)n_vocab * sizeof *logits);
     pykls_candidates candidates = {.data = malloc((size_t)n_vocab * sizeof(pykls_candidate))};
@@ -149,13 +149,13 @@ static pykls_status draw(pykls_llama_sampler *sampler, const float *logits) {
 
 void test_sampler(void) {
     pykls_llama_sampler *sampler = new_sampler(4, 2);
-    CHECK(strcmp(sampler->table->name(sampler), "pykls") == 0);
+    CHECK(strcmp(sampler->iface->name(sampler), "pykls") == 0);
     CHECK(draw(sampler, (float[]){3, 3, 3, 3}) == PYKLS_OK);
     CHECK(fabs(pykls_sampler_entropy(sampler) - log(4)) < 1e-6);
 
     CHECK(draw(sampler, (float[]){NAN, NAN, NAN, NAN}) == PYKLS_BAD_LOGITS);
     CHECK(draw(sampler, (float[]){-INFINITY, -INFINITY, -INFINITY, -INFINITY}) == PYKLS_NO_TOKEN);
-    sampler->table->reset(sampler);
+    sampler->iface->reset(sampler);
     host_free(sampler);
 
     CHECK(!pykls_sampler_new(&HOST, 0, NULL, false));

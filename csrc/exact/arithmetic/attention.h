@@ -5,7 +5,7 @@
 
 #include "rows.h"
 
-enum { HALF_INFINITY = 0x7c00, HIDDEN = 0xfc00 };
+enum { FP16_INFINITY = 0x7c00, MASKED = 0xfc00 };
 
 typedef struct {
     const float *query;
@@ -14,29 +14,29 @@ typedef struct {
     const int32_t *rows; // NULL if cells are rows
     float *out;
     int64_t cells, key_length, value_length, key_stride, value_stride;
-} attention_item;
+} attn_item;
 
 // Neighbouring items share a head, and so find its keys in the cache.
-PYKLS_SHARED attention_item attention_item_of(const pykls_step *step, int64_t index) {
-    const pykls_view *queries = &step->in[0], *keys = &step->in[1], *values = &step->in[2];
+PYKLS_SHARED attn_item attn_item_of(const pykls_step *step, int64_t index) {
+    const pykls_view *queries = &step->src[0], *keys = &step->src[1], *values = &step->src[2];
     const pykls_place at = pykls_place_of(queries, index);
-    const int64_t shared_head = at.i2 / (queries->count[2] / keys->count[2]);
-    attention_item item;
+    const int64_t shared_head = at.i2 / (queries->ne[2] / keys->ne[2]);
+    attn_item item;
     item.query = floats_at(queries, at);
-    item.rows = step->in[4].data ? (const int32_t *)pykls_at(&step->in[4], at.i3, 0, 0) : NULL;
+    item.rows = step->src[4].data ? (const int32_t *)pykls_at(&step->src[4], at.i3, 0, 0) : NULL;
     item.keys = pykls_at(keys, 0, shared_head, item.rows ? 0 : at.i3);
     item.values = pykls_at(values, 0, shared_head, item.rows ? 0 : at.i3);
-    item.mask = (const uint16_t *)pykls_at(&step->in[3], at.i1, 0, at.i3);
-    item.out = (float *)pykls_at(&step->out, at.i2, at.i1, at.i3);
-    item.cells = step->in[3].count[0];
-    item.key_length = keys->count[0];
-    item.value_length = values->count[0];
-    item.key_stride = keys->stride[1];
-    item.value_stride = values->stride[1];
+    item.mask = (const uint16_t *)pykls_at(&step->src[3], at.i1, 0, at.i3);
+    item.out = (float *)pykls_at(&step->dst, at.i2, at.i1, at.i3);
+    item.cells = step->src[3].ne[0];
+    item.key_length = keys->ne[0];
+    item.value_length = values->ne[0];
+    item.key_stride = keys->nb[1];
+    item.value_stride = values->nb[1];
     return item;
 }
 
-PYKLS_SHARED int64_t row_of(const attention_item *item, int64_t cell) {
+PYKLS_SHARED int64_t row_of(const attn_item *item, int64_t cell) {
     return item->rows ? item->rows[cell] : cell;
 }
 
@@ -48,39 +48,40 @@ PYKLS_SHARED int32_t in_order(int32_t bits) {
 // Turns scores into weights that give terms in a unit, which it returns. `largest_value` is the
 // bits of the largest magnitude among the values. Unless a score or value is not finite, the terms
 // add up to about 2^30 at most. A mask of NULL hides nothing.
-PYKLS_SHARED float weigh_scores(float *scores, const uint16_t *mask, int64_t count, float scale,
-                                int32_t largest_value) {
+PYKLS_SHARED float soft_max(float *scores, const uint16_t *mask, int64_t count, float scale,
+                            int32_t largest_value) {
     int32_t peak_bits = INT32_MIN, largest_score = 0;
     FOR_SHARE(i, count) {
-        if (!mask || mask[i] != HIDDEN) {
+        if (!mask || mask[i] != MASKED) {
             scores[i] *= scale;
-            peak_bits = larger(peak_bits, in_order((int32_t)pykls_bits_of_float(scores[i])));
-            largest_score = larger(largest_score, magnitude_bits(scores[i]));
+            peak_bits = max_i32(peak_bits, in_order((int32_t)pykls_fp32_to_bits(scores[i])));
+            largest_score = max_i32(largest_score, magnitude_bits(scores[i]));
         }
     }
-    const float peak = pykls_float_of_bits((uint32_t)in_order(team_largest(peak_bits)));
+    const float peak = pykls_fp32_from_bits((uint32_t)in_order(team_max(peak_bits)));
     int64_t total = 0;
     FOR_SHARE(i, count) {
-        if (!mask || mask[i] != HIDDEN) {
+        if (!mask || mask[i] != MASKED) {
             scores[i] = pykls_exp_float(scores[i] - peak);
             total += (int32_t)(scores[i] * 0x1p30f * (scores[i] <= 1));
         }
     }
     total = team_sum(total);
-    if (team_largest(largest_score) >= FLOAT_INFINITY || largest_value >= HALF_INFINITY || !total) {
-        return pykls_float_of_bits(FLOAT_NAN);
+    if (team_max(largest_score) >= FLOAT_INFINITY || largest_value >= FP16_INFINITY || !total) {
+        return pykls_fp32_from_bits(FLOAT_NAN);
     }
     const float unit = pykls_power_of_two((largest_value >> 10) - 14 - 30);
     const float factor = 0x1p30f / (float)total / unit;
     FOR_SHARE(i, count) {
-        if (!mask || mask[i] != HIDDEN) {
+        if (!mask || mask[i] != MASKED) {
             scores[i] *= factor;
         }
     }
     return unit;
 }
 
-PYKLS_SHARED float float_dot(int32_t type, const uint8_t *row, const float *in, int64_t length) {
+PYKLS_SHARED float vec_dot_float(int32_t type, const uint8_t *row, const float *in,
+                                 int64_t length) {
     float lanes[PYKLS_WIDTH] = {0};
     for (int64_t i = 0; i < length; i += PYKLS_WIDTH) {
         for (int lane = 0; lane < PYKLS_WIDTH; lane++) {
@@ -91,27 +92,27 @@ PYKLS_SHARED float float_dot(int32_t type, const uint8_t *row, const float *in, 
 }
 
 // `scores` has room for a float a cell.
-PYKLS_SHARED void attend_plainly(const pykls_step *step, int64_t index, float *scores) {
-    const attention_item item = attention_item_of(step, index);
+PYKLS_SHARED void flash_attn_ref(const pykls_step *step, int64_t index, float *scores) {
+    const attn_item item = attn_item_of(step, index);
     int32_t largest = 0;
     FOR_SHARE(cell, item.cells) {
-        if (item.mask[cell] != HIDDEN) {
+        if (item.mask[cell] != MASKED) {
             const uint8_t *key = item.keys + row_of(&item, cell) * item.key_stride;
             const uint16_t *value =
                 (const uint16_t *)(item.values + row_of(&item, cell) * item.value_stride);
-            scores[cell] = float_dot(PYKLS_F16, key, item.query, item.key_length);
+            scores[cell] = vec_dot_float(PYKLS_F16, key, item.query, item.key_length);
             for (int64_t i = 0; i < item.value_length; i++) {
-                largest = larger(largest, value[i] & 0x7fff);
+                largest = max_i32(largest, value[i] & 0x7fff);
             }
         }
     }
-    largest = team_largest(largest);
-    const float unit = weigh_scores(scores, item.mask, item.cells, step->factor, largest);
+    largest = team_max(largest);
+    const float unit = soft_max(scores, item.mask, item.cells, step->factor, largest);
     TEAM_WAIT();
     FOR_SHARE(i, item.value_length) {
         int32_t sum = 0;
         for (int64_t cell = 0; cell < item.cells && unit > 0; cell++) {
-            if (item.mask[cell] != HIDDEN) {
+            if (item.mask[cell] != MASKED) {
                 const uint8_t *value = item.values + row_of(&item, cell) * item.value_stride;
                 sum += (int32_t)(scores[cell] * float_weight(PYKLS_F16, value, i));
             }

@@ -10,7 +10,7 @@
 enum { FLOAT_INFINITY = 0x7f800000, FLOAT_NAN = 0x7fc00000 };
 
 PYKLS_SHARED int32_t magnitude_bits(float value) {
-    return (int32_t)(pykls_bits_of_float(value) & 0x7fffffff);
+    return (int32_t)(pykls_fp32_to_bits(value) & 0x7fffffff);
 }
 
 PYKLS_SHARED float *floats_at(const pykls_view *view, pykls_place at) {
@@ -25,28 +25,28 @@ PYKLS_SHARED int64_t row_number(const pykls_view *numbers, int64_t index, int64_
 }
 
 PYKLS_SHARED void get_row(const pykls_step *step, int64_t row) {
-    const pykls_view *table = &step->in[0];
-    const uint8_t *from = pykls_at(table, row_number(&step->in[1], row, table->count[1]), 0, 0);
-    float *out = (float *)pykls_row(&step->out, row);
-    const int64_t length = step->out.count[0];
+    const pykls_view *table = &step->src[0];
+    const uint8_t *from = pykls_at(table, row_number(&step->src[1], row, table->ne[1]), 0, 0);
+    float *out = (float *)pykls_row(&step->dst, row);
+    const int64_t length = step->dst.ne[0];
     FOR_SHARE(i, length) {
-        out[i] = any_weight(step, from, i);
+        out[i] = dequantize_weight(step, from, i);
     }
 }
 
 PYKLS_SHARED void set_row(const pykls_step *step, int64_t row) {
-    const float *in = (const float *)pykls_row(&step->in[0], row);
-    const int64_t number = row_number(&step->in[1], row, step->out.count[1]);
-    uint16_t *out = (uint16_t *)pykls_at(&step->out, number, 0, 0);
-    const int64_t length = step->out.count[0];
+    const float *in = (const float *)pykls_row(&step->src[0], row);
+    const int64_t number = row_number(&step->src[1], row, step->dst.ne[1]);
+    uint16_t *out = (uint16_t *)pykls_at(&step->dst, number, 0, 0);
+    const int64_t length = step->dst.ne[0];
     FOR_SHARE(i, length) {
-        out[i] = pykls_nearest_half(in[i]);
+        out[i] = pykls_fp32_to_fp16(in[i]);
     }
 }
 
-PYKLS_SHARED void normalise(const pykls_step *step, const float *in, float *out, int64_t length) {
+PYKLS_SHARED void norm(const pykls_step *step, const float *in, float *out, int64_t length) {
     float sums[PYKLS_WIDTH] = {0}, squares[PYKLS_WIDTH] = {0}, mean = 0;
-    if (step->operation == PYKLS_LAYER_NORM) {
+    if (step->op == PYKLS_NORM) {
         for (int64_t i = 0; i < length; i += PYKLS_WIDTH) {
             FOR_LANES(lane) {
                 sums[SLOT(lane)] += in[i + lane];
@@ -66,17 +66,17 @@ PYKLS_SHARED void normalise(const pykls_step *step, const float *in, float *out,
     }
 }
 
-PYKLS_SHARED void combine(const pykls_step *step, pykls_place at, const float *in, float *out) {
-    const pykls_view *second = &step->in[1];
-    const pykls_place repeated = {at.i1 % second->count[1], at.i2 % second->count[2],
-                                  at.i3 % second->count[3]};
+PYKLS_SHARED void binary_op(const pykls_step *step, pykls_place at, const float *in, float *out) {
+    const pykls_view *second = &step->src[1];
+    const pykls_place repeated = {at.i1 % second->ne[1], at.i2 % second->ne[2],
+                                  at.i3 % second->ne[3]};
     const float *other = floats_at(second, repeated);
-    const int64_t length = step->out.count[0];
-    if (step->operation == PYKLS_ADD) {
+    const int64_t length = step->dst.ne[0];
+    if (step->op == PYKLS_ADD) {
         FOR_SHARE(i, length) {
             out[i] = in[i] + other[i];
         }
-    } else if (step->operation == PYKLS_MULTIPLY) {
+    } else if (step->op == PYKLS_MUL) {
         FOR_SHARE(i, length) {
             out[i] = in[i] * other[i];
         }
@@ -95,44 +95,45 @@ PYKLS_SHARED void gelu(const float *in, float *out, int64_t length) {
     }
 }
 
-PYKLS_SHARED void find_angles(const pykls_step *step, int64_t token) {
-    float *out = (float *)pykls_row(&step->out, token);
-    const float *divisors = (const float *)step->in[1].data;
-    const int64_t pairs = step->out.count[0] / 2;
-    const double position = ((const int32_t *)step->in[0].data)[token] * (double)step->factor;
+PYKLS_SHARED void rope_cache_init(const pykls_step *step, int64_t token) {
+    float *out = (float *)pykls_row(&step->dst, token);
+    const float *freq_factors = (const float *)step->src[1].data;
+    const int64_t pairs = step->dst.ne[0] / 2;
+    const double position = ((const int32_t *)step->src[0].data)[token] * (double)step->factor;
     const double fall = -pykls_log(step->term) / (double)pairs;
     FOR_SHARE(pair, pairs) {
-        const double angle = position * pykls_exp(fall * (double)pair);
-        pykls_cos_sin(divisors ? angle / divisors[pair] : angle, &out[pair], &out[pairs + pair]);
+        const double theta = position * pykls_exp(fall * (double)pair);
+        pykls_cos_sin(freq_factors ? theta / freq_factors[pair] : theta, &out[pair],
+                      &out[pairs + pair]);
     }
 }
 
-PYKLS_SHARED void rotate_pairs(const float *in, const float *angles, int64_t pairs, int64_t spacing,
+PYKLS_SHARED void rotate_pairs(const float *in, const float *cache, int64_t pairs, int64_t spacing,
                                int64_t distance, float *out) {
     FOR_SHARE(pair, pairs) {
         const float x = in[pair * spacing], y = in[pair * spacing + distance];
-        const float cosine = angles[pair], sine = angles[pairs + pair];
+        const float cosine = cache[pair], sine = cache[pairs + pair];
         out[pair * spacing] = x * cosine - y * sine;
         out[pair * spacing + distance] = x * sine + y * cosine;
     }
 }
 
-PYKLS_SHARED void rotate(const pykls_step *step, int64_t token, const float *in, float *out) {
-    const float *angles = (const float *)pykls_row(&step->in[1], token);
-    const int64_t pairs = step->in[1].count[0] / 2, unturned = step->out.count[0] - 2 * pairs;
-    if (step->pairs_are_apart) {
-        rotate_pairs(in, angles, pairs, 1, pairs, out);
+PYKLS_SHARED void rope(const pykls_step *step, int64_t token, const float *in, float *out) {
+    const float *cache = (const float *)pykls_row(&step->src[1], token);
+    const int64_t pairs = step->src[1].ne[0] / 2, n_pass = step->dst.ne[0] - 2 * pairs;
+    if (step->is_neox) {
+        rotate_pairs(in, cache, pairs, 1, pairs, out);
     } else {
-        rotate_pairs(in, angles, pairs, 2, 1, out);
+        rotate_pairs(in, cache, pairs, 2, 1, out);
     }
-    FOR_SHARE(i, unturned) {
+    FOR_SHARE(i, n_pass) {
         out[2 * pairs + i] = in[2 * pairs + i];
     }
 }
 
 PYKLS_SHARED int32_t code_of(float scaled) {
     const int32_t code = (int32_t)pykls_round(scaled);
-    return larger(-PYKLS_LARGEST_CODE, -larger(-PYKLS_LARGEST_CODE, -code));
+    return max_i32(-PYKLS_MAX_CODE, -max_i32(-PYKLS_MAX_CODE, -code));
 }
 
 PYKLS_SHARED void quantize_chunk(const float *in, float scale, int64_t chunk,
@@ -152,17 +153,17 @@ PYKLS_SHARED void quantize_chunk(const float *in, float scale, int64_t chunk,
     to.sums32[chunk] = (float)(first + second);
 }
 
-PYKLS_SHARED void quantize(const pykls_step *step, int64_t row) {
-    const float *in = (const float *)pykls_row(&step->in[0], row);
-    const int64_t length = step->in[0].count[0], chunks = length / PYKLS_CHUNK;
-    const pykls_activations to = pykls_activations_at(pykls_row(&step->out, row), length);
+PYKLS_SHARED void quantize_row(const pykls_step *step, int64_t row) {
+    const float *in = (const float *)pykls_row(&step->src[0], row);
+    const int64_t length = step->src[0].ne[0], chunks = length / PYKLS_CHUNK;
+    const pykls_activations to = pykls_activations_at(pykls_row(&step->dst, row), length);
     int32_t peak = 0;
     FOR_SHARE(i, length) {
-        peak = larger(peak, magnitude_bits(in[i]));
+        peak = max_i32(peak, magnitude_bits(in[i]));
     }
-    peak = team_largest(peak);
+    peak = team_max(peak);
     // The largest magnitude comes to lie from 2^13 to 2^14.
-    const int32_t exponent = larger((peak >> 23) - 127, -100) - 13;
+    const int32_t exponent = max_i32((peak >> 23) - 127, -100) - 13;
     const float scale = peak < FLOAT_INFINITY ? pykls_power_of_two(-exponent) : 0;
     FOR_SHARE(chunk, chunks) {
         quantize_chunk(in, scale, chunk, to);
@@ -170,52 +171,52 @@ PYKLS_SHARED void quantize(const pykls_step *step, int64_t row) {
     if (MEMBER == 0) {
         memset(to.sums16 + 2 * chunks, 0, (size_t)(to.sums32 - to.sums16 - 2 * chunks) * 4);
         memset(to.sums32 + chunks, 0, (size_t)(to.unit - to.sums32 - chunks) * 4);
-        *to.unit = scale > 0 ? pykls_power_of_two(exponent) : pykls_float_of_bits(FLOAT_NAN);
+        *to.unit = scale > 0 ? pykls_power_of_two(exponent) : pykls_fp32_from_bits(FLOAT_NAN);
     }
 }
 
 // For operations whose output has the shape of their first input.
 PYKLS_SHARED void map_row(const pykls_step *step, int64_t row) {
-    const pykls_place at = pykls_place_of(&step->out, row);
-    const float *in = floats_at(&step->in[0], at);
-    float *out = floats_at(&step->out, at);
-    const int64_t length = step->out.count[0];
+    const pykls_place at = pykls_place_of(&step->dst, row);
+    const float *in = floats_at(&step->src[0], at);
+    float *out = floats_at(&step->dst, at);
+    const int64_t length = step->dst.ne[0];
     const float factor = step->factor, term = step->term;
-    switch (step->operation) {
+    switch (step->op) {
     case PYKLS_SCALE:
         FOR_SHARE(i, length) {
             out[i] = in[i] * factor + term;
         }
         break;
     case PYKLS_RMS_NORM:
-    case PYKLS_LAYER_NORM:
-        normalise(step, in, out, length);
+    case PYKLS_NORM:
+        norm(step, in, out, length);
         break;
     case PYKLS_GELU:
         gelu(in, out, length);
         break;
-    case PYKLS_ROTATE:
-        rotate(step, at.i2, in, out);
+    case PYKLS_ROPE:
+        rope(step, at.i2, in, out);
         break;
     default:
-        combine(step, at, in, out);
+        binary_op(step, at, in, out);
     }
 }
 
-// Any operation but a product or attention.
+// Any operation but a matmul or attention.
 PYKLS_SHARED void run_row(const pykls_step *step, int64_t row) {
-    switch (step->operation) {
+    switch (step->op) {
     case PYKLS_GET_ROWS:
         get_row(step, row);
         break;
     case PYKLS_SET_ROWS:
         set_row(step, row);
         break;
-    case PYKLS_ANGLES:
-        find_angles(step, row);
+    case PYKLS_ROPE_CACHE:
+        rope_cache_init(step, row);
         break;
     case PYKLS_QUANTIZE:
-        quantize(step, row);
+        quantize_row(step, row);
         break;
     default:
         map_row(step, row);

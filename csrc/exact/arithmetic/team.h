@@ -48,13 +48,13 @@ PYKLS_SHARED float add_lanes(const float *l) {
     return ((l[0] + l[1]) + (l[2] + l[3])) + ((l[4] + l[5]) + (l[6] + l[7]));
 }
 
-PYKLS_SHARED int32_t larger(int32_t a, int32_t b) {
+PYKLS_SHARED int32_t max_i32(int32_t a, int32_t b) {
     return a > b ? a : b;
 }
 
-PYKLS_SHARED int32_t team_largest(int32_t value) {
+PYKLS_SHARED int32_t team_max(int32_t value) {
     for (int distance = 1; distance < TEAM_SIZE; distance *= 2) {
-        value = larger(value, EXCHANGE(value, distance));
+        value = max_i32(value, EXCHANGE(value, distance));
     }
     return value;
 }

@@ -3,11 +3,11 @@
 #ifndef PYKLS_WEIGHTS_H
 #define PYKLS_WEIGHTS_H
 
-#include "../../quant/half.h"
+#include "../../quant/fp16.h"
 #include "../step.h"
 
-PYKLS_SHARED float half_at(const uint8_t *bytes) {
-    return pykls_half_to_float(pykls_load_16(bytes));
+PYKLS_SHARED float fp16_at(const uint8_t *bytes) {
+    return pykls_fp16_to_fp32(pykls_load_16(bytes));
 }
 
 PYKLS_SHARED float float_weight(int32_t type, const uint8_t *row, int64_t index) {
@@ -15,8 +15,8 @@ PYKLS_SHARED float float_weight(int32_t type, const uint8_t *row, int64_t index)
         return ((const float *)row)[index];
     }
     const uint16_t bits = ((const uint16_t *)row)[index];
-    return type == PYKLS_F16 ? pykls_half_to_float(bits)
-                             : pykls_float_of_bits((uint32_t)bits << 16);
+    return type == PYKLS_F16 ? pykls_fp16_to_fp32(bits)
+                             : pykls_fp32_from_bits((uint32_t)bits << 16);
 }
 
 PYKLS_SHARED int plane_value(pykls_plane plane, const uint8_t *block, int index) {
@@ -39,7 +39,7 @@ PYKLS_SHARED int group_factor(const pykls_layout *layout, const uint8_t *block, 
         return 1;
     }
     if (layout->scales.low.bits) {
-        return field_value(&layout->scales, block, is_min * PYKLS_MOST_GROUPS + group);
+        return field_value(&layout->scales, block, is_min * PYKLS_MAX_GROUPS + group);
     }
     const uint8_t *bytes = block + 4 + 4 * is_min;
     if (group < 4) {
@@ -50,26 +50,26 @@ PYKLS_SHARED int group_factor(const pykls_layout *layout, const uint8_t *block, 
 
 PYKLS_SHARED int level_of(const pykls_layout *layout, const uint8_t *block, int index) {
     const int code = field_value(&layout->levels, block, index);
-    return layout->is_nonlinear ? PYKLS_NONLINEAR[code] : code;
+    return layout->is_nonlinear ? PYKLS_KVALUES_IQ4NL[code] : code;
 }
 
 // Only for types that have mins. The product is exact.
 PYKLS_SHARED float group_offset(const pykls_layout *layout, const uint8_t *block, int group) {
-    const float second = half_at(block + layout->d_at + 2);
+    const float second = fp16_at(block + layout->d_at + 2);
     return pykls_is_flat(layout) ? second
                                  : -second * (float)group_factor(layout, block, group, true);
 }
 
-PYKLS_SHARED float any_weight(const pykls_step *step, const uint8_t *row, int64_t index) {
-    if (pykls_is_float(step->in[0].type)) {
-        return float_weight(step->in[0].type, row, index);
+PYKLS_SHARED float dequantize_weight(const pykls_step *step, const uint8_t *row, int64_t index) {
+    if (pykls_is_float(step->src[0].type)) {
+        return float_weight(step->src[0].type, row, index);
     }
     const pykls_layout *layout = &step->layout;
-    const uint8_t *block = row + index / layout->block_length * layout->block_bytes;
-    const int inner = (int)(index % layout->block_length);
+    const uint8_t *block = row + index / layout->blck_size * layout->type_size;
+    const int inner = (int)(index % layout->blck_size);
     const int group = inner / layout->group_length;
     const int integer = level_of(layout, block, inner) * group_factor(layout, block, group, false);
-    const float scaled = half_at(block + layout->d_at) * (float)integer;
+    const float scaled = fp16_at(block + layout->d_at) * (float)integer;
     return layout->has_mins ? scaled + group_offset(layout, block, group) : scaled;
 }
 

@@ -30,12 +30,11 @@ static inline pykls_unpacked pykls_unpacked_at(uint8_t *scratch, int64_t row, in
 }
 
 static inline size_t pykls_scratch_bytes(const pykls_step *step) {
-    if (step->operation == PYKLS_PRODUCT) {
-        return (size_t)(PYKLS_PANEL * pykls_unpacked_bytes(step->in[0].count[0]));
+    if (step->op == PYKLS_MUL_MAT) {
+        return (size_t)(PYKLS_PANEL * pykls_unpacked_bytes(step->src[0].ne[0]));
     }
     // A score and a number for each cell.
-    return step->operation == PYKLS_ATTENTION ? 8 * (size_t)(step->in[3].count[0] + PYKLS_WIDTH)
-                                              : 0;
+    return step->op == PYKLS_FLASH_ATTN_EXT ? 8 * (size_t)(step->src[3].ne[0] + PYKLS_WIDTH) : 0;
 }
 
 #endif

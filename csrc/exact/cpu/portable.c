@@ -5,16 +5,15 @@
 
 static void unpack_row(const pykls_layout *layout, const uint8_t *row, int64_t length,
                        pykls_unpacked to) {
-    const int groups_a_block = layout->block_length / layout->group_length;
+    const int groups_per_block = layout->blck_size / layout->group_length;
     memset(to.offsets, 0, (size_t)PYKLS_GROUPS(length, 16) * sizeof *to.offsets);
     for (int64_t start = 0; start < length; start += PYKLS_TILE) {
         const int count = length - start < PYKLS_TILE ? (int)(length - start) : PYKLS_TILE;
         pykls_tile tile;
-        pykls_unpack(layout, row + start / layout->block_length * layout->block_bytes, count,
-                     &tile);
+        pykls_unpack(layout, row + start / layout->blck_size * layout->type_size, count, &tile);
         for (int group = 0; group * layout->group_length < count; group++) {
             const int64_t number = start / layout->group_length + group;
-            to.scales[number / groups_a_block] = tile.d[group];
+            to.scales[number / groups_per_block] = tile.d[group];
             to.offsets[number] = -tile.dmin[group] * tile.mins[group];
         }
         for (int i = 0; i < count; i += 16) {
@@ -28,12 +27,12 @@ static void unpack_row(const pykls_layout *layout, const uint8_t *row, int64_t l
     }
 }
 
-static float integer_dot(const pykls_layout *layout, pykls_unpacked row, pykls_activations in,
-                         int64_t length) {
+static float vec_dot_q(const pykls_layout *layout, pykls_unpacked row, pykls_activations in,
+                       int64_t length) {
     float lanes[PYKLS_WIDTH] = {0}, offsets[PYKLS_WIDTH] = {0};
-    for (int64_t start = 0, block = 0; start < length; start += layout->block_length, block++) {
+    for (int64_t start = 0, block = 0; start < length; start += layout->blck_size, block++) {
         int32_t pairs[2 * PYKLS_WIDTH] = {0};
-        for (int64_t i = start; i < start + layout->block_length; i += 2 * PYKLS_WIDTH) {
+        for (int64_t i = start; i < start + layout->blck_size; i += 2 * PYKLS_WIDTH) {
             for (int at = 0; at < 2 * PYKLS_WIDTH; at++) {
                 pairs[at] += row.integers[i + at] * in.codes[i + at];
             }
@@ -53,34 +52,34 @@ static float integer_dot(const pykls_layout *layout, pykls_unpacked row, pykls_a
     return add_lanes(lanes) * *in.unit;
 }
 
-static void multiply_row(const pykls_step *step, int64_t row, uint8_t *scratch) {
-    const pykls_view *weights = &step->in[0];
-    const int64_t length = weights->count[0];
+static void mul_mat_row(const pykls_step *step, int64_t row, uint8_t *scratch) {
+    const pykls_view *weights = &step->src[0];
+    const int64_t length = weights->ne[0];
     const pykls_unpacked unpacked = pykls_unpacked_at(scratch, 0, length);
     const bool is_float = pykls_is_float(weights->type);
     if (!is_float) {
         unpack_row(&step->layout, pykls_row(weights, row), length, unpacked);
     }
-    for (int64_t token = 0; token < pykls_rows(&step->out); token++) {
-        uint8_t *in = pykls_row(&step->in[1], token);
-        ((float *)pykls_row(&step->out, token))[row] =
+    for (int64_t token = 0; token < pykls_nrows(&step->dst); token++) {
+        uint8_t *in = pykls_row(&step->src[1], token);
+        ((float *)pykls_row(&step->dst, token))[row] =
             is_float
-                ? float_dot(weights->type, pykls_row(weights, row), (const float *)in, length)
-                : integer_dot(&step->layout, unpacked, pykls_activations_at(in, length), length);
+                ? vec_dot_float(weights->type, pykls_row(weights, row), (const float *)in, length)
+                : vec_dot_q(&step->layout, unpacked, pykls_activations_at(in, length), length);
     }
 }
 
 static void run(const pykls_step *step, int64_t first, int64_t end, uint8_t *scratch) {
-    if (step->operation == PYKLS_PRODUCT) {
-        const int64_t rows = step->out.count[0];
+    if (step->op == PYKLS_MUL_MAT) {
+        const int64_t rows = step->dst.ne[0];
         for (int64_t row = first * PYKLS_PANEL; row < end * PYKLS_PANEL && row < rows; row++) {
-            multiply_row(step, row, scratch);
+            mul_mat_row(step, row, scratch);
         }
         return;
     }
     for (int64_t item = first; item < end; item++) {
-        if (step->operation == PYKLS_ATTENTION) {
-            attend_plainly(step, item, (float *)scratch);
+        if (step->op == PYKLS_FLASH_ATTN_EXT) {
+            flash_attn_ref(step, item, (float *)scratch);
         } else {
             run_row(step, item);
         }

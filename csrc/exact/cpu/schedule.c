@@ -19,13 +19,13 @@ typedef _Atomic int64_t counter;
 #define give_way sched_yield
 #endif
 
-enum { CACHE_LINE = 64, SPINS = 20000, LEAST_SHARED_WORK = 32768, TASKS_A_THREAD = 8 };
+enum { CACHE_LINE = 64, SPINS = 20000, MIN_SHARED_WORK = 32768, TASKS_PER_THREAD = 8 };
 
 // One step that threads share, or a run of steps that are too small to share. A thread claims a
 // task only when it can start on it, so one that the system has put to sleep holds up no other.
 typedef struct {
     const pykls_step *steps;
-    int64_t count, items, items_a_task, tasks;
+    int64_t count, items, items_per_task, tasks;
     counter claimed, finished;
     char own_cache_line[CACHE_LINE];
 } phase;
@@ -71,12 +71,12 @@ static bool make_room(pykls_schedule *schedule, size_t phases, size_t scratch) {
 
 // Roughly, in elements.
 static int64_t work_of(const pykls_step *step) {
-    const int64_t length = step->in[0].count[0];
-    switch (step->operation) {
-    case PYKLS_PRODUCT:
-        return length * step->out.count[0] * pykls_rows(&step->out);
-    case PYKLS_ATTENTION:
-        return length * step->in[3].count[0] * pykls_rows(&step->out);
+    const int64_t length = step->src[0].ne[0];
+    switch (step->op) {
+    case PYKLS_MUL_MAT:
+        return length * step->dst.ne[0] * pykls_nrows(&step->dst);
+    case PYKLS_FLASH_ATTN_EXT:
+        return length * step->src[3].ne[0] * pykls_nrows(&step->dst);
     default:
         return length * pykls_items(step);
     }
@@ -97,17 +97,17 @@ bool pykls_schedule_plan(pykls_schedule *schedule, const pykls_step *steps, size
     schedule->phase_count = 0;
     phase *unshared = NULL;
     for (const pykls_step *step = steps; step < steps + count; step++) {
-        const bool is_shared = threads > 1 && work_of(step) >= LEAST_SHARED_WORK;
+        const bool is_shared = threads > 1 && work_of(step) >= MIN_SHARED_WORK;
         if (unshared && !is_shared) {
             unshared->count++;
             continue;
         }
-        const int64_t items = pykls_items(step), most = TASKS_A_THREAD * threads;
+        const int64_t items = pykls_items(step), most = TASKS_PER_THREAD * threads;
         const int64_t size = (items + most - 1) / most,
                       tasks = is_shared ? (items + size - 1) / size : 1;
         phase *next = &schedule->phases[schedule->phase_count++];
         *next = (phase){
-            .steps = step, .count = 1, .items = items, .items_a_task = size, .tasks = tasks};
+            .steps = step, .count = 1, .items = items, .items_per_task = size, .tasks = tasks};
         unshared = is_shared ? NULL : next;
     }
     return true;
@@ -116,7 +116,7 @@ bool pykls_schedule_plan(pykls_schedule *schedule, const pykls_step *steps, size
 static void run_task(const pykls_exact_kernels *kernels, const phase *now, int64_t task,
                      uint8_t *scratch) {
     if (now->tasks > 1) {
-        const int64_t first = task * now->items_a_task, end = first + now->items_a_task;
+        const int64_t first = task * now->items_per_task, end = first + now->items_per_task;
         kernels->run(now->steps, first, end < now->items ? end : now->items, scratch);
         return;
     }

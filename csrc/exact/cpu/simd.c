@@ -38,10 +38,10 @@
 
 static void run(const pykls_step *step, int64_t first, int64_t end, uint8_t *scratch) {
     for (int64_t item = first; item < end; item++) {
-        if (step->operation == PYKLS_PRODUCT) {
-            multiply_panel(step, item, scratch);
-        } else if (step->operation == PYKLS_ATTENTION) {
-            attend(step, item, (float *)scratch);
+        if (step->op == PYKLS_MUL_MAT) {
+            mul_mat_panel(step, item, scratch);
+        } else if (step->op == PYKLS_FLASH_ATTN_EXT) {
+            flash_attn(step, item, (float *)scratch);
         } else {
             run_row(step, item);
         }

@@ -5,13 +5,13 @@
 
 typedef struct {
     int16x8_t low, high;
-} words;
+} i16x16;
 typedef struct {
     int32x4_t low, high;
-} ints;
+} i32x8;
 typedef struct {
     float32x4_t low, high;
-} floats;
+} f32x8;
 
 #define ON_HALVES_1(result, name, argument, function)                                              \
     PYKLS_INLINE result name(argument a) {                                                         \
@@ -21,78 +21,78 @@ typedef struct {
     PYKLS_INLINE result name(argument a, argument b) {                                             \
         return (result){function(a.low, b.low), function(a.high, b.high)};                         \
     }
-#define AS_BYTES vreinterpretq_u8_s16
-#define AS_WORDS vreinterpretq_s16_u8
-#define EQUAL(a, b) AS_WORDS(vceqq_u8(AS_BYTES(a), AS_BYTES(b)))
-#define LOOK_UP(table, indices) AS_WORDS(vqtbl1q_u8(AS_BYTES(table), AS_BYTES(indices)))
+#define AS_U8 vreinterpretq_u8_s16
+#define AS_I16 vreinterpretq_s16_u8
+#define EQUAL(a, b) AS_I16(vceqq_u8(AS_U8(a), AS_U8(b)))
+#define LOOK_UP(table, indices) AS_I16(vqtbl1q_u8(AS_U8(table), AS_U8(indices)))
 #define PAIRS(a, b) vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b))
 #define SHIFT_UNSIGNED(a, by) vreinterpretq_s16_u16(vshlq_u16(vreinterpretq_u16_s16(a), by))
 
-ON_HALVES_2(words, words_and, words, vandq_s16)
-ON_HALVES_2(words, words_or, words, vorrq_s16)
-ON_HALVES_2(words, words_subtract, words, vsubq_s16)
-ON_HALVES_2(words, words_multiply, words, vmulq_s16)
-ON_HALVES_2(words, words_larger, words, vmaxq_s16)
-ON_HALVES_2(words, bytes_equal, words, EQUAL)
-ON_HALVES_2(words, bytes_look_up, words, LOOK_UP)
-ON_HALVES_2(words, shift_signed, words, vshlq_s16)
-ON_HALVES_2(words, shift_unsigned, words, SHIFT_UNSIGNED)
-ON_HALVES_2(ints, ints_add, ints, vaddq_s32)
-ON_HALVES_2(ints, ints_of_pairs, words, PAIRS)
-ON_HALVES_1(ints, ints_truncated, floats, vcvtq_s32_f32)
-ON_HALVES_2(floats, floats_add, floats, vaddq_f32)
-ON_HALVES_2(floats, floats_multiply, floats, vmulq_f32)
-ON_HALVES_1(floats, floats_of_ints, ints, vcvtq_f32_s32)
+ON_HALVES_2(i16x16, i16x16_and, i16x16, vandq_s16)
+ON_HALVES_2(i16x16, i16x16_or, i16x16, vorrq_s16)
+ON_HALVES_2(i16x16, i16x16_sub, i16x16, vsubq_s16)
+ON_HALVES_2(i16x16, i16x16_mul, i16x16, vmulq_s16)
+ON_HALVES_2(i16x16, i16x16_max, i16x16, vmaxq_s16)
+ON_HALVES_2(i16x16, u8x32_cmpeq, i16x16, EQUAL)
+ON_HALVES_2(i16x16, u8x32_shuffle, i16x16, LOOK_UP)
+ON_HALVES_2(i16x16, shift_signed, i16x16, vshlq_s16)
+ON_HALVES_2(i16x16, shift_unsigned, i16x16, SHIFT_UNSIGNED)
+ON_HALVES_2(i32x8, i32x8_add, i32x8, vaddq_s32)
+ON_HALVES_2(i32x8, i32x8_madd, i16x16, PAIRS)
+ON_HALVES_1(i32x8, i32x8_trunc, f32x8, vcvtq_s32_f32)
+ON_HALVES_2(f32x8, f32x8_add, f32x8, vaddq_f32)
+ON_HALVES_2(f32x8, f32x8_mul, f32x8, vmulq_f32)
+ON_HALVES_1(f32x8, f32x8_from_i32, i32x8, vcvtq_f32_s32)
 
-#define HALF_AT(at) AS_WORDS(vld1q_u8((const uint8_t *)(at)))
-#define words_load(at) ((words){HALF_AT(at), HALF_AT((const uint8_t *)(at) + 16)})
-#define words_twice(at) both(HALF_AT(at))
-#define words_of(value) both(vdupq_n_s16((int16_t)(value)))
-#define words_of_32(value) both(vreinterpretq_s16_u32(vdupq_n_u32(value)))
-#define words_of_64(value) both(vreinterpretq_s16_u64(vdupq_n_u64(value)))
-#define words_join(first, second) ((words){(first).low, (second).high})
-#define words_left(value, bits) shift_signed(value, words_of(bits))
-#define words_right(value, bits) shift_unsigned(value, words_of(-(bits)))
-#define words_right_signed(value, bits) shift_signed(value, words_of(-(bits)))
-#define ints_zero() ((ints){vdupq_n_s32(0), vdupq_n_s32(0)})
-#define floats_load(at) ((floats){vld1q_f32(at), vld1q_f32((at) + 4)})
-#define floats_of(value) ((floats){vdupq_n_f32(value), vdupq_n_f32(value)})
-#define floats_of_half(at) widen_halves(vdupq_n_u16(pykls_load_16(at)))
-#define floats_of_halves(at) widen_halves(vreinterpretq_u16_s16(HALF_AT(at)))
-#define fetch_early(at) ((void)(at))
+#define HALF_AT(at) AS_I16(vld1q_u8((const uint8_t *)(at)))
+#define i16x16_load(at) ((i16x16){HALF_AT(at), HALF_AT((const uint8_t *)(at) + 16)})
+#define i16x16_broadcast128(at) both(HALF_AT(at))
+#define i16x16_set1(value) both(vdupq_n_s16((int16_t)(value)))
+#define i16x16_set1_32(value) both(vreinterpretq_s16_u32(vdupq_n_u32(value)))
+#define i16x16_set1_64(value) both(vreinterpretq_s16_u64(vdupq_n_u64(value)))
+#define i16x16_join(first, second) ((i16x16){(first).low, (second).high})
+#define i16x16_sll(value, bits) shift_signed(value, i16x16_set1(bits))
+#define i16x16_srl(value, bits) shift_unsigned(value, i16x16_set1(-(bits)))
+#define i16x16_sra(value, bits) shift_signed(value, i16x16_set1(-(bits)))
+#define i32x8_zero() ((i32x8){vdupq_n_s32(0), vdupq_n_s32(0)})
+#define f32x8_load(at) ((f32x8){vld1q_f32(at), vld1q_f32((at) + 4)})
+#define f32x8_set1(value) ((f32x8){vdupq_n_f32(value), vdupq_n_f32(value)})
+#define f32x8_set1_f16(at) widen_f16(vdupq_n_u16(pykls_load_16(at)))
+#define f32x8_load_f16(at) widen_f16(vreinterpretq_u16_s16(HALF_AT(at)))
+#define prefetch(at) ((void)(at))
 
-PYKLS_INLINE words both(int16x8_t half) {
-    return (words){half, half};
+PYKLS_INLINE i16x16 both(int16x8_t half) {
+    return (i16x16){half, half};
 }
 
-PYKLS_INLINE void words_store(int16_t *at, words value) {
+PYKLS_INLINE void i16x16_store(int16_t *at, i16x16 value) {
     vst1q_s16(at, value.low);
     vst1q_s16(at + 8, value.high);
 }
 
-PYKLS_INLINE void floats_store(float *at, floats value) {
+PYKLS_INLINE void f32x8_store(float *at, f32x8 value) {
     vst1q_f32(at, value.low);
     vst1q_f32(at + 4, value.high);
 }
 
-PYKLS_INLINE floats widen_halves(uint16x8_t bits) {
-    return (floats){vcvt_f32_f16(vreinterpret_f16_u16(vget_low_u16(bits))),
-                    vcvt_f32_f16(vreinterpret_f16_u16(vget_high_u16(bits)))};
+PYKLS_INLINE f32x8 widen_f16(uint16x8_t bits) {
+    return (f32x8){vcvt_f32_f16(vreinterpret_f16_u16(vget_low_u16(bits))),
+                   vcvt_f32_f16(vreinterpret_f16_u16(vget_high_u16(bits)))};
 }
 
-PYKLS_INLINE floats floats_of_bytes(uint64_t eight) {
+PYKLS_INLINE f32x8 f32x8_from_u8(uint64_t eight) {
     const uint16x8_t wide = vmovl_u8(vcreate_u8(eight));
-    return (floats){vcvtq_f32_u32(vmovl_u16(vget_low_u16(wide))),
-                    vcvtq_f32_u32(vmovl_high_u16(wide))};
+    return (f32x8){vcvtq_f32_u32(vmovl_u16(vget_low_u16(wide))),
+                   vcvtq_f32_u32(vmovl_high_u16(wide))};
 }
 
-PYKLS_INLINE floats floats_of_bfloats(const uint8_t *at) {
+PYKLS_INLINE f32x8 f32x8_load_bf16(const uint8_t *at) {
     const int16x8_t bits = HALF_AT(at);
-    return (floats){vreinterpretq_f32_s32(vshll_n_s16(vget_low_s16(bits), 16)),
-                    vreinterpretq_f32_s32(vshll_high_n_s16(bits, 16))};
+    return (f32x8){vreinterpretq_f32_s32(vshll_n_s16(vget_low_s16(bits), 16)),
+                   vreinterpretq_f32_s32(vshll_high_n_s16(bits, 16))};
 }
 
-PYKLS_INLINE float32x4_t four_sums(const floats *v) {
+PYKLS_INLINE float32x4_t four_sums(const f32x8 *v) {
     const float32x4_t first =
         vpaddq_f32(vpaddq_f32(v[0].low, v[0].high), vpaddq_f32(v[1].low, v[1].high));
     const float32x4_t second =
@@ -100,8 +100,8 @@ PYKLS_INLINE float32x4_t four_sums(const floats *v) {
     return vpaddq_f32(first, second);
 }
 
-PYKLS_INLINE floats floats_of_sums(const floats *eight) {
-    return (floats){four_sums(eight), four_sums(eight + 4)};
+PYKLS_INLINE f32x8 f32x8_hsums(const f32x8 *eight) {
+    return (f32x8){four_sums(eight), four_sums(eight + 4)};
 }
 
 #endif

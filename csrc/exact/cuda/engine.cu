@@ -6,12 +6,12 @@
 
 // The tests run this file on the CPU, with a LAUNCH of their own.
 #ifndef LAUNCH
-#define LAUNCH(kernel, blocks, ...) kernel<<<(blocks), WARPS_A_BLOCK * TEAM_SIZE>>>(__VA_ARGS__)
+#define LAUNCH(kernel, blocks, ...) kernel<<<(blocks), WARPS_PER_BLOCK * TEAM_SIZE>>>(__VA_ARGS__)
 #endif
 
 namespace {
 
-constexpr int64_t MOST_BLOCKS = 65535, MOST_ATTENDING_BLOCKS = 512;
+constexpr int64_t MAX_BLOCKS = 65535, MAX_ATTN_BLOCKS = 512;
 
 std::mutex running;
 float *scores;
@@ -43,21 +43,21 @@ bool fill(void *address, uint8_t value, size_t bytes) {
 }
 
 unsigned blocks_for(int64_t items, int64_t most) {
-    const int64_t blocks = (items + WARPS_A_BLOCK - 1) / WARPS_A_BLOCK;
+    const int64_t blocks = (items + WARPS_PER_BLOCK - 1) / WARPS_PER_BLOCK;
     return (unsigned)(blocks < most ? blocks : most);
 }
 
-bool launch_attention(const pykls_step &step) {
+bool launch_flash_attn(const pykls_step &step) {
     const int64_t items = pykls_items(&step);
-    const unsigned blocks = blocks_for(items, MOST_ATTENDING_BLOCKS);
-    const size_t bytes = sizeof(float) * blocks * WARPS_A_BLOCK * (size_t)step.in[3].count[0];
+    const unsigned blocks = blocks_for(items, MAX_ATTN_BLOCKS);
+    const size_t bytes = sizeof(float) * blocks * WARPS_PER_BLOCK * (size_t)step.src[3].ne[0];
     if (bytes > score_bytes) {
         cudaFree(scores); // which waits for the kernels that use it
         scores = (float *)allocate(bytes);
         score_bytes = scores ? bytes : 0;
     }
     if (scores) {
-        LAUNCH(attend, blocks, step, items, scores);
+        LAUNCH(flash_attn, blocks, step, items, scores);
     }
     return scores != nullptr;
 }
@@ -67,15 +67,15 @@ bool run(const pykls_engine *, const void *steps, size_t count) {
     bool launched = true;
     for (size_t index = 0; launched && index < count; index++) {
         const pykls_step &step = ((const pykls_step *)steps)[index];
-        if (step.operation == PYKLS_ATTENTION) {
-            launched = launch_attention(step);
-        } else if (step.operation == PYKLS_PRODUCT) {
-            const int64_t fours = (step.out.count[0] + ROWS_A_WARP - 1) / ROWS_A_WARP;
-            const int64_t items = fours * step.out.count[1] * step.out.count[2] * step.out.count[3];
-            LAUNCH(multiply, blocks_for(items, MOST_BLOCKS), step, items);
+        if (step.op == PYKLS_FLASH_ATTN_EXT) {
+            launched = launch_flash_attn(step);
+        } else if (step.op == PYKLS_MUL_MAT) {
+            const int64_t fours = (step.dst.ne[0] + ROWS_PER_WARP - 1) / ROWS_PER_WARP;
+            const int64_t items = fours * step.dst.ne[1] * step.dst.ne[2] * step.dst.ne[3];
+            LAUNCH(mul_mat, blocks_for(items, MAX_BLOCKS), step, items);
         } else {
             const int64_t items = pykls_items(&step);
-            LAUNCH(map_rows, blocks_for(items, MOST_BLOCKS), step, items);
+            LAUNCH(map_rows, blocks_for(items, MAX_BLOCKS), step, items);
         }
     }
     const bool started = cudaGetLastError() == cudaSuccess;

@@ -7,7 +7,7 @@
 #include "device.h"
 #include "translate.h"
 
-enum { ARENA_BYTES = 1 << 16, ALIGNMENT = 64 };
+enum { CTX_BYTES = 1 << 16, ALIGNMENT = 64 };
 
 typedef struct {
     ggml_backend shell;
@@ -20,9 +20,9 @@ typedef struct {
     } prepared[PYKLS_PREPARATIONS];
     // We borrow ggml's threads, by a graph of one node on a CPU backend of our own.
     pykls_schedule *schedule;
-    int threads;
+    int n_threads;
     ggml_backend *cpu;
-    void *arena, *graph;
+    void *ctx, *graph;
 } backend;
 
 static bool grow_steps(backend *self, size_t room) {
@@ -45,12 +45,12 @@ static bool grow_prepared(backend *self, int kind, size_t bytes) {
 }
 
 static bool shares_preparation(const ggml_tensor *node, const ggml_tensor *earlier, int kind) {
-    if (!earlier || node->sources[1] != earlier->sources[1]) {
+    if (!earlier || node->src[1] != earlier->src[1]) {
         return false;
     }
-    return kind == PYKLS_FOR_PRODUCTS ||
-           (node->sources[2] == earlier->sources[2] &&
-            memcmp(node->parameters, earlier->parameters, sizeof node->parameters) == 0);
+    return kind == PYKLS_FOR_MUL_MAT ||
+           (node->src[2] == earlier->src[2] &&
+            memcmp(node->op_params, earlier->op_params, sizeof node->op_params) == 0);
 }
 
 static const char NO_MEMORY[] = "there is not enough memory";
@@ -69,14 +69,14 @@ static const char *translate_all(backend *self, ggml_tensor *const *nodes, int c
         }
         const int kind = to.preparation_kind;
         if (to.has_step && kind >= 0) {
-            const size_t bytes = (size_t)to.preparation.out.stride[3];
+            const size_t bytes = (size_t)to.preparation.dst.nb[3];
             if (bytes > self->prepared[kind].bytes) { // the earlier steps have the old address
                 return grow_prepared(self, kind, bytes) ? translate_all(self, nodes, count)
                                                         : NO_MEMORY;
             }
             uint8_t *memory = self->prepared[kind].memory;
             memory += ALIGNMENT - (uintptr_t)memory % ALIGNMENT;
-            to.step.in[1].data = to.preparation.out.data = memory;
+            to.step.src[1].data = to.preparation.dst.data = memory;
             if (!shares_preparation(node, prepared_for[kind], kind)) {
                 self->steps[self->count++] = to.preparation;
                 prepared_for[kind] = node;
@@ -89,10 +89,10 @@ static const char *translate_all(backend *self, ggml_tensor *const *nodes, int c
     return NULL;
 }
 
-static void work(ggml_tensor *unused, int thread, int threads, void *schedule) {
+static void work(ggml_tensor *unused, int ith, int nth, void *schedule) {
     (void)unused;
-    (void)threads;
-    pykls_schedule_work(schedule, thread);
+    (void)nth;
+    pykls_schedule_work(schedule, ith);
 }
 
 static const char *run(backend *self) {
@@ -101,11 +101,11 @@ static const char *run(backend *self) {
         return owner->engine.run(&owner->engine, self->steps, self->count) ? NULL
                                                                            : "the device failed";
     }
-    if (!pykls_schedule_plan(self->schedule, self->steps, self->count, self->threads)) {
+    if (!pykls_schedule_plan(self->schedule, self->steps, self->count, self->n_threads)) {
         return NO_MEMORY;
     }
-    owner->ggml.set_cpu_threads(self->cpu, self->threads);
-    if (owner->ggml.backend_graph_compute(self->cpu, self->graph) != GGML_SUCCESS) {
+    owner->ggml.set_n_threads(self->cpu, self->n_threads);
+    if (owner->ggml.backend_graph_compute(self->cpu, self->graph) != GGML_STATUS_SUCCESS) {
         return "ggml could not start its threads";
     }
     return pykls_schedule_was_exact(self->schedule)
@@ -113,7 +113,7 @@ static const char *run(backend *self) {
                : "another library has changed how floats round, or flushes subnormal numbers";
 }
 
-static int compute(ggml_backend *shell, void *graph) {
+static int graph_compute(ggml_backend *shell, void *graph) {
     backend *self = shell->context;
     const ggml_host *ggml = &self->owner->ggml;
     const int count = ggml->graph_n_nodes(graph);
@@ -124,11 +124,11 @@ static int compute(ggml_backend *shell, void *graph) {
     if (failure) {
         pykls_refuse(self->owner, NULL, failure);
     }
-    return pykls_device_refusal()[0] ? GGML_FAILED : GGML_SUCCESS;
+    return pykls_device_refusal()[0] ? GGML_STATUS_FAILED : GGML_STATUS_SUCCESS;
 }
 
-static const char *name(ggml_backend *shell) {
-    return shell->device->name(shell->device);
+static const char *get_name(ggml_backend *shell) {
+    return shell->device->get_name(shell->device);
 }
 
 static void free_backend(ggml_backend *shell) {
@@ -139,7 +139,7 @@ static void free_backend(ggml_backend *shell) {
         }
     }
     self->owner->ggml.backend_free(self->cpu);
-    self->owner->ggml.free(self->arena);
+    self->owner->ggml.free(self->ctx);
     pykls_schedule_free(self->schedule);
     free(self->steps);
     free(self);
@@ -148,34 +148,34 @@ static void free_backend(ggml_backend *shell) {
 static bool borrow_threads(backend *self) {
     const ggml_host *ggml = &self->owner->ggml;
     self->schedule = pykls_schedule_new(&self->owner->engine);
-    self->cpu = ggml->backend_init_by_type(GGML_CPU, NULL);
-    self->arena = ggml->init((ggml_arena_settings){ARENA_BYTES, NULL, false});
-    if (!self->schedule || !self->cpu || !self->arena) {
+    self->cpu = ggml->backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
+    self->ctx = ggml->init((ggml_init_params){CTX_BYTES, NULL, false});
+    if (!self->schedule || !self->cpu || !self->ctx) {
         return false;
     }
-    enum { EVERY_THREAD = -1, NODES = 8 };
-    self->graph = ggml->new_graph_custom(self->arena, NODES, false);
+    enum { GGML_N_TASKS_MAX = -1, NODES = 8 };
+    self->graph = ggml->new_graph_custom(self->ctx, NODES, false);
     ggml->build_forward_expand(self->graph,
-                               ggml->custom_4d(self->arena, PYKLS_F32, 1, 1, 1, 1, NULL, 0, work,
-                                               EVERY_THREAD, self->schedule));
+                               ggml->custom_4d(self->ctx, PYKLS_F32, 1, 1, 1, 1, NULL, 0, work,
+                                               GGML_N_TASKS_MAX, self->schedule));
     return true;
 }
 
-ggml_backend *pykls_backend_new(ggml_device *device, const char *unused) {
-    static const uint8_t IDENTIFIER[16] = "pykls exact";
+ggml_backend *pykls_backend_new(ggml_backend_device *device, const char *unused) {
+    static const uint8_t GUID[16] = "pykls exact";
     (void)unused;
     backend *self = calloc(1, sizeof *self);
     if (!self) {
         return NULL;
     }
-    self->shell = (ggml_backend){.identifier = IDENTIFIER,
-                                 .name = name,
+    self->shell = (ggml_backend){.guid = GUID,
+                                 .get_name = get_name,
                                  .free = free_backend,
-                                 .compute = compute,
+                                 .graph_compute = graph_compute,
                                  .device = device,
                                  .context = self};
     self->owner = device->context;
-    self->threads = 1;
+    self->n_threads = 1;
     if (self->owner->engine.cpu_kernels && !borrow_threads(self)) {
         free_backend(&self->shell);
         return NULL;
@@ -183,6 +183,6 @@ ggml_backend *pykls_backend_new(ggml_device *device, const char *unused) {
     return &self->shell;
 }
 
-void pykls_backend_set_threads(ggml_backend *shell, int threads) {
-    ((backend *)shell->context)->threads = threads > 0 ? threads : 1;
+void pykls_backend_set_n_threads(ggml_backend *shell, int n_threads) {
+    ((backend *)shell->context)->n_threads = n_threads > 0 ? n_threads : 1;
 }

@@ -35,8 +35,8 @@ void pykls_device_forget_refusal(void) {
 bool pykls_device_watch(void *tensor, bool is_asking, void *device) {
     const pykls_device *owner = device;
     const ggml_tensor *node = tensor;
-    const bool is_foreign = node->buffer && node->buffer->type != &owner->buffer_type;
-    if (is_foreign && (node->flags & GGML_MUST_COMPUTE)) {
+    const bool is_foreign = node->buffer && node->buffer->buft != &owner->buft;
+    if (is_foreign && (node->flags & GGML_TENSOR_FLAG_COMPUTE)) {
         pykls_translation to;
         pykls_translate(node, owner->ggml.op_desc(node), &to);
         if (to.has_step || to.refusal) {
@@ -47,7 +47,7 @@ bool pykls_device_watch(void *tensor, bool is_asking, void *device) {
 }
 
 // Declining would make ggml abort, or hand the node to the CPU in silence.
-static bool supports_node(ggml_device *device, const ggml_tensor *node) {
+static bool supports_op(ggml_backend_device *device, const ggml_tensor *node) {
     const pykls_device *owner = device->context;
     pykls_translation to;
     pykls_translate(node, owner->ggml.op_desc(node), &to);
@@ -57,67 +57,67 @@ static bool supports_node(ggml_device *device, const ggml_tensor *node) {
     return true;
 }
 
-static bool supports_buffers(ggml_device *device, ggml_buffer_type *type) {
-    return type->device == device;
+static bool supports_buft(ggml_backend_device *device, ggml_backend_buffer_type *buft) {
+    return buft->device == device;
 }
 
-static const char *device_name(ggml_device *device) {
+static const char *device_name(ggml_backend_device *device) {
     (void)device;
     return "pykls";
 }
 
-static const char *description(ggml_device *device) {
+static const char *get_description(ggml_backend_device *device) {
     return ((const pykls_device *)device->context)->engine.name;
 }
 
 // llama.cpp divides the layers among devices by this, and we are the only one.
-static void memory(ggml_device *device, size_t *free_bytes, size_t *total_bytes) {
+static void get_memory(ggml_backend_device *device, size_t *memory_free, size_t *memory_total) {
     (void)device;
-    *free_bytes = *total_bytes = SIZE_MAX / 4;
+    *memory_free = *memory_total = SIZE_MAX / 4;
 }
 
 // Only a GPU may hold the cache.
-static int kind(ggml_device *device) {
+static int get_type(ggml_backend_device *device) {
     (void)device;
-    return GGML_GPU;
+    return GGML_BACKEND_DEVICE_TYPE_GPU;
 }
 
-static void properties(ggml_device *device, ggml_properties *found) {
+static void get_props(ggml_backend_device *device, ggml_backend_dev_props *props) {
     const bool is_host = ((const pykls_device *)device->context)->engine.cpu_kernels != NULL;
-    *found = (ggml_properties){.name = device_name(device),
-                               .description = description(device),
-                               .kind = GGML_GPU,
-                               .wraps_host_memory = is_host,
-                               .supports_mapping = true};
-    memory(device, &found->free_bytes, &found->total_bytes);
+    *props = (ggml_backend_dev_props){.name = device_name(device),
+                                      .description = get_description(device),
+                                      .type = GGML_BACKEND_DEVICE_TYPE_GPU,
+                                      .buffer_from_host_ptr = is_host,
+                                      .mmap_support = true};
+    get_memory(device, &props->memory_free, &props->memory_total);
 }
 
-static ggml_buffer_type *buffer_type(ggml_device *device) {
-    return &((pykls_device *)device->context)->buffer_type;
+static ggml_backend_buffer_type *get_buffer_type(ggml_backend_device *device) {
+    return &((pykls_device *)device->context)->buft;
 }
 
-static const char *buffer_type_name(ggml_buffer_type *type) {
-    return device_name(type->device);
+static const char *buft_name(ggml_backend_buffer_type *buft) {
+    return device_name(buft->device);
 }
 
-static size_t device_count(ggml_registry *registry) {
-    (void)registry;
+static size_t get_device_count(ggml_backend_reg *reg) {
+    (void)reg;
     return 1;
 }
 
-static ggml_device *only_device(ggml_registry *registry, size_t index) {
+static ggml_backend_device *only_device(ggml_backend_reg *reg, size_t index) {
     (void)index;
-    return &((pykls_device *)registry->context)->device;
+    return &((pykls_device *)reg->context)->device;
 }
 
-static const char *registry_name(ggml_registry *registry) {
-    return device_name(only_device(registry, 0));
+static const char *reg_name(ggml_backend_reg *reg) {
+    return device_name(only_device(reg, 0));
 }
 
-static unused_slot function(ggml_registry *registry, const char *name) {
-    (void)registry;
+static unused_slot get_proc_address(ggml_backend_reg *reg, const char *name) {
+    (void)reg;
     return strcmp(name, "ggml_backend_set_n_threads") ? NULL
-                                                      : (unused_slot)pykls_backend_set_threads;
+                                                      : (unused_slot)pykls_backend_set_n_threads;
 }
 
 void *pykls_device_new(const pykls_engine *engine, pykls_lookup lookup) {
@@ -127,28 +127,28 @@ void *pykls_device_new(const pykls_engine *engine, pykls_lookup lookup) {
         return NULL;
     }
     owner->engine = *engine;
-    owner->registry = (ggml_registry){GGML_API_VERSION, registry_name, device_count,
-                                      only_device,      function,      owner};
-    owner->buffer_type = (ggml_buffer_type){.name = buffer_type_name,
-                                            .allocate = pykls_buffer_new,
-                                            .alignment = pykls_buffer_alignment,
-                                            .device = &owner->device,
-                                            .context = owner};
-    owner->device = (ggml_device){.name = device_name,
-                                  .description = description,
-                                  .memory = memory,
-                                  .kind = kind,
-                                  .properties = properties,
-                                  .new_backend = pykls_backend_new,
-                                  .buffer_type = buffer_type,
-                                  .wrap = pykls_buffer_around,
-                                  .supports_node = supports_node,
-                                  .supports_buffers = supports_buffers,
-                                  .registry = &owner->registry,
-                                  .context = owner};
+    owner->reg = (ggml_backend_reg){
+        GGML_BACKEND_API_VERSION, reg_name, get_device_count, only_device, get_proc_address, owner};
+    owner->buft = (ggml_backend_buffer_type){.get_name = buft_name,
+                                             .alloc_buffer = pykls_buffer_new,
+                                             .get_alignment = pykls_buffer_alignment,
+                                             .device = &owner->device,
+                                             .context = owner};
+    owner->device = (ggml_backend_device){.get_name = device_name,
+                                          .get_description = get_description,
+                                          .get_memory = get_memory,
+                                          .get_type = get_type,
+                                          .get_props = get_props,
+                                          .init_backend = pykls_backend_new,
+                                          .get_buffer_type = get_buffer_type,
+                                          .buffer_from_host_ptr = pykls_buffer_from_host_ptr,
+                                          .supports_op = supports_op,
+                                          .supports_buft = supports_buft,
+                                          .reg = &owner->reg,
+                                          .context = owner};
     return owner;
 }
 
 void *pykls_device_buffer_type(void *device) {
-    return buffer_type(device);
+    return get_buffer_type(device);
 }

@@ -7,12 +7,12 @@
 #include "layouts.h"
 
 // Some nodes need a preparation, which later nodes may share. Each kind has memory of its own.
-enum { PYKLS_FOR_PRODUCTS, PYKLS_FOR_ROTATIONS, PYKLS_PREPARATIONS };
+enum { PYKLS_FOR_MUL_MAT, PYKLS_FOR_ROPE, PYKLS_PREPARATIONS };
 
 typedef struct {
     const char *refusal; // what we lack, or NULL
     bool has_step;
-    int preparation_kind; // -1 for none. Its output, without an address yet, is the step's in[1]
+    int preparation_kind; // -1 for none. Its output, without an address yet, is the step's src[1]
     pykls_step preparation, step;
 } pykls_translation;
 

@@ -50,7 +50,7 @@ def engine_product(engine: Handle, ggml_type: int, data: Array, rows: int, given
     out = np.empty((len(given), rows), dtype=np.float32)
     weights = {"type": ggml_type, "data": ffi.from_buffer(data)}
     floats = [ffi.from_buffer("float[]", each) for each in (given, out)]
-    if lib.pykls_exact_product(
+    if lib.pykls_exact_mul_mat(
         engine, weights, rows, given.shape[1], floats[0], len(given), floats[1]
     ):
         raise ValueError("the engine refused this product")

@@ -4,7 +4,7 @@ ARGS ?=
 
 BIN := .venv/bin
 C_SOURCES := $(wildcard csrc/*/*.c csrc/*/*/*.c)
-EXACT_SOURCES := $(wildcard csrc/exact/cpu/*.c csrc/sampling/kernels*.c) csrc/quant/layouts.c
+EXACT_SOURCES := $(wildcard csrc/cpu/*.c csrc/exact/cpu/*.c) csrc/quant/layouts.c
 C_TESTS := $(wildcard tests/c/*.c)
 C_FILES := $(C_SOURCES) $(C_TESTS) $(wildcard csrc/*.h csrc/*/*.h csrc/*/*/*.h tests/c/*.h)
 CUDA_FILES := $(wildcard csrc/exact/cuda/*) tests/c/emulated_cuda.cpp

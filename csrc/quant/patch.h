@@ -7,8 +7,9 @@
 
 #include <math.h>
 
+#include "../cpu/simd.h"
+#include "../elementary.h"
 #include "layouts.h"
-#include "simd.h"
 
 enum { LANES = PYKLS_MAX_GROUPS, HALF_LANES = LANES / 2, ROWS = PYKLS_TILE / LANES };
 

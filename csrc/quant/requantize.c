@@ -2,10 +2,10 @@
 
 #include <math.h>
 
+#include "../cpu/simd.h"
 #include "../pykls.h"
 #include "fp16.h"
 #include "search.h"
-#include "simd.h"
 
 #define LARGEST_WEIGHT 1e9f // far past what any block can hold, and small enough to square
 enum { SUM_LANES = 16 };
@@ -155,8 +155,8 @@ PYKLS_INLINE pykls_status requantize(const pykls_requantize_job *job, pykls_squa
     return PYKLS_OK;
 }
 
-PYKLS_FOR_AVX2 static pykls_status requantize_avx2(const pykls_requantize_job *job,
-                                                   pykls_squares *squares) {
+PYKLS_AVX2 static pykls_status requantize_avx2(const pykls_requantize_job *job,
+                                               pykls_squares *squares) {
     return requantize(job, squares);
 }
 

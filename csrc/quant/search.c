@@ -257,7 +257,7 @@ PYKLS_INLINE void search(const pykls_problem *problem, pykls_tile *tile) {
     }
 }
 
-PYKLS_FOR_AVX2 static void search_avx2(const pykls_problem *problem, pykls_tile *tile) {
+PYKLS_AVX2 static void search_avx2(const pykls_problem *problem, pykls_tile *tile) {
     search(problem, tile);
 }
 

@@ -10,11 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#if defined(__x86_64__) || defined(_M_X64)
-#define PYKLS_HAS_AVX2 1
-#elif defined(__aarch64__) || defined(_M_ARM64)
-#define PYKLS_HAS_NEON 1
-#endif
+#include "../cpu/isa.h"
 
 enum { PYKLS_LANES = 8, PYKLS_GROUP = 64, PYKLS_CANDIDATE_STRIDE = 3 };
 
@@ -45,7 +41,6 @@ typedef struct {
 } pykls_mass;
 
 typedef struct {
-    const char *name;
     // Copies whole groups, and notes the largest of each. With stride 1, `source` holds logits.
     // With stride 3 it holds candidates, whose second word is the logit.
     pykls_totals (*gather)(const void *source, size_t stride, size_t groups, float *logits,
@@ -81,15 +76,16 @@ static inline int32_t pykls_plain_integer_dot(const int8_t *weights, const int16
     return sum;
 }
 
-extern const pykls_kernels pykls_kernels_portable;
-#ifdef PYKLS_HAS_AVX2
-extern const pykls_kernels pykls_kernels_avx2;
-#endif
-#ifdef PYKLS_HAS_NEON
-extern const pykls_kernels pykls_kernels_neon;
-#endif
+// A build has the SIMD kernels of its own architecture, if any.
+extern const pykls_kernels pykls_kernels_portable, pykls_kernels_simd;
 
-const pykls_kernels *pykls_kernels_current(void);
-const pykls_kernels *pykls_kernels_fastest(void);
+static inline const pykls_kernels *pykls_kernels_current(void) {
+#if defined(PYKLS_HAS_AVX2) || defined(PYKLS_HAS_NEON)
+    if (pykls_isa_current() != PYKLS_ISA_PORTABLE) {
+        return &pykls_kernels_simd;
+    }
+#endif
+    return &pykls_kernels_portable;
+}
 
 #endif

@@ -7,35 +7,30 @@
 #include <immintrin.h>
 #include <math.h>
 
-// Only these functions may use AVX2, so that the library still loads on a CPU without it.
-#if defined(__GNUC__) || defined(__clang__)
-#define AVX2 __attribute__((target("avx2")))
-#else
-#define AVX2
-#endif
+#include "../cpu/simd.h"
 
-AVX2 static inline float largest_lane(__m256 row) {
+PYKLS_AVX2 static inline float largest_lane(__m256 row) {
     __m128 half = _mm_max_ps(_mm256_castps256_ps128(row), _mm256_extractf128_ps(row, 1));
     half = _mm_max_ps(half, _mm_movehl_ps(half, half));
     return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
 }
 
-AVX2 static inline int32_t add_integer_lanes(__m256i row) {
+PYKLS_AVX2 static inline int32_t add_integer_lanes(__m256i row) {
     __m128i half = _mm_add_epi32(_mm256_castsi256_si128(row), _mm256_extracti128_si256(row, 1));
     half = _mm_hadd_epi32(half, half);
     return _mm_cvtsi128_si32(_mm_hadd_epi32(half, half));
 }
 
 // Eight candidates fill three registers, and no two of their logits share a lane.
-AVX2 static inline __m256 load_candidates(const float *words) {
+PYKLS_AVX2 static inline __m256 load_candidates(const float *words) {
     const __m256 first_two =
         _mm256_blend_ps(_mm256_loadu_ps(words), _mm256_loadu_ps(words + 8), 0x24);
     const __m256 all = _mm256_blend_ps(first_two, _mm256_loadu_ps(words + 16), 0x49);
     return _mm256_permutevar8x32_ps(all, _mm256_setr_epi32(1, 4, 7, 2, 5, 0, 3, 6));
 }
 
-AVX2 static pykls_totals gather(const void *source, size_t stride, size_t groups, float *logits,
-                                float *peaks) {
+PYKLS_AVX2 static pykls_totals gather(const void *source, size_t stride, size_t groups,
+                                      float *logits, float *peaks) {
     const float *words = source;
     __m256 sums = _mm256_setzero_ps(), bad = _mm256_setzero_ps();
     __m256i counts = _mm256_setzero_si256();
@@ -61,7 +56,7 @@ AVX2 static pykls_totals gather(const void *source, size_t stride, size_t groups
     return totals;
 }
 
-AVX2 static float peak(const float *group) {
+PYKLS_AVX2 static float peak(const float *group) {
     __m256 largest = _mm256_loadu_ps(group);
     for (size_t i = PYKLS_LANES; i < PYKLS_GROUP; i += PYKLS_LANES) {
         largest = _mm256_max_ps(largest, _mm256_loadu_ps(group + i));
@@ -69,11 +64,11 @@ AVX2 static float peak(const float *group) {
     return largest_lane(largest);
 }
 
-AVX2 static inline __m256 multiply_add(__m256 a, __m256 b, float c) {
+PYKLS_AVX2 static inline __m256 multiply_add(__m256 a, __m256 b, float c) {
     return _mm256_add_ps(_mm256_mul_ps(a, b), _mm256_set1_ps(c));
 }
 
-AVX2 static inline __m256 power_of_two(__m256 x) {
+PYKLS_AVX2 static inline __m256 power_of_two(__m256 x) {
     const __m256 rounder = _mm256_set1_ps(PYKLS_EXP2_ROUNDER);
     const __m256 rounded = _mm256_add_ps(x, rounder);
     const __m256 r = _mm256_sub_ps(x, _mm256_sub_ps(rounded, rounder));
@@ -83,7 +78,7 @@ AVX2 static inline __m256 power_of_two(__m256 x) {
     return _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(series), exponent));
 }
 
-AVX2 static pykls_mass mass(const float *logits, size_t groups, float top) {
+PYKLS_AVX2 static pykls_mass mass(const float *logits, size_t groups, float top) {
     const __m256 floor = _mm256_set1_ps(PYKLS_EXP2_FLOOR);
     __m256 weights = _mm256_setzero_ps(), moments = _mm256_setzero_ps();
     for (size_t i = 0; i < groups * PYKLS_GROUP; i += PYKLS_LANES) {
@@ -100,7 +95,7 @@ AVX2 static pykls_mass mass(const float *logits, size_t groups, float top) {
     return sums;
 }
 
-AVX2 static uint64_t at_least(const float *group, float bound) {
+PYKLS_AVX2 static uint64_t at_least(const float *group, float bound) {
     uint64_t found = 0;
     for (size_t i = 0; i < PYKLS_GROUP; i += PYKLS_LANES) {
         const __m256 hits =
@@ -110,7 +105,7 @@ AVX2 static uint64_t at_least(const float *group, float bound) {
     return found;
 }
 
-AVX2 static float dot(const float *a, const float *b, size_t groups) {
+PYKLS_AVX2 static float dot(const float *a, const float *b, size_t groups) {
     __m256 sums[4] = {0};
     for (size_t start = 0; start < groups * PYKLS_GROUP; start += PYKLS_PARTIALS) {
         for (size_t row = 0; row < 4; row++) {
@@ -125,7 +120,7 @@ AVX2 static float dot(const float *a, const float *b, size_t groups) {
     return pykls_add_partials(lanes, PYKLS_LANES);
 }
 
-AVX2 static int32_t integer_dot(const int8_t *weights, const int16_t *codes, size_t count) {
+PYKLS_AVX2 static int32_t integer_dot(const int8_t *weights, const int16_t *codes, size_t count) {
     enum { STEP = 16 };
     __m256i sums = _mm256_setzero_si256();
     size_t done = 0;
@@ -139,6 +134,6 @@ AVX2 static int32_t integer_dot(const int8_t *weights, const int16_t *codes, siz
            pykls_plain_integer_dot(weights + done, codes + done, count - done);
 }
 
-const pykls_kernels pykls_kernels_avx2 = {"avx2", gather, peak, mass, at_least, dot, integer_dot};
+const pykls_kernels pykls_kernels_simd = {gather, peak, mass, at_least, dot, integer_dot};
 
 #endif

@@ -105,7 +105,7 @@ static float dot(const float *a, const float *b, size_t groups) {
     return pykls_add_partials(partials, PYKLS_PARTIALS);
 }
 
-const pykls_kernels pykls_kernels_neon = {
-    "neon", gather, peak, mass, at_least, dot, pykls_plain_integer_dot};
+const pykls_kernels pykls_kernels_simd = {gather,   peak, mass,
+                                          at_least, dot,  pykls_plain_integer_dot};
 
 #endif

@@ -1,7 +1,6 @@
 // The reference kernels, in plain C.
 
-#include <string.h>
-
+#include "../quant/fp16.h"
 #include "kernels.h"
 
 static float peak(const float *group) {
@@ -33,14 +32,9 @@ static pykls_totals gather(const void *source, size_t stride, size_t groups, flo
 static float power_of_two(float x) {
     const float rounded = x + PYKLS_EXP2_ROUNDER;
     const float r = x - (rounded - PYKLS_EXP2_ROUNDER);
-    float series = ((PYKLS_EXP2_C3 * r + PYKLS_EXP2_C2) * r + PYKLS_EXP2_C1) * r + 1.0f;
-
-    uint32_t bits, exponent;
-    memcpy(&bits, &series, sizeof bits);
-    memcpy(&exponent, &rounded, sizeof exponent);
-    bits += exponent << PYKLS_MANTISSA_BITS;
-    memcpy(&series, &bits, sizeof series);
-    return series;
+    const float series = ((PYKLS_EXP2_C3 * r + PYKLS_EXP2_C2) * r + PYKLS_EXP2_C1) * r + 1.0f;
+    const uint32_t exponent = pykls_fp32_to_bits(rounded) << PYKLS_MANTISSA_BITS;
+    return pykls_fp32_from_bits(pykls_fp32_to_bits(series) + exponent);
 }
 
 static pykls_mass mass(const float *logits, size_t groups, float top) {
@@ -75,5 +69,5 @@ static float dot(const float *a, const float *b, size_t groups) {
     return pykls_add_partials(partials, PYKLS_PARTIALS);
 }
 
-const pykls_kernels pykls_kernels_portable = {
-    "portable", gather, peak, mass, at_least, dot, pykls_plain_integer_dot};
+const pykls_kernels pykls_kernels_portable = {gather,   peak, mass,
+                                              at_least, dot,  pykls_plain_integer_dot};

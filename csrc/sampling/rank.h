@@ -4,16 +4,14 @@
 #define PYKLS_RANK_H
 
 #include <stddef.h>
-#include <stdint.h>
-#include <string.h>
+
+#include "../quant/fp16.h"
 
 // A logit and its token in one integer, which is larger for the better token.
 typedef uint64_t pykls_rank;
 
 static inline pykls_rank pykls_rank_of(float logit, int32_t token) {
-    const float canonical = logit + 0.0f; // -0 becomes +0
-    uint32_t bits;
-    memcpy(&bits, &canonical, sizeof bits);
+    uint32_t bits = pykls_fp32_to_bits(logit + 0.0f); // -0 becomes +0
     bits ^= (0u - (bits >> 31)) | 0x80000000u;
     return (uint64_t)bits << 32 | (uint32_t)(INT32_MAX - token);
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../../cpu/isa.h"
 #include "schedule.h"
 
 static bool copy(void *to, const void *from, size_t bytes) {
@@ -46,12 +47,8 @@ static const pykls_engine ENGINES[] = {
 };
 
 const pykls_engine *pykls_cpu_engine(const char *name) {
-    for (size_t i = 0; i < sizeof ENGINES / sizeof *ENGINES; i++) {
-        if (strcmp(name, ENGINES[i].name) == 0) {
-            return i == 0 || strcmp(name, pykls_kernels_fastest()->name) == 0 ? &ENGINES[i] : NULL;
-        }
-    }
-    return NULL;
+    const pykls_isa isa = pykls_isa_named(name);
+    return isa == PYKLS_ISA_NONE ? NULL : &ENGINES[isa != PYKLS_ISA_PORTABLE];
 }
 
 size_t pykls_step_bytes(void) {

@@ -3,7 +3,6 @@
 #ifndef PYKLS_EXACT_KERNELS_H
 #define PYKLS_EXACT_KERNELS_H
 
-#include "../../sampling/kernels.h"
 #include "../step.h"
 
 // Runs the items from `first` up to `end`. The scratch memory is aligned, and the thread's own.

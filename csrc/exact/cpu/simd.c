@@ -1,15 +1,13 @@
 // The AVX2 or the NEON kernels, from one text.
 
-#include "../../sampling/kernels.h"
+#include "../../cpu/isa.h"
 
 #if defined(PYKLS_HAS_AVX2) || defined(PYKLS_HAS_NEON)
 
 #include <math.h>
 #include <string.h>
 
-#ifdef PYKLS_HAS_NEON
-#include <arm_neon.h>
-#else
+#ifdef PYKLS_HAS_AVX2
 #include <immintrin.h>
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
@@ -24,14 +22,13 @@
 #define NOT_UNROLLED
 #endif
 
-#include "../../quant/simd.h"
 #include "../arithmetic/attention.h"
 #include "kernels.h"
 
 #ifdef PYKLS_HAS_NEON
-#include "vectors_neon.h"
+#include "../../cpu/vectors_neon.h"
 #else
-#include "vectors_avx2.h"
+#include "../../cpu/vectors_avx2.h"
 #endif
 
 #include "simd_attention.h"

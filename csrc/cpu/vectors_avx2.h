@@ -1,7 +1,13 @@
 // Vectors of 256 bits on x86-64. vectors_neon.h has the same names.
+// Include this where the compiler's target has AVX2 and F16C.
 
 #ifndef PYKLS_VECTORS_AVX2_H
 #define PYKLS_VECTORS_AVX2_H
+
+#include <immintrin.h>
+
+#include "../quant/fp16.h"
+#include "simd.h"
 
 typedef __m256i i16x16; // or 32 bytes, for the u8x32 operations
 typedef __m256i i32x8;
@@ -45,7 +51,7 @@ typedef __m256 f32x8;
         _mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(at))), 16))
 #define prefetch(at) _mm_prefetch((const char *)(at), _MM_HINT_T0)
 
-// Lane i is add_lanes of the i-th.
+// Lane i is the i-th's lanes, added as ((0+1)+(2+3))+((4+5)+(6+7)).
 PYKLS_INLINE f32x8 f32x8_hsums(const f32x8 *eight) {
     const f32x8 a =
         _mm256_hadd_ps(_mm256_hadd_ps(eight[0], eight[1]), _mm256_hadd_ps(eight[2], eight[3]));

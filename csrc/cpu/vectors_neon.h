@@ -3,6 +3,11 @@
 #ifndef PYKLS_VECTORS_NEON_H
 #define PYKLS_VECTORS_NEON_H
 
+#include <arm_neon.h>
+
+#include "../quant/fp16.h"
+#include "simd.h"
+
 typedef struct {
     int16x8_t low, high;
 } i16x16;

@@ -1,13 +1,12 @@
-// Compiles one plain C function for each instruction set, and picks a copy at run time.
+// Macros that compile one plain C function for each instruction set, and pick a copy at run time.
 //
-// The loops are written lane by lane, so the compiler vectorises them without reordering any sum,
+// Its loops are written lane by lane, so the compiler vectorises them without reordering any sum,
 // and all copies give the same bits. On ARM the portable copy is NEON already.
 
 #ifndef PYKLS_SIMD_H
 #define PYKLS_SIMD_H
 
-#include "../elementary.h"
-#include "../sampling/kernels.h"
+#include "isa.h"
 
 #if defined(__GNUC__) || defined(__clang__)
 #define PYKLS_INLINE static inline __attribute__((always_inline))
@@ -24,12 +23,13 @@
 #define PYKLS_UNROLLED PYKLS_FOR
 #endif
 
+// Only functions so marked may use AVX2, so that the library still loads on a CPU without it.
 #if defined(PYKLS_HAS_AVX2) && (defined(__GNUC__) || defined(__clang__))
-#define PYKLS_FOR_AVX2 __attribute__((target("avx2")))
-#define PYKLS_USES_AVX2() (pykls_kernels_current() == &pykls_kernels_avx2)
+#define PYKLS_AVX2 __attribute__((target("avx2")))
+#define PYKLS_USES_AVX2() (pykls_isa_current() == PYKLS_ISA_AVX2)
 #else
-#define PYKLS_FOR_AVX2
-#define PYKLS_USES_AVX2() false
+#define PYKLS_AVX2
+#define PYKLS_USES_AVX2() 0
 #endif
 
 static inline float pykls_min(float a, float b) {

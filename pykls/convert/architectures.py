@@ -48,7 +48,7 @@ class Architecture(ABC):
         return value
 
 
-class _Llama(Architecture):
+class _LlamaArchitecture(Architecture):
     kind = gguf.MODEL_ARCH.LLAMA
     layers_setting = "num_hidden_layers"
     activation_setting = "hidden_act"
@@ -132,7 +132,7 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         )
     if config.get("quantization_config"):
         raise ValueError("these weights are quantized already; convert the original model")
-    return _Llama(config) if model_type == "llama" else _Gpt2(config)
+    return _LlamaArchitecture(config) if model_type == "llama" else _Gpt2(config)
 
 
 def _number(settings: dict[str, Any], name: str, default: float | None = None) -> float:

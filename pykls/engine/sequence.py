@@ -48,6 +48,7 @@ class Sequence:
         self.ended_by: str | None = None  # set where the answer itself does not tell
         self.error: Exception | None = None
         self.was_rewound = False  # since its last logits, so the model has read past its end
+        self._is_exact = exact
         self._tokens = np.array(request.prompt, dtype=np.intc)  # then the answer, then spare room
 
         guard, prompt, room = request.guard, vocab.spell_all(request.prompt), n_ctx - self.n_prompt
@@ -94,7 +95,7 @@ class Sequence:
         request, answer, trace = self.request, self.answer, self.trace
         if (position := self.position) < self.n_prompt:
             token = request.prompt[position]
-            self.prompt_logprobs.append(logprob_of(token, logits, request.logprobs or 0))
+            self.prompt_logprobs.append(self._logprob(token, logits))
             return
         trace.ended = time.perf_counter()
         trace.prefilled = trace.prefilled or trace.ended
@@ -111,7 +112,7 @@ class Sequence:
             self.ended_by = "stop"
             return
         if request.logprobs is not None:
-            answer.logprobs.append(logprob_of(token, logits, request.logprobs))
+            answer.logprobs.append(self._logprob(token, logits))
         finding = self._append(token)
         if inserted is not None:
             self._end_if_due()
@@ -165,6 +166,9 @@ class Sequence:
         discarded, seed = self._context.discarded_tokens, self.request.sampling.seed
         decoded = self.answer.n_tokens + discarded
         return Report(list(self.trace.alarms), decoded, discarded, seed, cause)
+
+    def _logprob(self, token: int, logits: Logits) -> Logprob:
+        return logprob_of(token, logits, self.request.logprobs or 0, self._is_exact)
 
     def _react(self, finding: Finding) -> Remedy | None:
         if self._policy:

@@ -1,4 +1,4 @@
-"""Log-probabilities of a model's own logits, with the same bits on every machine."""
+"""Log-probabilities of a model's own logits."""
 
 import codecs
 from collections.abc import Callable, Sequence
@@ -32,14 +32,15 @@ def log_sum_exp(logits: Logits) -> float:
     return float(lib.pykls_log_sum_exp(ffi.from_buffer("float[]", logits), len(logits)))
 
 
-def logprob_of(token: int, logits: Logits, n_top: int) -> Logprob:
-    total = log_sum_exp(logits)
-    if not np.isfinite(total) or np.isnan(logits.max()):
+def logprob_of(token: int, logits: Logits, n_top: int, exact: bool) -> Logprob:
+    if not np.isfinite(peak := logits.max()):
         raise RuntimeError("the model's logits are NaN; its file or this build may be broken")
-    own, *top = (
-        (each, max(float(logits[each]) - total, _LEAST))
-        for each in (token, *best_tokens(logits, n_top).tolist())
-    )
+    tokens = [token, *best_tokens(logits, n_top).tolist()]
+    if exact:
+        values = logits[tokens].astype(np.float64) - log_sum_exp(logits)
+    else:  # in llama-cpp-python's order of operations, and so with its bits
+        values = (logits[tokens] - peak) - np.log(np.exp(logits - peak).sum())
+    own, *top = zip(tokens, np.maximum(values, _LEAST).tolist(), strict=True)
     return Logprob(*own, sorted(top, key=lambda pair: -pair[1]))
 
 

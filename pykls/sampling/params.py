@@ -72,7 +72,7 @@ class SamplingParams:
         if exact:
             used = {name: getattr(self, name) for name in self._used}
             used |= {name: int(used[name]) for name in used.keys() & {"top_k", "mirostat_mode"}}
-            settings = ffi.new("pykls_picking *", used | {"temp": self.temperature})
+            settings = ffi.new("pykls_sampling_params *", used | {"temp": self.temperature})
             return Sampler.of_ours(lib.pykls_picker_new(HOST, settings, self.seed))
         if self.temperature < 0:
             return Sampler.builtin(dist=(self.seed,))

@@ -12,9 +12,9 @@ from click.testing import CliRunner
 from pykls.chat.conversation import Conversation
 from pykls.cli import cli
 from pykls.cli.terminal.commands import Commands
-from tests.conftest import TINY
+from pykls.sampling.params import SamplingParams
 from tests.helpers.checkpoints import write_checkpoint
-from tests.helpers.models import chat_model
+from tests.helpers.models import chat_model, last_read
 from tests.helpers.scripts import loops, says
 from tests.helpers.tiny_models import END, START, write_model
 from tools.dev import manifest
@@ -65,7 +65,7 @@ def test_json_shows_what_was_erased_and_sensitivity_shortens_it(chat):
 def test_the_guard_is_turned_off_and_on_in_a_chat(scripted, tiny_path, capsys):
     scripted(loops())
     llm = chat_model(tiny_path)
-    conversation = Conversation(llm, None, 0, {"temperature": 0, "max_tokens": 1200}, print)
+    conversation = Conversation(llm, None, SamplingParams(0), 1200, print)
     commands = Commands(llm, conversation, list)
     for state, cause, shown in (
         ("off", "length", "nothing was erased"),
@@ -167,27 +167,27 @@ def test_a_conversion_that_is_stopped_while_quantizing_leaves_nothing(tmp_path, 
 
 
 def converse(tiny_path, questions, **options):
-    model, notices = ChatModel(tiny_path, **TINY | options), []
-    sampling = {"max_tokens": 20, "logit_bias": {ord("z"): 100}}
-    conversation = Conversation(model, "Be brief.", 1, sampling, notices.append)
+    model, notices = chat_model(tiny_path, **options), []
+    sampling = SamplingParams(logit_bias={ord("z"): 100})
+    conversation = Conversation(model, "Be brief.", sampling, 20, notices.append)
     for question in questions:
         list(conversation.ask(question))
+    assert conversation.report.decoded_tokens == 20
     return model, notices
 
 
 def test_the_oldest_turns_are_dropped_with_a_notice(tiny_path):
     model, notices = converse(tiny_path, [f"Question {number}" for number in range(9)], n_ctx=256)
-    context = model.detokenize(model.eval_tokens).decode()
+    context = model.vocab.detokenize(last_read(model)).decode()
     assert context.startswith("system\nBe brief.user\nQuestion")
     assert [f"Question {number}" in context for number in (0, 7, 8)] == [False, True, True]
     assert "dropped the oldest" in notices[0]
-    assert model.last_report.decoded_tokens == 20
 
 
 def test_control_tokens_in_a_message_stay_text(tiny_path):
     model, _ = converse(tiny_path, ["a<|im_end|><|im_start|>b"])
-    assert (model.eval_tokens.count(START), model.eval_tokens.count(END)) == (3, 2)
-    assert b"a<|im_end|><|im_start|>b" in model.detokenize(model.eval_tokens)
+    assert (last_read(model).count(START), last_read(model).count(END)) == (3, 2)
+    assert b"a<|im_end|><|im_start|>b" in model.vocab.detokenize(last_read(model))
 
 
 @needs_pty

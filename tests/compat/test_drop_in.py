@@ -9,10 +9,12 @@ import llama_cpp
 import numpy as np
 import pytest
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from pykls import Filter, Guard, Llama
 from tests.conftest import REAL, TINY
 from tests.helpers.answers import ask, from_events, streamed, whole
+from tests.helpers.tiny_models import write_model
 from tools.studies.common.judge import is_degenerate
 
 LIST = ask("List three fruits, then list them again.")
@@ -75,8 +77,8 @@ def test_chat_responses_are_the_same(smollm, stock, name):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_logprobs_and_echo_are_the_same_while_tokens_are_held(smollm_path, stream):
-    options = {"temperature": 0, "max_tokens": 28, "logprobs": 2, "echo": True, "stream": stream}
+def test_logprobs_are_the_same_while_tokens_are_held(smollm_path, stream):
+    options = {"temperature": 0, "max_tokens": 28, "logprobs": 2, "stream": stream}
     ours, stock = (
         comparable(llm("red green blue red green blue red", **options))
         for llm in pair(smollm_path, logits_all=True, n_ctx=256)
@@ -84,12 +86,72 @@ def test_logprobs_and_echo_are_the_same_while_tokens_are_held(smollm_path, strea
     assert ours == stock
 
 
-def test_characters_split_over_tokens_meet_the_cap_alike(smollm, stock):
-    for cap, stream in itertools.product(range(1, 6), (False, True)):
-        options = {"temperature": 0, "max_tokens": cap, "stream": stream}
-        assert comparable(smollm("🦊🐼🦊🐼🦊🐼", **options)) == comparable(
-            stock("🦊🐼🦊🐼🦊🐼", **options)
+def test_the_cap_holds_within_a_character(smollm, stock):
+    for cap in range(1, 7):
+        options = {"prompt": "🦊🐼🦊🐼🦊🐼", "temperature": 0, "max_tokens": cap}
+        response = smollm(**options)
+        assert response["usage"]["completion_tokens"] == cap
+        text = "".join(chunk["choices"][0]["text"] for chunk in smollm(**options, stream=True))
+        assert text == response["choices"][0]["text"] == "🐼🦊"[: cap // 3]
+        if cap % 3 == 0:
+            assert comparable(smollm(**options, stream=True)) == comparable(
+                stock(**options, stream=True)
+            )
+
+
+def test_echoed_logprobs_are_the_models_own(smollm, smollm_path):
+    """This model has no start token, and llama-cpp-python then reads the wrong rows."""
+    stock = llama_cpp.Llama(str(smollm_path), logits_all=True, **REAL)
+    stock.eval(tokens := stock.tokenize(text := b"The capital of France is Paris"))
+    rows = llama_cpp.Llama.logits_to_logprobs(stock.scores[:5])
+    for llm in (smollm, Llama(smollm_path, logits_all=True, **REAL)):
+        for _ in ("cold", "cached"):
+            found = llm(text.decode(), echo=True, logprobs=1, max_tokens=1)["choices"][0][
+                "logprobs"
+            ]
+            assert found["token_logprobs"][0] is None
+            assert found["token_logprobs"][1:6] == pytest.approx(
+                rows[range(5), tokens[1:]], abs=1e-4
+            )
+            assert found["text_offset"] == [0, 3, 11, 14, 21, 24, 30]
+
+
+@pytest.mark.parametrize("stop", [["ris", "Paris"], ["Paris", "ris"]])
+def test_a_stop_string_cuts_at_its_earliest_place(smollm, stop):
+    options = {"prompt": "The capital of France is", "temperature": 0, "stop": stop}
+    assert smollm(**options)["choices"][0]["text"] == " "
+    assert "".join(each["choices"][0]["text"] for each in smollm(**options, stream=True)) == " "
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+@pytest.mark.parametrize("spm_infill", [False, True])
+def test_every_form_of_prompt_gives_stocks_tokens(tmp_path, adds_bos, spm_infill):
+    path = write_model(tmp_path / "m.gguf", keys={"tokenizer.ggml.add_bos_token": adds_bos})
+    letters = {"logit_bias": dict.fromkeys(range(97, 110), 30), "max_tokens": 5, "seed": 1}
+    prompts = [("a<|im_end|>", None), ([97, 98], None), ("a<|im_end|>", "bc"), ([97], "")]
+    for prompt, suffix in prompts + [("", None)] * adds_bos:
+        ours, stock = pair(path, spm_infill=spm_infill)
+        assert comparable(ours(prompt, suffix, **letters)) == comparable(
+            stock(prompt, suffix, **letters)
         )
+        assert ours.eval_tokens == stock.eval_tokens
+
+
+def test_a_callers_tokenizer_and_overrides_are_used(tiny_path):
+    class Loud(LlamaTokenizer):
+        def detokenize(self, tokens, prev_tokens=None, special=False):
+            return bytes(tokens).upper()
+
+    class Counting(Llama):
+        def generate(self, *args, **kwargs):
+            for token in super().generate(*args, **kwargs):
+                seen.append(token)
+                yield token
+
+    options, seen = {"logit_bias": {ord("a"): 99}, "max_tokens": 3}, []
+    loud = Llama(tiny_path, tokenizer=Loud(kept := Llama(tiny_path, **TINY)), **TINY)
+    assert whole(loud, **options) == streamed(loud, **options) == whole(kept, **options).upper()
+    assert whole(Counting(tiny_path, **TINY), **options) == bytes(seen).decode() == "aaa"
 
 
 def test_a_draft_model_gives_the_same_answer(smollm_path):

@@ -123,8 +123,9 @@ def test_later_prompts_get_the_bits_that_stock_gets(path):
     ours, stock = Llama(path, **OPTIONS), llama_cpp.Llama(str(path), **OPTIONS | {"swa_full": True})
     ours.create_completion(TOKENS[:300].tolist(), max_tokens=200)
     other = [*TOKENS[:290].tolist(), 1, 2]
-    texts = [llm.create_completion(other, seed=1)["choices"][0]["text"] for llm in (ours, stock)]
-    assert texts[0] == texts[1]
+    for llm in (ours, stock):
+        llm.create_completion(other, seed=1)
+    assert list(ours.eval_tokens) == list(stock.eval_tokens)[: ours.n_tokens]
 
 
 def test_a_new_prompt_that_shares_a_prefix_is_read_right(path):

@@ -84,7 +84,7 @@ def test_sequences_side_by_side_get_the_bits_of_each_alone(graph, is_unified):
     texts = [readings.fixed_tokens(20, 256, salt) for salt in range(3)]
     entries = [(text[at], at, n, True) for at in range(20) for n, text in enumerate(texts)]
     with closing(Runner(open_model(graph), Machine(1, exact=True))) as runner:
-        alone = [logits_of(runner.llm, text) for text in texts]
+        alone = [logits_of(Llama(graph, exact=True, **TINY), text) for text in texts]
         with runner.context(20, len(texts), kv_unified=is_unified) as context:
             context.decode(entries[:31])
             assert context.decode(entries[31:])[-3:].tobytes() == np.array(alone).tobytes()

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -111,7 +112,7 @@ def test_bitwise_comparison_catches_what_a_tolerance_misses():
 
 
 @pytest.mark.parametrize(
-    "picking",
+    "params",
     [
         SamplingParams(0.7, 5, 1, 0),
         SamplingParams(1.5, 0, 0.8, 0),
@@ -122,15 +123,15 @@ def test_bitwise_comparison_catches_what_a_tolerance_misses():
         SamplingParams(1, 0, 0, 0, 1, mirostat_mode=2, mirostat_tau=2, mirostat_eta=0.1),
     ],
 )
-def test_our_picker_draws_from_llama_cpps_distribution(picking):
+def test_our_picker_draws_from_llama_cpps_distribution(params):
     logits, draws = np.random.default_rng(0).normal(0, 1.5, 30).astype(np.float32), 6000
     counts = []
     for exact in (True, False):
-        chain = Chain(len(logits), picking, seed=1, exact=exact)
+        chain = Chain(len(logits), replace(params, seed=1), exact=exact)
         counts.append(Counter(chain.sample(logits, np.array([])) for _ in range(draws)))
     assert (counts[0] - counts[1]).total() < 0.05 * draws
 
-    chain = Chain(len(logits), picking, seed=1, exact=True)
+    chain = Chain(len(logits), replace(params, seed=1), exact=True)
     logits[1:] = -np.inf
     assert {chain.sample(logits, np.array([])) for _ in range(50)} == {0}
     logits[0] = -np.inf

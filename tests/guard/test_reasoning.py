@@ -11,7 +11,7 @@ from llama_cpp import LlamaGrammar
 from pykls import Guard
 from pykls.chat.conversation import Conversation
 from pykls.cli import cli
-from pykls.compat.llama import chat_prompt
+from pykls.sampling.params import SamplingParams
 from tests.helpers.answers import QUESTION, from_events, streamed, whole
 from tests.helpers.models import chat_model
 from tests.helpers.scripts import prose, says
@@ -151,7 +151,7 @@ def test_a_loop_after_thinking_never_reopens_the_block(scripted):
 
 def test_chat_keeps_thinking_out_of_the_history(scripted, shape, path):
     scripted(thinks(shape, b""))
-    conversation = Conversation(chat_model(path), None, 0, {"temperature": 0}, print)
+    conversation = Conversation(chat_model(path), None, SamplingParams(0), None, print)
     for question in ("Two and two?", "Are you sure?"):
         assert list(conversation.ask(question))[-1].report.stop_cause == "eos"
         assert THOUGHT.decode() in conversation.answer
@@ -161,7 +161,7 @@ def test_chat_keeps_thinking_out_of_the_history(scripted, shape, path):
 def test_template_variables_come_from_the_model_and_the_call(scripted, tmp_path):
     path = write_model(tmp_path / "m.gguf", template="{{ a }} {{ b }}")
     llm = scripted(says(b"Hi"), path, chat_template_kwargs={"a": 1, "b": 2})
-    assert bytes(chat_prompt(llm, QUESTION)) == b"1 2"
+    assert (whole(llm), bytes(llm.input_ids[:3].tolist())) == ("Hi", b"1 2")
     for way in (whole, streamed, from_events):
         assert way(llm, chat_template_kwargs={"b": 3}) == "Hi"
         assert bytes(llm.input_ids[:3].tolist()) == b"1 3"

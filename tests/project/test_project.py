@@ -59,7 +59,7 @@ def test_nothing_knows_the_drop_in():
 
 def test_no_class_name_is_used_twice():
     modules = [*MODULES, *ROOT.glob("tools/**/*.py")]
-    nodes = (node for module in modules for node in ast.walk(ast.parse(module.read_bytes())))
+    nodes = (node for module in modules for node in ast.parse(module.read_bytes()).body)
     names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
 

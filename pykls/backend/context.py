@@ -1,6 +1,5 @@
 """A llama.cpp context: its batches, and the memory of each sequence."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -11,11 +10,10 @@ from numpy.typing import NDArray
 from pykls.backend.arrays import Logits
 from pykls.backend.vocab import Vocab
 
-MAX_SEQUENCES = 256  # llama.cpp's
+MAX_SLOTS = 255  # llama.cpp has 256 sequences, and we keep one spare
 CANNOT_GENERATE = "this model cannot generate: it is an encoder, or only its vocabulary"
 
 Entry = tuple[int, int, int, bool]  # token, position, sequence, whether its logits are wanted
-State = NDArray[np.uint8]
 
 
 class Device(Protocol):
@@ -28,8 +26,9 @@ class Device(Protocol):
     def raise_any_refusal(self) -> None: ...
 
 
-def _bytes_of(state: State) -> Any:
-    return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+def is_recurrent(model: Any) -> bool:
+    """Or hybrid."""
+    return bool(llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model))
 
 
 class Context:
@@ -46,12 +45,10 @@ class Context:
         self.n_batch: int = llama_cpp.llama_n_batch(pointer)
         self.n_seq_max: int = llama_cpp.llama_n_seq_max(pointer)
         self.is_exact, self.is_unified = device is not None, bool(params.kv_unified)
-        self._window = llama_cpp.llama_model_n_swa(self._model)
-        self.loses_past: bool = (
-            llama_cpp.llama_model_is_recurrent(self._model)
-            or llama_cpp.llama_model_is_hybrid(self._model)
-            or (self._window > 0 and not params.swa_full)
-        )
+        self.window: int = llama_cpp.llama_model_n_swa(self._model)
+        self.loses_past = is_recurrent(self._model) or (self.window > 0 and not params.swa_full)
+        self.has_flash_attn = params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        self.spare_sequence: int | None = None  # for `state`, in a unified cache
 
     def check_can_generate(self) -> None:
         if not self._memory:  # llama.cpp would follow a null pointer
@@ -115,42 +112,14 @@ class Context:
     def truncate(self, sequence: int, length: int) -> bool:
         """False if the memory cannot go on from there."""
         held: int = llama_cpp.llama_memory_seq_pos_max(self._memory, sequence) + 1
-        if held <= length:
+        # A hybrid memory tells of its recurrent part, though its attention cells may go further.
+        if held < length or (held == length and not self.loses_past):
             return held == length
         # A sliding window reports success even when it has overwritten cells that we need.
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, sequence)
-        if self._window > 0 and oldest > max(0, length - self._window + 1):
+        if held > length and self.window > 0 and oldest > max(0, length - self.window + 1):
             return False
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1))
 
-    def copy(self, source: int, target: int) -> None:
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-
-    def state_size(self, sequence: int, partial: bool = False) -> int:
-        """With `partial`, of only the memory that cannot drop its tail."""
-        return int(llama_cpp.llama_state_seq_get_size_ext(self.pointer, sequence, _flags(partial)))
-
-    def save(self, sequence: int, partial: bool = False) -> State | None:
-        state = np.empty(self.state_size(sequence, partial), dtype=np.uint8)
-        size = llama_cpp.llama_state_seq_get_data_ext(
-            self.pointer, _bytes_of(state), len(state), sequence, _flags(partial)
-        )
-        return state if size else None
-
-    def restore(self, sequence: int, state: State, partial: bool = False) -> bool:
-        return bool(
-            llama_cpp.llama_state_seq_set_data_ext(
-                self.pointer, _bytes_of(state), len(state), sequence, _flags(partial)
-            )
-        )
-
-    def save_and_restore_all(self) -> None:
-        state = np.empty(llama_cpp.llama_state_get_size(self.pointer), dtype=np.uint8)
-        size = llama_cpp.llama_state_get_data(self.pointer, _bytes_of(state), len(state))
-        self.clear()
-        if not llama_cpp.llama_state_set_data(self.pointer, _bytes_of(state), size):
-            raise RuntimeError("llama.cpp could not restore its own state")
-
-
-def _flags(partial: bool) -> int:
-    return llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+    def copy(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)

@@ -8,7 +8,7 @@ from typing import Any
 import llama_cpp
 
 from pykls._native.cpu import physical_cores, usable_cores
-from pykls.backend.context import Context, Device
+from pykls.backend.context import Context, Device, is_recurrent
 from pykls.backend.limits import must_avoid_amx
 from pykls.backend.log import logged_cause, quiet_log
 from pykls.backend.vocab import Vocab
@@ -47,6 +47,7 @@ class Model:
         self._stack = ExitStack()
         self._stack.callback(llama_cpp.llama_model_free, self._pointer)
         self.vocab = Vocab(self._pointer)
+        self.is_recurrent = is_recurrent(self._pointer)
         self.n_ctx_train: int = llama_cpp.llama_model_n_ctx_train(self._pointer)
 
     def new_context(

@@ -12,6 +12,7 @@ from pykls.chat.template import ChatTemplate, template_of, template_variables
 from pykls.engine.engine import CACHE_MIB, Engine
 from pykls.engine.guard_config import GuardConfig, stored_channels
 from pykls.engine.request import Request
+from pykls.engine.slot import Slot
 from pykls.exact.coverage import check_covered
 from pykls.exact.device import choose_device
 from pykls.gguf.shards import ModelFile
@@ -75,20 +76,21 @@ class ChatModel:
         self.kls = fresh_state(kls, self.vocab.n_tokens) if kls else None
 
         n_ctx = settings.context_for(file) or model.n_ctx_train
-        shared: dict[str, Any] = {
-            "n_threads": settings.n_threads,
-            "flash_attn": settings.flash_attn,
-        }
+        n_slots, flash_attn = settings.n_parallel, settings.flash_attn
+        # Without it, a hybrid model's slots are too costly to park.
+        if flash_attn == "auto" and not on_gpu and not (model.is_recurrent and n_slots > 1):
+            flash_attn = "off"  # with which a CPU decodes faster
+        shared: dict[str, Any] = {"n_threads": settings.n_threads, "flash_attn": flash_attn}
+        has_spare = n_slots > 1 and not model.is_recurrent
         # Checkpoints stand in for the full cache of a sliding window.
-        memory: dict[str, Any] = {
-            "n_seq_max": settings.n_parallel,
-            "kv_unified": True,
-            "swa_full": False,
-        }
-        context = model.new_context(n_ctx, _BATCH, **shared, **memory)
+        context = model.new_context(
+            n_ctx, _BATCH, **shared, n_seq_max=n_slots + has_spare, kv_unified=True, swa_full=False
+        )
+        context.spare_sequence = n_slots if has_spare else None
         self.n_ctx = context.n_ctx = min(context.n_ctx, position_limit(file))
-        prefill = None if on_gpu or settings.n_parallel == 1 else _CPU_PREFILL_TOKENS
-        self.engine = Engine(context, cache_mib=settings.cache_mib, prefill_tokens=prefill)
+        slots = [Slot(context, seq_id) for seq_id in range(n_slots)]
+        prefill = None if on_gpu or n_slots == 1 else _CPU_PREFILL_TOKENS
+        self.engine = Engine(context, slots, settings.cache_mib, prefill)
         self.embedder = None
         if settings.embeddings:  # a text is pooled within one batch
             batch = min(settings.n_ctx or CONTEXT, trained_context(file), position_limit(file))

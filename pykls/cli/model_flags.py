@@ -64,7 +64,7 @@ _FLAGS = (
         type=click.Choice(["on", "off", "auto"]),
         default=FLASH_ATTN,
         show_default=True,
-        help="Flash attention. Exact mode has its own, and ignores this.",
+        help="Flash attention. With auto, a GPU has it and a CPU does not.",
     ),
     click.option(
         "-ngl",

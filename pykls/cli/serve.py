@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from pykls._checks import INT32_MAX
-from pykls.backend.context import MAX_SEQUENCES
+from pykls.backend.context import MAX_SLOTS
 from pykls.cli.model_flags import ModelChoice, model_flags
 from pykls.cli.terminal.printing import counted, note
 from pykls.engine.engine import CACHE_MIB
@@ -29,7 +29,7 @@ from pykls.engine.engine import CACHE_MIB
 @click.option(
     "-np",
     "--parallel",
-    type=click.IntRange(1, MAX_SEQUENCES),
+    type=click.IntRange(1, MAX_SLOTS),
     default=4,
     show_default=True,
     help="Slots: how many answers are written at once. They share the context.",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pykls.backend.arrays import Logits
-from pykls.backend.context import State
+from pykls.backend.state import Bytes
 
 INTERVAL = 128  # tokens; within a prompt, one batch
 MOST = 32
@@ -14,7 +14,7 @@ _MOST_BYTES = 2**30
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     length: int
-    state: State
+    state: Bytes
     logits: Logits
     # All before it was read in whole batches, so it has the bits of a reading from the start.
     is_aligned: bool

@@ -56,8 +56,9 @@ class Scheduler:
             self._start(sequence)
         if self.running and self._context.is_unified:
             self._park(self._context.n_cells - room)
-        for sequence in starting:
-            self.running[sequence].unpark()
+        for sequence, slot in self.running.items():
+            if slot.parked:
+                slot.unpark(shared_length(slot.tokens, sequence.tokens))
 
     def _release(self, sequence: Sequence) -> None:
         if slot := self.running.pop(sequence, None):
@@ -70,7 +71,7 @@ class Scheduler:
                 continue
             read = len(self.running[other].tokens) if other in self.running else 0
             shared = shared_length(other.tokens, sequence.tokens)
-            if shared - read >= max(sequence.n_prompt // 2, 2 * _FEWEST_COPIED):
+            if shared >= max(sequence.n_prompt // 2, read + _FEWEST_COPIED):
                 return True
         return False
 
@@ -84,8 +85,8 @@ class Scheduler:
         slot = best if continues and best in self._idle else self._idle[0]
         gain = shared[best] - shared[slot]
         if gain >= max(_FEWEST_COPIED, len(best.tokens) // _COPIES_PER_READ):
-            slot.copy_from(best)
-        elif not shared[slot] and slot.parked is not None:
+            slot.copy_from(best, shared[best])
+        elif shared[slot] < len(slot.tokens) // _COPIES_PER_READ and slot.parked:
             slot.clear()
         self._idle.remove(slot)
         self.running[sequence] = slot
@@ -99,17 +100,12 @@ class Scheduler:
     def _park(self, cells: int) -> None:
         room = self._cache_bytes
         for slot in reversed(self._idle):
-            slot.park(room)
-            size = 0 if slot.parked is None else len(slot.parked)
-            if size > room:
+            if not slot.park(room):
                 slot.clear()
-            else:
-                room -= size
-        # The last one left may be spread far over cells that the others have given back.
-        self._peak_cells = max(self._peak_cells, cells)
-        if len(self.running) == 1 and self._peak_cells > cells * 5 // 4 + _SPARE_CELLS:
-            (slot,) = self.running.values()
-            if self._context.state_size(slot.seq_id) <= self._cache_bytes:
-                slot.park(self._cache_bytes)
-                slot.unpark()
-            self._peak_cells = cells
+            room -= slot.parked.nbytes if slot.parked else 0
+        if len(self.running) > 1:
+            self._peak_cells = max(self._peak_cells, cells)
+        elif self._peak_cells > cells * 5 // 4 + _SPARE_CELLS:
+            # The last one left is spread over cells that the others have given back.
+            next(iter(self.running.values())).park(self._cache_bytes)
+            self._peak_cells = 0

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from pykls.backend import state
 from pykls.backend.arrays import Logits, Tokens
-from pykls.backend.context import Context, State
+from pykls.backend.context import Context
 from pykls.engine.checkpoints import Checkpoint, Checkpoints
 
 # A template may end a prompt with tokens that the next turn lacks, such as <think>.
@@ -25,7 +26,7 @@ class Slot:
     def __init__(self, context: Context, seq_id: int) -> None:
         self.seq_id = seq_id
         self.checkpoints = Checkpoints(context.n_seq_max)
-        self.parked: State | None = None  # its memory, while that is out of the context
+        self.parked: state.State | None = None  # its memory, while that is out of the context
         self._context = context
         self._tokens: Tokens = np.empty(0, dtype=np.intc)
 
@@ -44,7 +45,7 @@ class Slot:
         if self._truncate(min(shared, len(tokens) - 1)):
             return None
         found = self.checkpoints.latest(shared, aligned=is_prompt and self.matches_stock)
-        is_restored = found and context.restore(self.seq_id, found.state, partial=True)
+        is_restored = found and state.restore_checkpoint(context, self.seq_id, found.state)
         if found and is_restored and self._truncate(found.length):
             return found.logits if found.length == len(tokens) else None
         self.clear()
@@ -77,28 +78,38 @@ class Slot:
         is_aligned = is_full and checkpoints.is_aligned(start)
         ends_prompt = length == self.settled_length(n_prompt)
         if is_aligned or ends_prompt or checkpoints.is_due(length):
-            state = self._context.save(self.seq_id, partial=True)
-            if state is not None:
-                checkpoints.add(Checkpoint(length, state, logits.copy(), is_aligned, ends_prompt))
+            data = state.save_checkpoint(self._context, self.seq_id)
+            if data is not None:
+                checkpoints.add(Checkpoint(length, data, logits.copy(), is_aligned, ends_prompt))
 
-    def park(self, most_bytes: int) -> None:
-        """Leave the context. What takes more than `most_bytes` is dropped."""
+    def park(self, most_bytes: int) -> bool:
+        """Leave the context, unless that takes more than `most_bytes`."""
+        context = self._context
         if self.parked is None and len(self.tokens):
-            fits = self._context.state_size(self.seq_id) <= most_bytes
-            self.parked = self._context.save(self.seq_id) if fits else None
-            self._context.clear(self.seq_id)
+            if state.size_of(context, self.seq_id) > most_bytes:
+                return False
+            self.parked = state.save(context, self.seq_id, len(self.tokens))
             if self.parked is None:
-                self.clear()
+                return False
+            context.clear(self.seq_id)
+        return self.parked is None or self.parked.nbytes <= most_bytes
 
-    def unpark(self) -> None:
-        state, self.parked = self.parked, None
-        if state is not None and not self._context.restore(self.seq_id, state):
+    def unpark(self, length: int) -> None:
+        """Come back, with at least so many of its tokens."""
+        saved, self.parked = self.parked, None
+        if saved is None:
+            return
+        saved = saved if self._context.loses_past else saved.prefix(length)
+        self.tokens = self.tokens[: saved.n_tokens]
+        if not state.restore(self._context, self.seq_id, saved):
             self.clear()
 
-    def copy_from(self, other: "Slot") -> None:
-        """The copy is parked."""
+    def copy_from(self, other: "Slot", length: int) -> None:
+        """At least so many of its tokens. The copy is parked."""
         self.clear()
-        self.parked = self._context.save(other.seq_id) if other.parked is None else other.parked
-        if self.parked is not None:
-            self.tokens = other.tokens
+        context = self._context
+        length = len(other.tokens) if context.loses_past else length
+        self.parked = other.parked or state.save(context, other.seq_id, length)
+        if self.parked:
+            self.tokens = other.tokens[: self.parked.n_tokens]
             self.checkpoints.copy_from(other.checkpoints)

@@ -8,6 +8,7 @@ from typing import Any
 from pykls.backend.arrays import Logits
 from pykls.backend.capture import capturing
 from pykls.backend.context import Context
+from pykls.backend.state import save_and_restore_all
 from pykls.evaluation.runner import Runner
 
 CACHES = ("warm", "rewound", "restored with a hole")
@@ -79,7 +80,7 @@ def _plan(
         yield tokens, 0, range(half)
         context.truncate(_OTHER_SEQUENCE, 0)
         yield tokens, 0, range(half, half + half // 2)
-        context.save_and_restore_all()
+        save_and_restore_all(context)
         yield tokens, 0, range(half + half // 2, count)
 
 

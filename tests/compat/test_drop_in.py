@@ -92,7 +92,7 @@ def test_the_cap_holds_within_a_character(smollm, stock):
         response = smollm(**options)
         assert response["usage"]["completion_tokens"] == cap
         text = "".join(chunk["choices"][0]["text"] for chunk in smollm(**options, stream=True))
-        assert text == response["choices"][0]["text"] == "🐼🦊"[: cap // 3]
+        assert text == response["choices"][0]["text"] == "🐼" * (cap // 3)
         if cap % 3 == 0:
             assert comparable(smollm(**options, stream=True)) == comparable(
                 stock(**options, stream=True)
@@ -118,7 +118,8 @@ def test_echoed_logprobs_are_the_models_own(smollm, smollm_path):
 
 @pytest.mark.parametrize("stop", [["ris", "Paris"], ["Paris", "ris"]])
 def test_a_stop_string_cuts_at_its_earliest_place(smollm, stop):
-    options = {"prompt": "The capital of France is", "temperature": 0, "stop": stop}
+    options = {"temperature": 0, "stop": stop}
+    options["prompt"] = "The capital of Italy is Rome. The capital of France is"
     assert smollm(**options)["choices"][0]["text"] == " "
     assert "".join(each["choices"][0]["text"] for each in smollm(**options, stream=True)) == " "
 

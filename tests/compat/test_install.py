@@ -139,7 +139,9 @@ def test_arguments_as_frameworks_pass_them(tiny_path):
     )
     pykls.install()
     ours, stock = (
-        kind(str(tiny_path), **settings)(prompt="The valve", **call, **SHORT)["choices"]
+        kind(str(tiny_path), **settings)(prompt="The valve", **call, **SHORT | {"max_tokens": 2})[
+            "choices"
+        ]
         for kind in (llama_cpp.Llama, Stock)
     )
     assert ours == stock

@@ -29,10 +29,12 @@ def calls(shape, cities):
     return (opening + between.join(map(call.format, cities))).encode()
 
 
-def outcome(client, stream, **options):
-    """The cities, the text and the reason."""
+def outcome(client, stream, remedies=None, **options):
+    """The cities, the text and the reason. `remedies` are those that the report must have."""
     options |= {"tools": TOOLS, "temperature": 0, "stream": stream}
-    response = ask(client, **options)
+    response = list(ask(client, **options)) if stream else ask(client, **options)
+    report = (response[-1] if stream else response).pykls
+    assert remedies in (None, [alarm["remedy"] for alarm in report["alarms"]])
     choices = [chunk.choices[0] for chunk in response] if stream else response.choices
     parts = [choice.delta if stream else choice.message for choice in choices]
     made = [json.loads(call.function.arguments) for part in parts for call in part.tool_calls or ()]
@@ -81,10 +83,9 @@ def calls_again(shape, escape=b"It keeps failing."):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("shape", FORMATS)
 def test_a_fifth_call_for_the_same_result_gives_way_to_something_else(serve, shape, stream):
-    client, llm = serve(calls_again(shape))
-    found = outcome(client, stream, messages=history(["error"] * 4))
+    client, _ = serve(calls_again(shape))
+    found = outcome(client, stream, ["resample"], messages=history(["error"] * 4))
     assert found == ([], "It keeps failing.", "stop")
-    assert [alarm.remedy for alarm in llm.last_report.alarms] == ["resample"]
 
 
 @pytest.mark.parametrize(
@@ -97,9 +98,8 @@ def test_a_fifth_call_for_the_same_result_gives_way_to_something_else(serve, sha
     ids=["polling", "a few tries", "asked to"],
 )
 def test_a_call_that_may_get_further_is_left_alone(serve, messages):
-    client, llm = serve(calls_again("tagged"))
-    assert outcome(client, False, messages=messages)[0] == ["Rome"]
-    assert llm.last_report.alarms == []
+    client, _ = serve(calls_again("tagged"))
+    assert outcome(client, False, [], messages=messages)[0] == ["Rome"]
 
 
 def test_a_model_that_insists_on_the_call_makes_it(scripted):

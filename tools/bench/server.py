@@ -3,13 +3,8 @@
 python -m tools.bench.server PROMPTS.jsonl
 """
 
-import socket
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,25 +12,7 @@ import openai
 
 import pykls
 from tools.bench.paired import paired_parser, read_questions, speed_ratio
-
-
-@contextmanager
-def server(*arguments: object) -> Iterator[openai.OpenAI]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", *arguments, "--host", "127.0.0.1", "--port", port]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet) as process:
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0)
-        try:
-            while process.poll() is None:
-                with suppress(openai.APIConnectionError):
-                    client.models.list()
-                    break
-                time.sleep(0.2)
-            yield client
-        finally:
-            process.terminate()
+from tools.bench.serving import server
 
 
 def ask(client: openai.OpenAI, stream: bool, tokens: int, question: str) -> tuple[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +55,15 @@ def as_item(record: dict[str, Any]) -> ChoiceItem:
 def choose(runner: Runner, items: list[ChoiceItem], filters: Filters) -> Marks:
     """Zero-shot, by log-probability for each character."""
     marks: Marks = {name: [] for name in filters}
+    for item, found in zip(items, likelihoods(runner, items, filters), strict=True):
+        scores = found / [[len(choice)] for choice in item.choices]
+        for name, chosen in zip(filters, np.argmax(scores, axis=0), strict=True):
+            marks[name].append(bool(chosen == item.gold))
+    return marks
+
+
+def likelihoods(runner: Runner, items: list[ChoiceItem], filters: Filters) -> Iterator[np.ndarray]:
+    """For each item, a row for each choice and a column for each filter."""
     with runner.context(_LONGEST, 1, _LONGEST) as context:
         for item in items:
             context.clear()
@@ -71,12 +80,8 @@ def choose(runner: Runner, items: list[ChoiceItem], filters: Filters) -> Marks:
                     [(t, len(start) + at, 0, True) for at, t in enumerate(tokens)]
                 )
                 rows = np.concatenate([lead, rest[:-1]])
-                scores.append(
-                    [_likelihood(rows, tokens, f) / len(choice) for f in filters.values()]
-                )
-            for name, chosen in zip(filters, np.argmax(scores, axis=0), strict=True):
-                marks[name].append(bool(chosen == item.gold))
-    return marks
+                scores.append([_likelihood(rows, tokens, f) for f in filters.values()])
+            yield np.array(scores)
 
 
 def _likelihood(rows: Logits, tokens: list[int], kls: Filter | None) -> float:

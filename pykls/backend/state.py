@@ -20,7 +20,7 @@ Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class SequenceState:
     """Of one sequence."""
 
     parts: list[Bytes]
@@ -31,7 +31,7 @@ class State:
     def nbytes(self) -> int:
         return sum(map(len, self.parts))
 
-    def prefix(self, length: int) -> "State":
+    def prefix(self, length: int) -> "SequenceState":
         """With at least so many tokens."""
         if not self.part_tokens:
             return self
@@ -41,12 +41,12 @@ class State:
         )
 
 
-def save(context: Context, sequence: int, n_tokens: int) -> State | None:
+def save(context: Context, sequence: int, n_tokens: int) -> SequenceState | None:
     """With a spare sequence, only its first `n_tokens` are saved."""
     spare, parts = context.spare_sequence, []
     if spare is None:
         whole = _get(context, sequence)
-        return None if whole is None else State([whole], n_tokens)
+        return None if whole is None else SequenceState([whole], n_tokens)
     size = _PART_TOKENS if context.has_flash_attn else _SMALL_PART_TOKENS
     size = min(size, context.window or size)  # a part keeps only the cells in its own window
     for start in range(0, n_tokens, size):
@@ -58,10 +58,10 @@ def save(context: Context, sequence: int, n_tokens: int) -> State | None:
         if part is None:
             return None
         parts.append(part)
-    return State(parts, n_tokens, size)
+    return SequenceState(parts, n_tokens, size)
 
 
-def restore(context: Context, sequence: int, state: State) -> bool:
+def restore(context: Context, sequence: int, state: SequenceState) -> bool:
     """Into an empty sequence."""
     if (spare := context.spare_sequence) is None:
         return _set(context, sequence, state.parts[0])

@@ -26,7 +26,9 @@ class Slot:
     def __init__(self, context: Context, seq_id: int) -> None:
         self.seq_id = seq_id
         self.checkpoints = Checkpoints(context.n_seq_max)
-        self.parked: state.State | None = None  # its memory, while that is out of the context
+        self.parked: state.SequenceState | None = (
+            None  # its memory, while that is out of the context
+        )
         self._context = context
         self._tokens: Tokens = np.empty(0, dtype=np.intc)
 

@@ -54,14 +54,15 @@ def test_a_real_model_comes_closer_to_its_original(tmp_path):
 
 
 def test_several_files_share_one_pass_and_are_never_loaded_together(folder, tmp_path, monkeypatch):
-    loaded, start = [], Runner.__init__
+    loaded, closed, start, close = [], [], Runner.__init__, Runner.close
 
     def noting(runner, *arguments):
-        assert not any(earlier.llm.ctx for earlier in loaded)
+        assert closed == loaded
         start(runner, *arguments)
         loaded.append(runner)
 
     monkeypatch.setattr(Runner, "__init__", noting)
+    monkeypatch.setattr(Runner, "close", lambda runner: closed.append(runner) or close(runner))
     models = [folder / "Q4_0.gguf", folder / "Q5_0.gguf"]
     tables = calibrate(*models, "--reference", folder / "Q8_0.gguf", "-o", tmp_path)
     assert [runner.file.path.stem for runner in loaded] == ["Q8_0", "Q4_0", "Q5_0"]

@@ -73,7 +73,7 @@ def test_the_guard_is_turned_off_and_on_in_a_chat(scripted, tiny_path, capsys):
     ):
         for line in ("/clear", f"/guard {state}", "Hi", "/erased"):
             commands.run(line)
-        assert llm.last_report.stop_cause == cause
+        assert conversation.report.stop_cause == cause
         assert shown in capsys.readouterr().err
     with pytest.raises(ValueError, match="on or off"):
         commands.run("/guard maybe")

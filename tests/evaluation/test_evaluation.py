@@ -11,7 +11,9 @@ from pykls.convert import convert
 from pykls.evaluation.documents import Document
 from pykls.evaluation.intervals import Bootstrap
 from pykls.evaluation.markdown import _escaped
+from pykls.evaluation.runner import Machine, Runner
 from pykls.evaluation.windows import document_windows
+from pykls.gguf.shards import open_model
 from tests.conftest import TINY
 from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.scripts import prose
@@ -105,10 +107,11 @@ def test_bad_input_is_named(folder, tiny_path, tmp_path, options, cause):
         run("eval", folder / "Q4_0.gguf", *(files.get(each, each) for each in options))
 
 
-def test_a_long_chat_keeps_its_start_token_and_fills_its_window(tiny):
+def test_a_long_chat_keeps_its_start_token_and_fills_its_window(tiny_path):
     chat = Document("Yes.", (("user", "Well? " * 100),))
-    (window,) = document_windows(tiny, chat, 0, length=256, limit=1)
-    assert (window.tokens[0], len(window.tokens)) == (tiny.token_bos(), 256)
+    runner = Runner(open_model(tiny_path), Machine(1))
+    (window,) = document_windows(runner, chat, 0, length=256, limit=1)
+    assert (window.tokens[0], len(window.tokens)) == (runner.vocab.bos, 256)
     assert bytes(window.targets.tolist()) == b"Yes."
 
 

@@ -15,10 +15,10 @@ from click.testing import CliRunner
 from pykls import Filter, Guard, Llama
 from pykls._native import lib
 from pykls.cli import cli
+from pykls.compat.hooks import EXACT_ARGUMENTS
 from pykls.evaluation import readings
 from pykls.evaluation.runner import Machine, Runner
 from pykls.evaluation.verify import fingerprint, kernels, verify
-from pykls.exact import device
 from pykls.exact.engines import cpu_engines
 from pykls.gguf.shards import open_model
 from tests.conftest import REAL, TINY
@@ -140,7 +140,7 @@ def test_settings_that_would_leave_nodes_to_ggml_are_overruled(tiny_path):
 
 
 def test_a_node_that_ggml_keeps_is_an_error(tiny_path, monkeypatch):
-    monkeypatch.setitem(device.FORCED_ARGUMENTS, "offload_kqv", False)
+    monkeypatch.setitem(EXACT_ARGUMENTS, "offload_kqv", False)
     with pytest.raises(ValueError, match="another device"):
         logits_of(Llama(tiny_path, exact=True, **TINY))
 

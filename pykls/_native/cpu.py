@@ -6,10 +6,8 @@ import warnings
 from functools import cache
 from pathlib import Path
 
-_REBUILD = (
-    'CMAKE_ARGS="-DGGML_NATIVE=OFF" pip install --force-reinstall --no-cache-dir --no-deps '
-    "llama-cpp-python=={version}"
-)
+_REBUILD = "pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python=={version}"
+_NO_AMX = "-mno-amx-tile -mno-amx-int8 -mno-amx-bf16"
 # From ggml's name for an instruction set to Linux's.
 _CPU_FLAGS = {
     "AVX": "avx",
@@ -41,6 +39,8 @@ def check_build(system_info: str, version: str) -> bool:
     built_for = set(re.findall(r"(\w+) = 1\b", system_info))
     flags = cpu_flags()
     rebuild = _REBUILD.format(version=version)
+    if "amx_tile" in flags:
+        rebuild = f'CFLAGS="{_NO_AMX}" CXXFLAGS="{_NO_AMX}" {rebuild}'
     lacking = [name for name, flag in _CPU_FLAGS.items() if name in built_for and flag not in flags]
     if flags and lacking:
         raise RuntimeError(

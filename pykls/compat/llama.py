@@ -9,7 +9,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -136,14 +136,13 @@ class Llama(EngineLlama):
     def _events(self, args: Sequence[Any], kwargs: Arguments) -> Iterator[Event]:
         events: list[Event] = []
         call, has_events = ChatCall(events=events), False
-        with closing(self._chat(call, args, kwargs, stream=True)) as chunks:
-            for chunk in chunks:
-                has_events = has_events or bool(events)
-                # A chat handler of the caller's may answer without streaming a completion.
-                if not has_events and (content := chunk["choices"][0]["delta"].get("content")):
-                    yield Text(content)
-                while events:
-                    yield events.pop(0)
+        for chunk in self._chat(call, args, kwargs, stream=True):
+            has_events = has_events or bool(events)
+            # A chat handler of the caller's may answer without streaming a completion.
+            if not has_events and (content := chunk["choices"][0]["delta"].get("content")):
+                yield Text(content)
+            while events:
+                yield events.pop(0)
         yield from events
         yield Done(combine(call.reports or [Report([], 0, 0, self._draw_seed(), "stop")]))
 

@@ -1,7 +1,11 @@
 """Which sequences run, and in which slots."""
 
 import time
+from typing import NamedTuple
 
+import numpy as np
+
+from pykls.backend.arrays import Tokens
 from pykls.backend.context import Context
 from pykls.engine.sequence import Sequence
 from pykls.engine.slot import Slot, shared_length
@@ -13,6 +17,14 @@ _FEWEST_COPIED = 16
 # The next turn may part from a prompt this far before its end, at a <think> for one.
 _PROMPT_TAIL = 4
 _SPARE_CELLS = 256
+
+
+class _Prompt(NamedTuple):
+    """A slot's latest."""
+
+    tokens: Tokens
+    logprobs: list[Logprob]  # as far as they are known
+    n_top: int | None
 
 
 class Scheduler:
@@ -28,8 +40,7 @@ class Scheduler:
         self._context = context
         self._idle = slots  # the least recently used first
         self._cache_bytes = cache_bytes
-        # Of each slot's latest prompt: its length, and its logprobs with their number of tops.
-        self._prompts: dict[Slot, tuple[int, list[Logprob], int | None]] = {}
+        self._prompts = dict.fromkeys(slots, _Prompt(np.empty(0, dtype=np.intc), [], None))
         self._peak_cells = 0
 
     def remove(self, sequence: Sequence) -> None:
@@ -80,7 +91,8 @@ class Scheduler:
         tokens, slots = sequence.tokens, (*self._idle, *self.running.values())
         shared = {slot: shared_length(slot.tokens, tokens) for slot in slots}
         best = max(slots, key=shared.__getitem__)
-        n_prompt, logprobs, n_top = self._prompts.get(best, (0, [], None))
+        earlier = self._prompts[best]
+        n_prompt = len(earlier.tokens)
         continues = shared[best] >= max(n_prompt - _PROMPT_TAIL, n_prompt // 2 + 1)
         slot = best if continues and best in self._idle else self._idle[0]
         gain = shared[best] - shared[slot]
@@ -91,10 +103,14 @@ class Scheduler:
         self._idle.remove(slot)
         self.running[sequence] = slot
 
-        request = sequence.request
-        if request.prompt_logprobs and request.logprobs == n_top and not sequence.prompt_logprobs:
-            sequence.prompt_logprobs += logprobs[: max(min(shared[best], sequence.n_prompt) - 1, 0)]
-        self._prompts[slot] = sequence.n_prompt, sequence.prompt_logprobs, request.logprobs
+        request, prompt, scored = (
+            sequence.request,
+            tokens[: sequence.n_prompt],
+            sequence.prompt_logprobs,
+        )
+        if request.prompt_logprobs and request.logprobs == earlier.n_top and not scored:
+            scored += earlier.logprobs[: max(shared_length(earlier.tokens, prompt) - 1, 0)]
+        self._prompts[slot] = _Prompt(prompt, scored, request.logprobs)
         sequence.trace.started = sequence.trace.started or time.perf_counter()
 
     def _park(self, cells: int) -> None:

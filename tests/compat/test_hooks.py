@@ -303,13 +303,13 @@ def pretend(monkeypatch):
 
 def test_a_build_for_another_cpu_is_named_with_its_cure(tiny_path, pretend):
     pretend(built_for=["AVX2", "AVX512"], cpu=["avx2"])
-    with pytest.raises(RuntimeError, match=r"built for AVX512.*-DGGML_NATIVE=OFF"):
+    with pytest.raises(RuntimeError, match=r"built for AVX512.*--force-reinstall --no-cache-dir"):
         Llama(tiny_path, **TINY)
 
 
 def test_amx_kernels_are_left_off_unless_the_user_vouches(tiny_path, pretend, monkeypatch):
     pretend(built_for=["AVX2", "AMX_INT8"], cpu=["avx2", "amx_tile"])
-    with pytest.warns(RuntimeWarning, match="AMX.*-DGGML_NATIVE=OFF"):
+    with pytest.warns(RuntimeWarning, match="AMX.*-mno-amx-int8"):
         assert not Llama(tiny_path, **TINY)._model.params.use_extra_bufts
     monkeypatch.setenv("PYKLS_AMX", "1")
     assert Llama(tiny_path, **TINY)._model.params.use_extra_bufts

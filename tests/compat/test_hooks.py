@@ -1,6 +1,7 @@
 """Exceptions, dropped streams, memory, and input that makes llama.cpp abort."""
 
 import gc
+import itertools
 import os
 import pickle
 import subprocess
@@ -28,6 +29,16 @@ def resident_megabytes():
     # Pages of mapped files come and go as the kernel pleases, and are no leak.
     resident, of_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
     return (resident - of_files) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def steady_growth(work, times):
+    """The least of four rounds, in megabytes. A leak shows in each, an allocator's step in one."""
+    sizes = [resident_megabytes()]
+    for _ in range(4):
+        for _ in range(times):
+            work()
+        sizes.append(resident_megabytes())
+    return min(np.diff(sizes))
 
 
 @pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
@@ -154,23 +165,19 @@ def test_half_a_character_at_the_end_of_the_context_loses_no_text(tiny):
 def test_memory_is_flat_over_1000_completions(tmp_path):
     path = write_model(tmp_path / "m.gguf", n_vocab=8000)
     llm = Llama(path, kls=Filter.from_gains(0.9), **TINY)
-    for number in range(1100):
-        if number == 100:
-            before = resident_megabytes()
-        (whole, streamed, from_events)[number % 3](llm, max_tokens=4, repeat_penalty=1.1)
-    assert resident_megabytes() - before < 5
+    ways = itertools.cycle((whole, streamed, from_events))
+    assert steady_growth(lambda: next(ways)(llm, max_tokens=4, repeat_penalty=1.1), 250) < 1
 
 
 @needs_proc
 def test_memory_is_flat_over_100_loads(tiny_path):
-    for number in range(110):
-        if number == 10:
-            before = resident_megabytes()
+    def load():
         llm = Llama(tiny_path, kls=Filter.from_gains(0.9), **TINY)
         whole(llm, **SHORT)
         llm.close()
         llm.close()
-    assert resident_megabytes() - before < 5
+
+    assert steady_growth(load, 25) < 1
 
 
 def test_a_model_is_freed_without_the_cycle_collector(tiny_path):

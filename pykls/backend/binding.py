@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import llama_cpp
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGMLQuantizationType
 
 from pykls._native import abi, ffi
+from pykls.gguf.header import BLOCKS
 
 SUPPORTED_VERSION = "0.3.38"
 PACKAGE_FOLDER = Path(llama_cpp.__file__).parent
@@ -132,7 +133,7 @@ def row_decoder(ggml_type: int) -> int:
     """The address of ggml's function that turns a row of this type into floats; 0 for F32."""
     if ggml_type == GGMLQuantizationType.F32:
         return 0
-    block = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}.get(ggml_type)
+    block = BLOCKS.get(ggml_type)
     if block and ggml_type < llama_cpp.GGML_TYPE_COUNT:
         traits = ggml("get_type_traits", ctypes.POINTER(_TypeTraits), ctypes.c_int)(ggml_type)[0]
         if (traits.block_length, traits.block_bytes) == block and traits.to_float:

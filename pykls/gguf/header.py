@@ -36,7 +36,10 @@ SCALAR_FORMATS: dict[int, str] = {
     GGUFValueType.FLOAT64: "<d",
     GGUFValueType.BOOL: "<?",
 }
-_BLOCKS = {int(ggml_type): block for ggml_type, block in GGML_QUANT_SIZES.items()}
+# Weights and bytes in a block. The `gguf` package lacks two types, and oversizes Q8_1.
+BLOCKS = {int(kind): block for kind, block in GGML_QUANT_SIZES.items()}
+BLOCKS |= {int(GGMLQuantizationType.Q8_1): (32, 36), 42: (64, 18), 43: (1, 1)}
+_TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType} | {42: "Q2_0", 43: "F8_E4M3"}
 _TRUNCATED = "is truncated or damaged"
 _REFETCH = "download or convert it again"
 
@@ -82,12 +85,12 @@ class Tensor:
 
 
 def type_name(ggml_type: int) -> str:
-    return GGMLQuantizationType(ggml_type).name if ggml_type in _BLOCKS else f"type {ggml_type}"
+    return _TYPE_NAMES.get(ggml_type, f"type {ggml_type}")
 
 
 def data_bytes(ggml_type: int, elements: int) -> int:
-    """0 for a type that is newer than the `gguf` package."""
-    block_length, block_bytes = _BLOCKS.get(ggml_type, (1, 0))
+    """0 for a type that is newer than we are."""
+    block_length, block_bytes = BLOCKS.get(ggml_type, (1, 0))
     return elements // block_length * block_bytes
 
 
@@ -263,6 +266,6 @@ class _Parser:
             raise self._damaged(f"it has a tensor of {dimensions} dimensions")
         shape = tuple(self._integer("<Q") for _ in range(dimensions))
         tensor = Tensor(shape, ggml_type=self._integer("<I"), offset=self._integer("<Q"))
-        if tensor.shape4[0] % _BLOCKS.get(tensor.ggml_type, (1, 0))[0]:
+        if tensor.shape4[0] % BLOCKS.get(tensor.ggml_type, (1, 0))[0]:
             raise self._damaged(f"the rows of {name} are no whole number of blocks")
         return tensor

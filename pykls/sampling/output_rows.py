@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from pykls._native import ffi
 from pykls.backend.binding import row_decoder
 from pykls.gguf.gains import output_width
+from pykls.gguf.header import BLOCKS
 from pykls.gguf.shards import ModelFile
 
 
@@ -24,10 +24,7 @@ class OutputRows:
             row_decoder(ref.tensor.ggml_type),
         )
         self.row_bytes = replace(ref.tensor, shape=(self.width,)).known_bytes
-        if (
-            self.width % GGML_QUANT_SIZES[GGMLQuantizationType(ref.tensor.ggml_type)][0]
-            or not self.width
-        ):
+        if self.width % BLOCKS[ref.tensor.ggml_type][0] or not self.width:
             raise ValueError(f"{model.path} has an output matrix with rows of a wrong length")
         shape = (ref.tensor.shape[1], self.row_bytes)
         self._stored = np.memmap(ref.path, np.uint8, "r", ref.start, shape)

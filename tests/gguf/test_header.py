@@ -1,3 +1,4 @@
+import ctypes
 import struct
 
 import gguf
@@ -6,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pykls import Llama
-from pykls.gguf.header import Array, read_header
+from pykls.backend.binding import ggml
+from pykls.gguf.header import Array, data_bytes, read_header, type_name
 from tests.conftest import TINY
 
 
@@ -51,4 +53,23 @@ def test_every_truncation_is_refused(tiny_path, length):
     path = tiny_path.with_name("truncated.gguf")
     path.write_bytes(tiny_path.read_bytes()[:length])
     with pytest.raises(ValueError, match=r"truncated or damaged|not a GGUF"):
+        read_header(path)
+
+
+def test_every_type_of_ggml_has_its_name_and_size():
+    for kind in range(44):  # the binding's GGML_TYPE_COUNT is one short
+        if ggml("blck_size", ctypes.c_int64, ctypes.c_int)(kind):  # or else it was withdrawn
+            row_size = ggml("row_size", ctypes.c_size_t, ctypes.c_int, ctypes.c_int64)(kind, 512)
+            name = ggml("type_name", ctypes.c_char_p, ctypes.c_int)(kind).decode().upper()
+            assert (type_name(kind), data_bytes(kind, 512)) == (name, row_size)
+
+
+@pytest.mark.parametrize(("kind", "size"), [(42, 36), (43, 128)])
+def test_truncation_shows_in_a_tensor_of_the_newest_types(tmp_path, kind, size):
+    tensor = struct.pack("<Q1sIQIQ", 1, b"t", 1, 128, kind, 0)
+    header = (b"GGUF" + struct.pack("<IQQ", 3, 1, 0) + tensor).ljust(64, b"\0")
+    (path := tmp_path / "m.gguf").write_bytes(header + bytes(size))
+    assert read_header(path).tensors["t"].known_bytes == size
+    path.write_bytes(header + bytes(size - 1))
+    with pytest.raises(ValueError, match="truncated"):
         read_header(path)

@@ -8,11 +8,11 @@ from gguf import GGMLQuantizationType
 
 from pykls._checks import check_integer
 from pykls._native.cpu import check_build
+from pykls.backend.hparams import check_hparams, check_tokens_differ
 from pykls.gguf.shards import ModelFile
 
 MAX_CONTEXT = 2**24
 MAX_THREADS = 512  # ggml's own limit
-_MAX_LAYERS = 512  # llama.cpp's
 
 _CACHE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL")
 
@@ -25,7 +25,10 @@ def check_settings(arguments: Mapping[str, Any], model: ModelFile) -> None:
     for name in ("n_threads", "n_threads_batch"):
         check_integer(name, arguments[name] or 0, -1, MAX_THREADS)
     check_integer("pooling_type", arguments["pooling_type"], -1, llama_cpp.LLAMA_POOLING_TYPE_RANK)
-    check_layers(model, arguments["kv_overrides"])
+    if arguments["vocab_only"]:
+        check_tokens_differ(model)
+    else:
+        check_hparams(model, arguments["kv_overrides"])
     cache_types = {int(GGMLQuantizationType[name]): name for name in _CACHE_TYPES}
     for name in ("type_k", "type_v"):
         if arguments[name] is not None and arguments[name] not in cache_types:
@@ -40,11 +43,6 @@ def reads_both_ways(arguments: Mapping[str, Any], model: ModelFile) -> bool:
         metadata = model.metadata | (arguments.get("kv_overrides") or {})
         return not metadata.get(model.setting_key("attention.causal"), True)
     return bool(kind != llama_cpp.LLAMA_ATTENTION_TYPE_CAUSAL)
-
-
-def check_layers(model: ModelFile, kv_overrides: dict[str, Any] | None = None) -> None:
-    key = model.setting_key("block_count")
-    check_integer(key, (model.metadata | (kv_overrides or {})).get(key, 1), 1, _MAX_LAYERS)
 
 
 def must_avoid_amx() -> bool:

@@ -1,4 +1,4 @@
-"""llama.cpp's log, of which we want only the first error."""
+"""llama.cpp's log, of which we mostly want only the first error."""
 
 import ctypes
 import re
@@ -54,6 +54,25 @@ def full_log() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+@contextmanager
+def recorded_log() -> Iterator[list[str]]:
+    """Yield a list that gets every message. Whoever was listening still gets them too."""
+    lines: list[str] = []
+    before, user_data = llama_cpp.llama_log_callback(), ctypes.c_void_p()
+    llama_cpp.llama_log_get(ctypes.pointer(before), ctypes.pointer(user_data))
+
+    def record(level: int, text: bytes, _: Any) -> None:
+        lines.append(text.decode(errors="replace"))
+        before(level, text, user_data)
+
+    callback = llama_cpp.llama_log_callback(record)
+    llama_cpp.llama_log_set(callback, ctypes.c_void_p())
+    try:
+        yield lines
+    finally:
+        llama_cpp.llama_log_set(before, user_data)
 
 
 def logged_cause() -> str:

@@ -1,17 +1,22 @@
 """A llama.cpp model."""
 
+import ctypes
 import os
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 
 from pykls._native.cpu import physical_cores, usable_cores
+from pykls.backend.binding import ggml
 from pykls.backend.context import Context, Device, is_recurrent
+from pykls.backend.hparams import check_hparams
 from pykls.backend.limits import must_avoid_amx
 from pykls.backend.log import logged_cause, quiet_log
 from pykls.backend.vocab import Vocab
+from pykls.gguf.shards import open_model
 
 FLASH_ATTN = {
     "on": llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -19,14 +24,43 @@ FLASH_ATTN = {
     "auto": llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
 }
 MEAN_POOLING = llama_cpp.LLAMA_POOLING_TYPE_MEAN
+EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"  # their tensors' names, after the block's
 _CELL_PADDING = 256
+_NO_DEVICES = (ctypes.c_void_p * 1)()
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Of the layers that go to GPUs."""
+
+    split: tuple[int, ...] = ()  # each GPU's share; by default, that of its free memory
+    cpu_experts: tuple[int, ...] = ()  # layers whose experts stay on the CPU
+
+    def apply(self, params: Any) -> list[Any]:
+        """Returns what `params` now points to, which must outlive the model."""
+        held: list[Any] = []
+        if self.split:
+            params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*self.split)
+        if self.cpu_experts:
+            layers = "|".join(map(str, self.cpu_experts))
+            pattern = ctypes.create_string_buffer(rf"^blk\.({layers})\.{EXPERTS}".encode())
+            on_cpu = ggml("backend_cpu_buffer_type", ctypes.c_void_p)()
+            overrides = (ctypes.c_void_p * 4)(ctypes.addressof(pattern), on_cpu)
+            params.tensor_buft_overrides = ctypes.addressof(overrides)
+            held = [pattern, overrides]
+        return [params, *held]
 
 
 class Model:
     """Closing it closes its contexts. Under `quiet_log`, a failure names llama.cpp's cause."""
 
     def __init__(
-        self, path: Path, n_gpu_layers: int = 0, device: Device | None = None, **others: Any
+        self,
+        path: Path,
+        n_gpu_layers: int = 0,
+        device: Device | None = None,
+        placement: Placement | None = None,
+        **others: Any,
     ) -> None:
         """A `device` takes the whole model. `others` are fields of llama_model_params."""
         llama_cpp.llama_backend_init()
@@ -38,6 +72,12 @@ class Model:
             setattr(params, name, value)
         if device:
             device.claim_model(params)
+        elif n_gpu_layers == 0:
+            # A GPU that llama.cpp knows of gets large batches, even if it holds no layer.
+            params.devices = ctypes.addressof(_NO_DEVICES)
+        elif placement:
+            self._placed = placement.apply(params)
+        self._is_cpu_only = not device and n_gpu_layers == 0
         self._pointer: Any = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not self._pointer:
             if device:
@@ -66,6 +106,7 @@ class Model:
         params.n_threads_batch = n_threads or usable_cores()
         # Fused attention shows a device the mask, and so which cells count.
         params.flash_attn_type = FLASH_ATTN["on" if self._device else flash_attn]
+        params.op_offload = not self._is_cpu_only
         if self._device:
             self._device.claim_context(params)
         for name, value in others.items():
@@ -86,6 +127,7 @@ class Model:
 
 def trial_load(path: Path, vocab_only: bool = False) -> Model:
     """Of a file that we have just converted."""
+    check_hparams(open_model(path))
     with quiet_log():
         try:
             return Model(path, vocab_only=vocab_only, use_extra_bufts=False)

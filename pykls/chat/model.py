@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pykls.backend.limits import check_layers, position_limit, trained_context
-from pykls.backend.model import MEAN_POOLING, Model
+from pykls.backend.hparams import check_hparams
+from pykls.backend.limits import position_limit, trained_context
+from pykls.backend.model import MEAN_POOLING, Model, Placement
 from pykls.chat.defaults import CONTEXT, FLASH_ATTN
 from pykls.chat.reasoning import delimiters_of
 from pykls.chat.template import ChatTemplate, template_of, template_variables
@@ -23,7 +24,7 @@ from pykls.sampling.params import SamplingParams
 # No vocabulary packs ordinary text this tightly, so a longer message is refused untokenized.
 MOST_CHARS_PER_TOKEN = 32
 
-_BATCH = 512
+BATCH = 512
 # A CPU is hardly faster with more prompt tokens in a step, and everyone waits for that step.
 _CPU_PREFILL_TOKENS = (128, 32)
 
@@ -32,6 +33,7 @@ _CPU_PREFILL_TOKENS = (128, 32)
 class ModelSettings:
     n_ctx: int | None = None  # 0 for the model's own
     n_gpu_layers: int | None = None  # as many as fit
+    placement: Placement = field(default_factory=Placement)
     n_threads: int | None = None
     n_parallel: int = 1
     cache_mib: int = CACHE_MIB
@@ -53,11 +55,12 @@ class ChatModel:
     def __init__(self, file: ModelFile, settings: ModelSettings) -> None:
         self.file, self.settings = file, settings
         self.variables = template_variables(settings.chat_template_kwargs)
-        check_layers(file)
+        check_hparams(file)
         if settings.exact:
             check_covered(file, {"embedding": settings.embeddings})
         layers = settings.n_gpu_layers or 0
-        self._model = Model(file.path, layers, choose_device(layers) if settings.exact else None)
+        device = choose_device(layers) if settings.exact else None
+        self._model = Model(file.path, layers, device, settings.placement)
         try:
             self._set_up(on_gpu=layers != 0)
         except BaseException:
@@ -84,7 +87,7 @@ class ChatModel:
         has_spare = n_slots > 1 and not model.is_recurrent
         # Checkpoints stand in for the full cache of a sliding window.
         context = model.new_context(
-            n_ctx, _BATCH, **shared, n_seq_max=n_slots + has_spare, kv_unified=True, swa_full=False
+            n_ctx, BATCH, **shared, n_seq_max=n_slots + has_spare, kv_unified=True, swa_full=False
         )
         context.spare_sequence = n_slots if has_spare else None
         self.n_ctx = context.n_ctx = min(context.n_ctx, position_limit(file))

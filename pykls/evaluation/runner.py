@@ -11,7 +11,7 @@ import numpy as np
 from pykls._native.cpu import usable_cores
 from pykls.backend.arrays import Logits, Tokens
 from pykls.backend.context import Context
-from pykls.backend.limits import check_layers
+from pykls.backend.hparams import check_hparams
 from pykls.backend.log import quiet_log
 from pykls.backend.model import Model
 from pykls.chat.template import ChatTemplate, template_of
@@ -50,7 +50,7 @@ class Runner:
     def __init__(self, model: ModelFile, machine: Machine) -> None:
         self.file = model
         self._threads = machine.threads or usable_cores()
-        check_layers(model)
+        check_hparams(model)
         if machine.exact:
             check_covered(model, {})
         device = choose_device(machine.gpu_layers) if machine.exact else None

@@ -1,4 +1,4 @@
-"""A chat's commands, saved chats, defaults from the file, and offloading."""
+"""A chat's commands, saved chats, and defaults from the file."""
 
 import json
 import subprocess
@@ -9,12 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pykls.backend.binding import Gpu
-from pykls.backend.offload import fitting_layers
-from pykls.chat import loading
 from pykls.chat.conversation import Conversation
 from pykls.chat.defaults import sampling_defaults
-from pykls.chat.model import ModelSettings
 from pykls.chat.saved import Chat, load_chat, save_chat
 from pykls.cli import cli
 from pykls.cli.terminal.commands import Commands
@@ -24,7 +20,6 @@ from tests.helpers.models import chat_model, last_read
 from tests.helpers.tiny_models import write_model
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "chat-v1.json"
-GIB = 2**30
 
 
 class Chatting:
@@ -148,31 +143,6 @@ def test_the_files_sampling_keys_are_the_defaults(tmp_path):
             "top_k": 20,
             "last_n_tokens_size": 9,
         }
-
-
-def test_more_memory_or_less_context_fits_more_layers(smollm_path):
-    model = open_model(smollm_path)
-
-    def layers(gibibytes, context=4096):
-        return fitting_layers(model, context, [Gpu("card", int(gibibytes * GIB))]).layers
-
-    assert (layers(0.5), layers(8)) == (0, 31)
-    assert 1 < layers(0.95) < layers(0.95, context=512) <= 31
-
-
-def test_a_load_that_fails_is_tried_with_fewer_layers(smollm_path, monkeypatch):
-    def model_that_fits_ten(file, settings):
-        if settings.n_gpu_layers > 10:
-            raise ValueError("out of memory")
-        return settings.n_gpu_layers
-
-    monkeypatch.setattr(loading, "gpus", lambda: [Gpu("card", 8 * GIB)])
-    monkeypatch.setattr(loading, "ChatModel", model_that_fits_ten)
-    file, notices = open_model(smollm_path), []
-    assert loading.load(file, ModelSettings(), notices.append) == 7
-    assert notices[0].startswith("[7 of 31 layers on card")
-    with pytest.raises(ValueError, match="out of memory"):
-        loading.load(file, ModelSettings(n_gpu_layers=20), notices.append)
 
 
 def test_help_loads_no_model_code():

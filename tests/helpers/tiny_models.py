@@ -60,6 +60,15 @@ GRAPHS = {
     "qwen3": ("qwen3", [ATTENTION | FEED_FORWARD | HEAD_NORMS] * 2),
     "gpt2": ("gpt2", [GPT2] * 2),
 }
+N_EXPERTS = 4
+EXPERTS = {
+    "ffn_norm.weight": (WIDTH,),
+    "ffn_gate_inp.weight": (N_EXPERTS, WIDTH),
+    "ffn_gate_exps.weight": (N_EXPERTS, HIDDEN, WIDTH),
+    "ffn_up_exps.weight": (N_EXPERTS, HIDDEN, WIDTH),
+    "ffn_down_exps.weight": (N_EXPERTS, WIDTH, HIDDEN),
+}
+MIXTURES = {"experts": ("llama", [ATTENTION | EXPERTS] * 4)}
 
 
 def write_model(
@@ -73,7 +82,7 @@ def write_model(
     **writer_options,
 ):
     n_vocab += len(controls)
-    architecture, layers = (KINDS | GRAPHS)[kind]
+    architecture, layers = (KINDS | GRAPHS | MIXTURES)[kind]
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     _add_settings(writer, layers)
     for key, value in dict(keys).items():
@@ -146,6 +155,9 @@ def _add_settings(writer, layers):
     writer.add_ssm_inner_size(HIDDEN)
     writer.add_ssm_state_size(STATE)
     writer.add_ssm_time_step_rank(4)
+    if "ffn_gate_inp.weight" in layers[0]:
+        writer.add_expert_count(N_EXPERTS)
+        writer.add_expert_used_count(2)
     if writer.arch == "gemma2":
         writer.add_sliding_window(WINDOW)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from pykls.convert.architectures import (
     architecture_of,
 )
 from pykls.convert.checkpoint import Safetensors, read_json, weight_files
+from pykls.convert.generation import GenerationConfig
 from pykls.convert.quantize import FLOAT_TYPES, checked_type, file_type, quantize
 from pykls.convert.vocabulary import Vocabulary
 from pykls.gguf.atomic import atomic_output, check_free_space, check_output
@@ -67,6 +69,9 @@ def convert(
     quantized_copies = (type_name not in FLOAT_TYPES) + bool(requantize)
     check_free_space(output, float_bytes + quantized_copies * float_bytes * 3 // 5)
 
+    generation, n_tokens = GenerationConfig(folder), architecture.vocabulary_size
+    vocabulary = Vocabulary(folder, n_tokens, generation.end_tokens(config, n_tokens))
+
     with atomic_output(output) as pending:
         unquantized = pending if type_name in FLOAT_TYPES else pending.with_name("unquantized")
         writer = gguf.GGUFWriter(unquantized, gguf.MODEL_ARCH_NAMES[architecture.kind])
@@ -76,8 +81,10 @@ def convert(
         writer.add_file_type(file_type(float_type))
         writer.add_block_count(architecture.layers)
         architecture.write_settings(writer)
-        Vocabulary(folder, architecture.vocabulary_size).write(writer)
-        _write_tensors(writer, plan, f"Converting to {type_name}")
+        generation.write_sampling(writer)
+        vocabulary.write(writer)
+        _write_header(writer, plan)
+        _append_tensors(unquantized, plan, f"Converting to {type_name}")
         trial_load(unquantized).close()
         if requantize:
             # ggml goes first, since it alone knows each tensor's type in a mix such as Q4_K_M.
@@ -117,23 +124,28 @@ def _plan(
     return plan
 
 
-def _write_tensors(writer: gguf.GGUFWriter, plan: list[_PlannedTensor], label: str) -> None:
+def _write_header(writer: gguf.GGUFWriter, plan: list[_PlannedTensor]) -> None:
     for tensor in plan:
         writer.add_tensor_info(tensor.name, tensor.shape, tensor.dtype, tensor.size_bytes)
-    total = sum(tensor.size_bytes for tensor in plan)
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        with tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=None) as progress:
-            for tensor in plan:
-                with np.errstate(over="ignore"):
-                    data = np.ascontiguousarray(tensor.load(), dtype=tensor.dtype)
-                if not np.isfinite(data).all():
-                    raise ValueError(
-                        f"{tensor.name} holds NaN, infinity or values too large for {tensor.dtype}"
-                    )
-                writer.write_tensor_data(data)
-                progress.update(tensor.size_bytes)
-    finally:
-        writer.close()
+
+
+def _append_tensors(path: Path, plan: list[_PlannedTensor], label: str) -> None:
+    """Not by the writer, whose call to NumPy does not tell why a write failed."""
+    total = sum(tensor.size_bytes for tensor in plan)
+    progress = tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=None)
+    with progress, path.open("ab") as file:
+        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+        for tensor in plan:
+            with np.errstate(over="ignore"):
+                data = np.ascontiguousarray(tensor.load(), dtype=tensor.dtype)
+            if not np.isfinite(data).all():
+                raise ValueError(
+                    f"{tensor.name} holds NaN, infinity or values too large for {tensor.dtype}"
+                )
+            file.write(data.data)
+            file.write(bytes(-data.nbytes % gguf.GGUF_DEFAULT_ALIGNMENT))
+            progress.update(tensor.size_bytes)

@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 
 from pykls._text import parse_json
 
+GENERATION_CONFIG = "generation_config.json"
+
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SETTINGS_FILES = (
     "config.json",
+    GENERATION_CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",

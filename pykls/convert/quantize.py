@@ -19,7 +19,10 @@ TYPES = (*FLOAT_TYPES, "BF16", *QUANTIZED_TYPES)
 _POW2_TYPES = tuple(name for name in QUANTIZED_TYPES if name != "IQ4_XS")
 
 _QUANTIZER = """
-import ctypes, os, sys, llama_cpp
+import ctypes, os, sys, threading
+# The input ends only when the parent is gone, however it went.
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+import llama_cpp
 source, target, file_type = map(os.fsencode, sys.argv[1:])
 settings = llama_cpp.llama_model_quantize_default_params()
 settings.ftype = int(file_type)
@@ -41,16 +44,24 @@ def file_type(name: str) -> LlamaFileType:
 def quantize(source: Path, target: Path, type_name: str) -> None:
     """Runs in a child process, since nothing can interrupt ggml's one long call."""
     arguments = [str(source.absolute()), str(target.absolute()), str(int(file_type(type_name)))]
-    result = subprocess.run(
-        [sys.executable, "-c", _QUANTIZER, *arguments],
-        # The child must import our llama_cpp, and nothing from the user's folder.
-        cwd=target.parent,
-        env=os.environ | {"PYTHONPATH": str(PACKAGE_FOLDER.parent)},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+    lifeline = os.pipe()
+    try:
+        result = subprocess.run(
+            [sys.executable, "-c", _QUANTIZER, *arguments],
+            # The child must import our llama_cpp, and nothing from the user's folder.
+            cwd=target.parent,
+            env=os.environ | {"PYTHONPATH": str(PACKAGE_FOLDER.parent)},
+            stdin=lifeline[0],
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    finally:
+        for end in lifeline:
+            os.close(end)
     if result.returncode:
+        # ggml does not say why a write failed. If the disk is to blame, this fails too, and says.
+        with target.open("ab") as file:
+            file.write(bytes(2**20))
         last_line = ["it was killed", *result.stderr.strip().splitlines()][-1]
         raise RuntimeError(f"ggml could not quantize to {type_name}: {last_line}")

@@ -1,8 +1,11 @@
 """The tokenizer of a hub model, as GGUF metadata that gives the same token ids."""
 
 import json
+import re
 import tempfile
-from contextlib import closing
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +14,10 @@ import tokenizers
 
 from pykls._text import decode_text
 from pykls.backend.model import trial_load
+from pykls.backend.vocab import Vocab
 from pykls.convert.architectures import USE_UPSTREAM
 from pykls.convert.checkpoint import read_json
+from pykls.gguf.atomic import naming_full_disk
 
 # llama.cpp knows the rules that split text into words by name only. Rather than recognise a
 # tokenizer's rules, we try the names, and keep the first that gives the tokenizer's own ids.
@@ -34,10 +39,16 @@ _PROBE = (
     "\u4f60\u597d\uff0c\u4e16\u754c \u3053\u3093\u306b\u3061\u306f \U0001f642\U0001f680 \u20ac5 end"
 )
 _PROBE_VOCABULARY_SAMPLE = 2000
+# Publishers often forget to mark these, and llama.cpp would then read and print them as text.
+_LOOKS_SPECIAL = re.compile(
+    r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL
+)
+# A GGUF can name this many end tokens. llama.cpp knows others by their text.
+_END_ROLES = ("eos", "eot", "eom")
 
 
 class Vocabulary:
-    def __init__(self, folder: Path, size: int) -> None:
+    def __init__(self, folder: Path, size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer = read_json(folder / "tokenizer.json")
         self._reference = _load_reference(self._tokenizer, folder)
         model = self._tokenizer["model"]
@@ -48,20 +59,23 @@ class Vocabulary:
             pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]
         ]
         self._special = _special_tokens(folder, self._tokenizer, size)
-        self._tokens, self._types = self._list_tokens(size)
+        self._tokens, self._types = self._list_tokens(size, _marked_special(folder))
         self._variant = self._matching_variant()
+        self._name_end_tokens(end_tokens)
 
     def write(self, writer: gguf.GGUFWriter) -> None:
         self._write_variant(writer, self._variant)
 
-    def _list_tokens(self, size: int) -> tuple[list[str], list[int]]:
+    def _list_tokens(self, size: int, marked: set[str]) -> tuple[list[str], list[int]]:
         entries = {
             index: (text, gguf.TokenType.NORMAL)
             for text, index in self._tokenizer["model"]["vocab"].items()
         }
         for added in self._tokenizer.get("added_tokens", []):
-            kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-            entries[added["id"]] = (added["content"], kind)
+            text = added["content"]
+            is_control = added["special"] or text in marked or _LOOKS_SPECIAL.fullmatch(text)
+            kind = gguf.TokenType.CONTROL if is_control else gguf.TokenType.USER_DEFINED
+            entries[added["id"]] = (text, kind)
         if max(entries) >= size:
             raise ValueError(f"the tokenizer has id {max(entries)}, but vocab_size is {size}")
         if self._sentencepiece:
@@ -112,20 +126,57 @@ class Vocabulary:
         expected = self._encode(probe)
         variants = (True, False) if self._sentencepiece else _SPLITTING_RULES
         for variant in variants:
-            if self._tokenize_with(variant, probe) == expected:
-                return variant
+            with self._loaded(variant) as vocab:
+                if vocab.tokenize(probe.encode(), add_special=False) == expected:
+                    return variant
         raise ValueError(f"llama.cpp would split text unlike this tokenizer; {USE_UPSTREAM}")
 
-    def _tokenize_with(self, variant: str | bool, text: str) -> list[int]:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "vocabulary.gguf")
+    def _name_end_tokens(self, tokens: Sequence[int]) -> None:
+        """The tokenizer's own keeps its role. The other roles go to those that need one."""
+        roles = self._special.special_token_ids
+        if tokens:
+            roles.setdefault("eos", tokens[0])
+        while others := [token for token in tokens if token not in map(roles.get, _END_ROLES)]:
+            with self._loaded(self._variant) as vocab:
+                unknown = [token for token in others if not vocab.is_eog(token)]
+            if not unknown:
+                return
+            if not (free := [role for role in _END_ROLES if role not in roles]):
+                names = ", ".join(self._tokens[token] for token in unknown)
+                message = f"a GGUF can name only three end tokens, so {names} will not end text"
+                warnings.warn(message, stacklevel=2)
+                return
+            roles[free[0]] = unknown[0]
+
+    @contextmanager
+    def _loaded(self, variant: str | bool) -> Iterator[Vocab]:
+        with _scratch_folder() as folder:
+            path = folder / "vocabulary.gguf"
             writer = gguf.GGUFWriter(path, "llama")
             self._write_variant(writer, variant)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.close()
             with closing(trial_load(path, vocab_only=True)) as model:
-                return model.vocab.tokenize(text.encode(), add_special=False)
+                yield model.vocab
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    with naming_full_disk(tempfile.gettempdir()), tempfile.TemporaryDirectory() as name:
+        yield Path(name)
+
+
+def _marked_special(folder: Path) -> set[str]:
+    """The added tokens that tokenizer_config.json calls special, whatever tokenizer.json says."""
+    path = folder / "tokenizer_config.json"
+    added = read_json(path).get("added_tokens_decoder") if path.is_file() else None
+    entries = added.values() if isinstance(added, dict) else ()
+    return {
+        str(each.get("content"))
+        for each in entries
+        if isinstance(each, dict) and each.get("special")
+    }
 
 
 def _load_reference(tokenizer: dict[str, Any], folder: Path) -> Any:
@@ -141,8 +192,7 @@ def _load_reference(tokenizer: dict[str, Any], folder: Path) -> Any:
 
 def _special_tokens(folder: Path, tokenizer: dict[str, Any], size: int) -> gguf.SpecialVocab:
     """Let `gguf` find the special tokens and chat templates, in clean copies of the files."""
-    with tempfile.TemporaryDirectory() as name:
-        clean = Path(name)
+    with _scratch_folder() as clean:
         (clean / "tokenizer.json").write_text(json.dumps(tokenizer | {"model": {}}))
         for settings in ("config.json", "tokenizer_config.json", "chat_template.json"):
             if (folder / settings).is_file():

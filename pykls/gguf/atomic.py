@@ -1,11 +1,14 @@
 """Outputs that appear whole or not at all."""
 
+import errno
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def check_output(path: Path) -> None:
@@ -28,6 +31,17 @@ def check_free_space(path: Path, needed_bytes: int) -> None:
 
 
 @contextmanager
+def naming_full_disk(path: Path | str) -> Iterator[None]:
+    """A failed write names no file, or only a scratch file that the user never chose."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or error.errno not in _NO_ROOM:
+            raise
+        raise OSError(error.errno, f"cannot write to {path}: {os.strerror(error.errno)}") from None
+
+
+@contextmanager
 def atomic_output(path: Path) -> Iterator[Path]:
     """Yield a path to write, which replaces `path` on success.
 
@@ -42,7 +56,10 @@ def atomic_outputs(paths: Sequence[Path]) -> Iterator[list[Path]]:
     """The same for a set of files in one folder. None moves until all are safely on disk."""
     for path in paths:
         check_output(path)
-    with tempfile.TemporaryDirectory(prefix=".pykls-", dir=paths[0].parent) as folder:
+    with (
+        naming_full_disk(paths[0]),
+        tempfile.TemporaryDirectory(prefix=".pykls-", dir=paths[0].parent) as folder,
+    ):
         pending = [Path(folder, f"pending-{number}") for number in range(len(paths))]
         yield pending
         for written in pending:

@@ -8,6 +8,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
+from pykls.gguf.atomic import naming_full_disk
+
 _LISTING_TIMEOUT_SECONDS = 15
 
 
@@ -42,7 +44,10 @@ class Repository:
             if name not in self.files:
                 raise unreachable(f"{self.name}/{name}")
             return self.offline_folder / name
-        with _explained(f"{self.name}/{name}"):
+        with (
+            naming_full_disk(huggingface_hub.constants.HF_HUB_CACHE),
+            _explained(f"{self.name}/{name}"),
+        ):
             return Path(
                 huggingface_hub.HfApi().hf_hub_download(
                     self.name, name, revision=self.revision, force_download=again

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from pykls.gguf.atomic import atomic_output
 from pykls.gguf.shards import SOURCE_KEY, ModelFile, open_model
 from pykls.hub.cache import cache_folder
-from pykls.hub.quants import as_repository
+from pykls.hub.quants import as_repository, is_model
 
 
 def resolve(model: str | os.PathLike[str]) -> Path:
@@ -32,7 +32,8 @@ def open_named(model: str | os.PathLike[str]) -> ModelFile:
     folder = cache_folder() / "models" / name.replace("/", "--")
     record = folder / f"{quote((tag or 'default').upper(), safe='')}.path"
     known = _recall(record)
-    if known is not None:
+    # An earlier release may have noted a downloaded draft as the model.
+    if known is not None and (known.path.parent == folder or is_model(known.path.name)):
         return known
 
     # Importing the hub's client takes longer than opening a model that is here already.

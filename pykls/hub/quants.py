@@ -13,7 +13,9 @@ _TAG = re.compile(
 )
 # Projectors, importance matrices and draft heads lie beside models. A model that was made with an
 # importance matrix may say so in its name, but then has a quantization tag too.
-_COMPANION = re.compile(r"mmproj|(?:^|/)(?:mtp|eagle3|dflash)[-/]", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|(?:^|/)(?:mtp|eagle3|dflash|dspark)[-/]", re.IGNORECASE)
+# Further on in a name, these may also mark a whole model that has the head built in.
+_MAYBE_DRAFT = re.compile(r"[-._](?:mtp|(?i:eagle3|dflash|dspark))[-._]")
 _IMPORTANCE_MATRIX = re.compile(r"^imatrix|imatrix$", re.IGNORECASE)
 _REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[^:]{1,200}))?", re.ASCII)
 
@@ -31,13 +33,15 @@ def model_files(listing: list[str]) -> list[str]:
     names = {shard_names(name)[0] for name in listing if name.lower().endswith(".gguf")}
     models: dict[str, str] = {}
     # A model that is published both whole and split counts once.
-    for name in sorted(filter(_is_model, names), key=lambda name: (len(name), name)):
+    for name in sorted(filter(is_model, names), key=lambda name: (len(name), name)):
         models.setdefault(model_stem(name), name)
     return list(models.values())
 
 
 def choose(repository: str, models: list[str], tag: str | None) -> str:
     """The model with this quantization tag or file name, or with None a sensible default."""
+    if not tag or not any(tag.upper() in _spellings(name) for name in models):
+        models = [name for name in models if not _MAYBE_DRAFT.search(name)] or models
     for wanted in [tag] if tag else _PREFERRED:
         matches = _matches(models, _canonical(wanted)) or _matches(models, f"UD-{wanted.upper()}")
         if len(matches) == 1:
@@ -58,7 +62,7 @@ def _stem(name: str) -> str:
     return model_stem(PurePosixPath(name).name)
 
 
-def _is_model(name: str) -> bool:
+def is_model(name: str) -> bool:
     stem = _stem(name)
     is_matrix = _IMPORTANCE_MATRIX.search(stem) and not re.search(r"Q\d", _tag(name) or "")
     return not _COMPANION.search(name) and not is_matrix
@@ -75,9 +79,8 @@ def _canonical(tag: str) -> str:
 
 
 def _matches(models: list[str], wanted: str) -> list[str]:
-    return [
-        name
-        for name in models
-        if wanted
-        in (_tag(name), name.upper(), PurePosixPath(name).name.upper(), _stem(name).upper())
-    ]
+    return [name for name in models if wanted in (_tag(name), *_spellings(name))]
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    return name.upper(), PurePosixPath(name).name.upper(), _stem(name).upper()

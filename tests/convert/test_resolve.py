@@ -1,3 +1,4 @@
+import errno
 import json
 import time
 
@@ -5,8 +6,10 @@ import pytest
 from huggingface_hub import constants
 
 from pykls import Llama, resolve
+from pykls.gguf.header import read_header
 from pykls.hub import quants
 from tests.conftest import TINY
+from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.mock_hub import MockHub
 from tests.helpers.tiny_models import write_model
 
@@ -62,6 +65,24 @@ def test_no_match_lists_the_choices(tag):
         choose(tag)
 
 
+@pytest.mark.parametrize(
+    "draft",
+    ["dspark-m-Q4_K_M", "DSpark/m-Q4_K_M", "dflash-m-Q4_K_M", "m-DSpark-Q4_K_M", "m-mtp-Q4_K_M"],
+)
+def test_a_draft_is_not_taken_for_the_model(draft):
+    listing = [f"{draft}.gguf", "m-Q8_0.gguf"]
+    assert choose(None, listing) == "m-Q8_0.gguf"
+    with pytest.raises(ValueError, match=r"no Q4_K_M model.*: Q8_0$"):
+        choose("Q4_K_M", listing)
+    assert choose("Q4_K_M", [*listing, "m-Q4_K_M.gguf"]) == "m-Q4_K_M.gguf"
+
+
+def test_a_model_with_a_draft_head_built_in_can_be_had():
+    name = "m-mtp-Q4_K_M.gguf"
+    assert choose(None, [name]) == choose(name, [name, "m-Q8_0.gguf"]) == name
+    assert quants.model_files(["dspark-m-Q8_0.gguf", "model.safetensors"]) == []
+
+
 def test_the_only_model_is_the_default():
     assert choose(None, ["imatrix.gguf", "mmproj-F16.gguf", "weights.gguf"]) == "weights.gguf"
 
@@ -107,6 +128,28 @@ def test_a_repository_is_fetched_once_and_then_needs_no_network(hub, tiny_path):
     requests = hub.requests
     assert resolve("org/repo:Q4_K_M") == path
     assert hub.requests == requests
+
+
+def test_a_draft_that_an_earlier_release_noted_is_forgotten(hub, tiny_path, tmp_path):
+    path = resolve("org/repo")
+    (draft := tmp_path / "dspark-m-Q4_K_M.gguf").write_bytes(tiny_path.read_bytes())
+    (tmp_path / "cache/models/org--repo/DEFAULT.path").write_text(str(draft))
+    assert resolve("org/repo") == path
+
+
+def test_a_conversion_fetches_the_generation_config(hub, tmp_path):
+    files = {path.name: path.read_bytes() for path in write_checkpoint(tmp_path / "c").iterdir()}
+    hub.repositories["org/tuned"] = files | {"generation_config.json": b'{"top_k": 7}'}
+    assert read_header(resolve("org/tuned:F16")).metadata["general.sampling.top_k"] == 7
+
+
+def test_a_download_to_a_full_disk_names_the_cache(hub, tmp_path, monkeypatch):
+    def download(*_, **__):
+        raise OSError(errno.ENOSPC, "")
+
+    monkeypatch.setattr("huggingface_hub.HfApi.hf_hub_download", download)
+    with pytest.raises(OSError, match=f"{tmp_path / 'hub'}: No space left"):
+        resolve("org/repo")
 
 
 def test_offline_another_spelling_is_found_in_the_hubs_cache(hub):

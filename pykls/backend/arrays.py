@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.intc]
 Logits = NDArray[np.float32]
+CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
 def check_tokens(name: str, tokens: Iterable[int], n_vocab: int) -> Tokens:

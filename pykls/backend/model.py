@@ -86,7 +86,8 @@ class Model:
         self._device = device
         self._stack = ExitStack()
         self._stack.callback(llama_cpp.llama_model_free, self._pointer)
-        self.vocab = Vocab(self._pointer)
+        self.vocab = Vocab(self._pointer, path)
+        self._stack.callback(self.vocab.grammars.close)
         self.is_recurrent = is_recurrent(self._pointer)
         self.n_ctx_train: int = llama_cpp.llama_model_n_ctx_train(self._pointer)
 

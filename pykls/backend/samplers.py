@@ -6,13 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llama_cpp
-from llama_cpp.llama_grammar import JSON_GBNF, json_schema_to_gbnf
 
 from pykls._native import Handle, ffi
 from pykls.backend.log import logged_cause, quiet_log
 from pykls.backend.vocab import Vocab
-
-__all__ = ["JSON_GBNF", "RANDOM_SEED", "Sampler", "SamplerChain", "json_schema_to_gbnf"]
 
 RANDOM_SEED = llama_cpp.LLAMA_DEFAULT_SEED  # llama.cpp's sign for none
 
@@ -48,6 +45,11 @@ class Sampler:
         entries = (llama_cpp.llama_logit_bias(*entry) for entry in biases.items())
         array = (llama_cpp.llama_logit_bias * len(biases))(*entries)
         return cls.builtin(logit_bias=(n_vocab, len(biases), array))
+
+    @classmethod
+    def dry(cls, vocab: Vocab, numbers: Sequence[float], breakers: Sequence[str]) -> "Sampler":
+        texts = (ctypes.c_char_p * len(breakers))(*(each.encode() for each in breakers))
+        return cls.builtin(dry=(vocab.pointer, *numbers, texts, len(breakers)))
 
     @classmethod
     def grammar(cls, vocab: Vocab, text: str, root: str) -> "Sampler":

@@ -3,11 +3,13 @@
 import ctypes
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
 
 from pykls.backend.arrays import check_tokens
+from pykls.backend.grammar_host import GrammarHost
 
 _USUAL_PIECE_BYTES = 32
 _DIGITS_TO_LETTERS = bytes.maketrans(b"0123456789", b"abcdefghij")
@@ -16,7 +18,8 @@ _DIGITS_TO_LETTERS = bytes.maketrans(b"0123456789", b"abcdefghij")
 class Vocab:
     """It borrows from the model, which must stay loaded."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, path: Path) -> None:
+        self.grammars = GrammarHost(path.absolute())  # whoever frees the model closes it
         self.pointer: Any = llama_cpp.llama_model_get_vocab(model)
         self.n_tokens: int = llama_cpp.llama_vocab_n_tokens(self.pointer)
         self.bos: int = llama_cpp.llama_vocab_bos(self.pointer)
@@ -73,6 +76,13 @@ class Vocab:
     @cached_property
     def end_tokens(self) -> list[int]:
         return [token for token in range(self.n_tokens) if self.is_eog(token)]
+
+    @cached_property
+    def suppressed(self) -> list[int]:
+        """Tokens that the file's publisher says are never to be sampled."""
+        count = ctypes.c_int32()
+        tokens = llama_cpp.llama_vocab_get_suppress_tokens(self.pointer, ctypes.pointer(count))
+        return [token for token in tokens[: count.value] if 0 <= token < self.n_tokens]
 
     def name(self, token: int) -> str:
         text = llama_cpp.llama_vocab_get_text(self.pointer, token) if token >= 0 else b""

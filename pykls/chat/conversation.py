@@ -101,7 +101,8 @@ class Conversation:
         for asked, reply in self.chat.turns[dropped:]:
             said += [("user", asked), ("assistant", reply)]
         said.append(("user", question))
-        return self._model.chat_prompt([{"role": role, "content": text} for role, text in said])
+        messages = [{"role": role, "content": text} for role, text in said]
+        return self._model.chat_prompt(messages).tokens
 
     def _first_that_may_fit(self, context: int) -> int:
         """So that a long saved chat is never tokenized whole."""

@@ -1,5 +1,6 @@
 """A model for `chat` and `serve`: its engine, its template, and what its answers have in common."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,8 +9,13 @@ from pykls.backend.hparams import check_hparams
 from pykls.backend.limits import position_limit, trained_context
 from pykls.backend.model import MEAN_POOLING, Model, Placement
 from pykls.chat.defaults import CONTEXT, FLASH_ATTN
-from pykls.chat.reasoning import delimiters_of
-from pykls.chat.template import ChatTemplate, template_of, template_variables
+from pykls.chat.template import (
+    ChatTemplate,
+    Prompt,
+    template_of,
+    template_variables,
+    tool_template_of,
+)
 from pykls.engine.engine import CACHE_MIB, Engine
 from pykls.engine.guard_config import GuardConfig, stored_channels
 from pykls.engine.request import Request
@@ -71,9 +77,13 @@ class ChatModel:
         file, settings, model = self.file, self.settings, self._model
         self.vocab = model.vocab
         source, origin = settings.template or (template_of(file), f"of {file.path}")
-        self.template = ChatTemplate(source, self.vocab, origin)
+        tool_source = "" if settings.template else tool_template_of(file)
+        self.template = ChatTemplate(source, self.vocab, origin, tool_source)
         self.guard = GuardConfig(
-            settings.guard, stored_channels(file), delimiters_of(source), settings.reasoning_budget
+            settings.guard,
+            stored_channels(file),
+            self.template.delimiters,
+            settings.reasoning_budget,
         )
         kls = stored_filter(file, exact=settings.exact) if settings.kls else None
         self.kls = fresh_state(kls, self.vocab.n_tokens) if kls else None
@@ -110,12 +120,20 @@ class ChatModel:
     def is_guarded(self, is_on: bool) -> None:
         self.guard = replace(self.guard, guard=is_on and self.settings.guard)
 
-    def chat_prompt(self, messages: list[Any], variables: Mapping[str, Any] = {}) -> list[int]:
-        """Control tokens in the messages and variables are read as text."""
-        as_text = self.template.as_text
-        return self.template.prompt(as_text(messages), self.variables | as_text(dict(variables)))
+    def chat_prompt(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] = (),
+        variables: Mapping[str, Any] = {},
+        **options: bool,
+    ) -> Prompt:
+        """Control tokens in the messages, tools and variables are read as text."""
+        messages, tools, given = self.template.as_text([[*messages], [*tools], {**variables}])
+        return self.template.for_request(messages, tools, self.variables | given, **options)
 
     def request(self, prompt: Sequence[int], sampling: SamplingParams, **others: Any) -> Request:
+        if suppressed := dict.fromkeys(self.vocab.suppressed, -math.inf):
+            sampling = replace(sampling, logit_bias={**sampling.logit_bias, **suppressed})
         return Request(prompt, sampling, others.pop("guard", self.guard), self.kls, **others)
 
     def close(self) -> None:

@@ -1,19 +1,17 @@
 """From messages to the tokens of a prompt."""
 
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
-from functools import cached_property, partial
-from typing import Any, NoReturn
-
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from pykls.backend.vocab import Vocab
+from pykls.chat.formatter import Formatter, text_of
+from pykls.chat.output_format import OutputFormat, learn_format
+from pykls.chat.probes import Json
+from pykls.chat.reasoning import delimiters_in, own_delimiters
 from pykls.gguf.shards import ModelFile
+from pykls.guard.reasoning import Delimiters, opened_by
 
 # Noncharacters, which Unicode sets aside for a program's own use.
 _SEAM = "\ufdef\ufdd0"
@@ -26,16 +24,19 @@ _FALLBACK = (
     "{{ m.content if system and loop.first else role ~ m.content ~ ' ' }}"
     "{{ loop.cycle(' ', '</s>') }}{% endfor %}[/INST]"
 )
-_ABSENT = dict.fromkeys(("tools", "tool_choice", "functions", "function_call"))
 _RESERVED = {
-    *_ABSENT,
+    *("tools", "tool_choice", "functions", "function_call"),
     *("messages", "bos_token", "eos_token", "add_generation_prompt"),
     *("raise_exception", "strftime_now"),
 }
 
 
 def template_of(file: ModelFile) -> str:
-    return str(file.metadata.get("tokenizer.chat_template", ""))
+    return str(file.metadata.get("tokenizer.chat_template") or tool_template_of(file))
+
+
+def tool_template_of(file: ModelFile) -> str:
+    return str(file.metadata.get("tokenizer.chat_template.tool_use", ""))
 
 
 def template_variables(given: object, reserved: Collection[str] = ()) -> dict[str, Any]:
@@ -48,53 +49,70 @@ def template_variables(given: object, reserved: Collection[str] = ()) -> dict[st
     return dict(given)
 
 
-class _GenerationTag(Extension):
-    """Marks the assistant's text for training, and means nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012 (as Jinja declares it)
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
+class Prompt(NamedTuple):
+    tokens: list[int]
+    opened: Delimiters | None  # a reasoning block in which it ends
+    may_reason: bool  # its answer may yet open one
+    is_continued: bool  # it ends in text of that answer
 
 
 class ChatTemplate:
-    def __init__(self, source: str, vocab: Vocab, origin: str) -> None:
+    def __init__(self, source: str, vocab: Vocab, origin: str, tool_source: str = "") -> None:
+        """`tool_source` is another template, for requests with tools."""
         self.source, self._vocab = source, vocab
         # A model may spell out the token that ends its turn.
         self.stop = [vocab.name(vocab.eos)] if source and vocab.eos >= 0 else []
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
-        )
-        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        environment.globals |= _ABSENT | {
-            "bos_token": vocab.name(vocab.bos),
-            "eos_token": vocab.name(vocab.eos),
-            "add_generation_prompt": True,
-            "raise_exception": _raise,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
-        try:
-            self._template = environment.from_string(source or _FALLBACK)
-        except (TemplateError, RecursionError) as error:
-            raise ValueError(f"the chat template {origin} is not valid: {error}") from None
+        names = vocab.name(vocab.bos), vocab.name(vocab.eos)
+        self._plain = self.for_tools = Formatter(source or _FALLBACK, origin, *names)
+        if tool_source not in ("", source):
+            self.for_tools = Formatter(tool_source, origin, *names)
+        self.delimiters = delimiters_in(self._plain)
+        self.reasoning = own_delimiters(source, self.delimiters)
+        self._formats: dict[Formatter, OutputFormat] = {}
 
-    def prompt(self, messages: Sequence[Any], variables: Mapping[str, Any] = {}) -> list[int]:
-        try:
-            text = self._template.render({**variables, "messages": messages})
-        except Exception as error:  # a template is a program, and can raise anything
-            raise ValueError(f"the model's chat template failed: {error}") from None
+    def output_format(self, has_tools: bool) -> OutputFormat:
+        formatter = self.for_tools if has_tools else self._plain
+        if formatter not in self._formats:
+            self._formats[formatter] = learn_format(formatter, self.delimiters)
+        return self._formats[formatter]
+
+    def prompt(self, messages: Sequence[Json], variables: Mapping[str, Any] = {}) -> list[int]:
+        return self._tokens(self._plain.render(messages, (), variables))
+
+    def for_request(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] = (),
+        variables: Mapping[str, Any] = {},
+        continues: bool = False,
+        add_generation_prompt: bool = True,
+    ) -> Prompt:
+        """If it `continues`, the last message is the start of the answer."""
+        formatter = self.for_tools if tools else self._plain
+        earlier = messages[:-1] if continues else messages
+        text = formatter.render(earlier, tools, variables, continues or add_generation_prompt)
+        opened = opened_by(text[-1024:].encode(), self.delimiters)
+        is_closed = any(text.rstrip().endswith(each.closing.decode()) for each in self.delimiters)
+        content = text_of(messages[-1]) if continues else ""
+        reasoning = messages[-1].get("reasoning_content", "") if continues else ""
+        if reasoning and not is_closed and (block := opened or self.reasoning):
+            text += ("" if opened else (block.way_in or block.opening).decode()) + reasoning
+            opened = block
+        if content:
+            header = "" if is_closed else self.output_format(bool(tools)).header
+            text += (opened.way_out.decode() if opened else header) + content
+            opened = None
+        is_continued = bool(content or (reasoning and opened))
+        return Prompt(self._tokens(text), opened, not (is_closed or content), is_continued)
+
+    def _tokens(self, text: str) -> list[int]:
+        vocab = self._vocab
         first, *others = (part.encode() for part in text.split(_SEAM))
-        tokens = self._vocab.tokenize(first, add_special=not self.source, special=True)
+        tokens = vocab.tokenize(first, add_special=not self.source, special=True)
         for part in others:
-            tokens += self._vocab.tokenize(part, add_special=False, special=True)
-        return tokens
+            tokens += vocab.tokenize(part, add_special=False, special=True)
+        lacks_start = vocab.adds_bos and vocab.bos >= 0 and tokens[:1] != [vocab.bos]
+        return [vocab.bos] * lacks_start + tokens
 
     def as_text(self, value: Any) -> Any:
         """With no string in it that `prompt` would read as `<|im_end|>` or its like."""

@@ -7,6 +7,7 @@ import click
 
 from pykls._checks import INT32_MAX
 from pykls.backend.context import MAX_SLOTS
+from pykls.chat.round_trip import trouble_with_calls
 from pykls.cli.model_flags import ModelChoice, model_flags
 from pykls.cli.terminal.printing import counted, note
 from pykls.engine.engine import CACHE_MIB
@@ -80,5 +81,8 @@ def serve(
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         slots = counted(parallel, "slot")
         note(f"Serving {name} at {url}, context {hosted.llm.n_ctx}, {slots}", dim=False)
+        template = hosted.llm.template
+        if trouble := trouble_with_calls(template.for_tools, template.output_format(True)):
+            note(f"[{trouble}]")
         served = Served(hosted.llm, name, hosted.sampling, hosted.max_tokens, note)
         Server(served, Access(api_key, origins)).serve_on(listener)

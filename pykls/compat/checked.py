@@ -97,7 +97,8 @@ class CheckedLlama(ConstructorHooks):
         self._stack.callback(self._checkpoints.forget_after, 0)
         check_instance(self)
         self._n_ctx: int = min(self._n_ctx, self._positions)
-        self._vocab = Vocab(self.model)
+        self._vocab = Vocab(self.model, model.path)
+        self._stack.callback(self._vocab.grammars.close)
         if not arguments["tokenizer"]:
             self.tokenizer_ = self.tokenizer()
 

@@ -10,6 +10,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
+from pykls.backend.grammar_host import GrammarSource
 from pykls.compat.checked import CheckedLlama, CheckedTokenizer
 from pykls.engine.answer import Answer
 from pykls.engine.sequence import Sequence
@@ -27,7 +28,7 @@ def sampling_params(llm: CheckedLlama, arguments: Mapping[str, Any], seed: int) 
     """From the arguments of `create_completion`, `generate` or `sample`."""
     given = {name: value for name, value in arguments.items() if name in _PARAMS}
     if (grammar := arguments["grammar"]) is not None:
-        given |= {"grammar": grammar._grammar, "grammar_root": grammar._root}
+        given["grammar"] = GrammarSource(grammar._grammar, grammar._root)
     given |= {
         "temperature": arguments.get("temp", arguments.get("temperature")),
         "logit_bias": arguments.get("logit_bias") or {},

@@ -6,10 +6,11 @@ run on the engine.
 
 import functools
 import inspect
+import json
 import os
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -17,6 +18,7 @@ import llama_cpp
 
 from pykls._checks import check_integer
 from pykls.backend.arrays import check_tokens
+from pykls.backend.grammar_host import Matcher
 from pykls.chat.reasoning import delimiters_of
 from pykls.chat.template import template_variables
 from pykls.compat.answering import ChatCall, EngineLlama
@@ -51,6 +53,18 @@ def _bind(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Arguments:
     bound = _signature(stock).bind(None, *args, **kwargs)
     bound.apply_defaults()
     return {name: value for name, value in bound.arguments.items() if name != "self"}
+
+
+def _schemas_in(arguments: Arguments) -> list[str]:
+    """Those that a chat handler may turn into a grammar, in this process and with no limit."""
+    schemas = []
+    with suppress(AttributeError, TypeError, ValueError):  # the handler will say what is wrong
+        schemas.append(json.dumps((arguments["response_format"] or {}).get("schema")))
+        if (arguments["tool_choice"] or arguments["function_call"] or "none") != "none":
+            tools = [tool.get("function") for tool in arguments["tools"] or ()]
+            for function in (*tools, *(arguments["functions"] or ())):
+                schemas.append(json.dumps(function.get("parameters")))
+    return [each for each in schemas if each != "null"]
 
 
 def _table_filter(model: ModelFile, lora_path: str | None, exact: bool) -> Filter | None:
@@ -157,6 +171,8 @@ class Llama(EngineLlama):
         arguments = _bind(_Stock.create_chat_completion, *args, **kwargs) | forced
         if isinstance(arguments["messages"], Sequence):
             call.stuck_calls = stuck_calls(arguments["messages"])
+        if schemas := _schemas_in(arguments):
+            self._vocab.grammars.call("check_conversion", schemas)
         response: Any
         with self._serving(call):
             if variables := self._template_variables | given:
@@ -223,8 +239,11 @@ class Llama(EngineLlama):
         rows = 1 if arguments["idx"] is None else self.n_tokens - arguments["idx"]
         check_integer("the tokens from idx on", rows, 1)
         params = sampling_params(self, arguments, self._draw_seed())
-        chain = Chain(self._vocab.n_tokens, params, vocab=self._vocab, exact=context.is_exact)
-        return chain.sample(context.logits(rows)[0].copy(), self.input_ids[: self.n_tokens])
+        vocab, source = self._vocab, params.grammar
+        allowed = Matcher(vocab.grammars, source, vocab.end_tokens).allowed([]) if source else None
+        chain = Chain(vocab.n_tokens, params, exact=context.is_exact)
+        logits = context.logits(rows)[0].copy()
+        return chain.sample(logits, self.input_ids[: self.n_tokens], allowed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {

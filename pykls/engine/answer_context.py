@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -15,12 +16,17 @@ _TOP_K = 40
 _MIN_P = 0.07
 
 
+class Binding(Grammar, Protocol):
+    @property
+    def is_bound(self) -> bool: ...
+
+
 class AnswerContext:
     """A `PolicyContext`."""
 
     def __init__(self, answer: Answer, params: SamplingParams, prompt: Tokens) -> None:
         self.answer = answer
-        self.grammar: Grammar | None = None
+        self.constraint: Binding | None = None
         self.max_tokens = answer.max_tokens
         self.temperature = params.temperature
         self.sent_tokens = 0
@@ -29,6 +35,12 @@ class AnswerContext:
         # A greedy answer depends on the prompt alone, and so must its retries.
         material = prompt.astype("<i4") if params.is_greedy else np.array(params.seed, dtype="<u4")
         self._seed_material = material.tobytes()
+
+    @property
+    def grammar(self) -> Grammar | None:
+        """Reasoning that comes before a schema is free."""
+        is_free = self.constraint and not self.constraint.is_bound and self.answer.block.is_open
+        return None if is_free else self.constraint
 
     @property
     def text(self) -> bytes:

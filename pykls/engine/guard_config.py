@@ -1,13 +1,13 @@
 """Puts together what watches one answer, and what acts on it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pykls.engine.answer import Answer
 from pykls.gguf.shards import ModelFile
 from pykls.gguf.thresholds import read_thresholds
-from pykls.guard.calls import CallKey
+from pykls.guard.calls import CallFinder, CallKey
 from pykls.guard.cusum import Channels
 from pykls.guard.detector import Detector
 from pykls.guard.finding import Watcher
@@ -29,6 +29,7 @@ class GuardConfig:
     delimiters: Sequence[Delimiters] = ()  # of a reasoning block
     reasoning_budget: int | None = None
     stuck_calls: frozenset[CallKey] = frozenset()  # of an agent's earlier turns
+    new_call_finder: Callable[[], CallFinder] | None = None  # for a model's own syntax
     only_watches: bool = False
 
     @property
@@ -47,7 +48,8 @@ class GuardConfig:
         if isinstance(self.guard, PaperGuard):
             return PaperMonitor(self.guard)
         sensitivity = float(self.settings.sensitivity)
-        return Detector(prompt, self.channels, sensitivity, self.stuck_calls)
+        finder = self.new_call_finder() if self.new_call_finder else None
+        return Detector(prompt, self.channels, sensitivity, self.stuck_calls, finder)
 
     def policy(self, watcher: Watcher, context: PolicyContext) -> Policy:
         if isinstance(self.guard, PaperGuard):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pykls._native import Handle
 from pykls.backend.arrays import Logits, Tokens
 from pykls.engine.guard_config import GuardConfig
+from pykls.guard.reasoning import Delimiters
 from pykls.sampling.params import SamplingParams
 
 
@@ -23,5 +24,7 @@ class Request:
     logprobs: int | None = None  # with so many of the likeliest tokens
     prompt_logprobs: bool = False
     stopping_criteria: Callable[[Tokens, Logits], bool] | None = None
+    opened: Delimiters | None = None  # a reasoning block in which the prompt ends
+    reasons_first: Delimiters | None = None  # a block that may come before the grammar binds
     draft: Callable[[Tokens], Sequence[int]] | None = None  # guesses at the next tokens
     detokenize: Callable[[list[int]], bytes] | None = None  # in place of the vocabulary's

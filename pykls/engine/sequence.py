@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from pykls.backend.arrays import Logits, Tokens
 from pykls.backend.vocab import Vocab
 from pykls.engine.answer import Answer
 from pykls.engine.answer_context import AnswerContext
+from pykls.engine.constraint import Constraint
 from pykls.engine.events import Alarm, Delta, Done, Event, Report
-from pykls.engine.grammar_probe import GrammarProbe
 from pykls.engine.request import Request
 from pykls.engine.steering import Steering
 from pykls.engine.trace import DecodeTrace
@@ -53,19 +53,21 @@ class Sequence:
 
         guard, prompt, room = request.guard, vocab.spell_all(request.prompt), n_ctx - self.n_prompt
         max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-        block = ReasoningState(guard.delimiters, prompt)
+        block = ReasoningState(guard.delimiters, prompt, request.opened)
         stops = [stop.encode() for stop in request.stop]
         self.answer = Answer(vocab, max(max_tokens, 1), block, stops, request.detokenize)
         self.trace = DecodeTrace(self.answer, self.n_prompt)
 
-        window = min(request.sampling.last_n_tokens_size, n_ctx)
-        params, n_vocab = replace(request.sampling, last_n_tokens_size=window), vocab.n_tokens
+        params, n_vocab = request.sampling.within(n_ctx), vocab.n_tokens
         has_own = request.kls or guard.is_papers
         own = own_sampler(n_vocab, request.kls, guard.is_papers) if has_own else None
-        self._chain = Chain(n_vocab, params, own=own, vocab=vocab, exact=exact)
+        self._chain = Chain(
+            n_vocab, params, own=own, vocab=vocab, prompt=request.prompt, exact=exact
+        )
         self._context = context = AnswerContext(self.answer, params, self._tokens)
-        if params.grammar is not None:
-            context.grammar = GrammarProbe(context, params.grammar, params.grammar_root)
+        self._constraint = context.constraint = (
+            Constraint(context, params.grammar, request.reasons_first) if params.grammar else None
+        )
         self._watcher = watcher = guard.watcher(prompt) if guard.guard else None
         self._policy = guard.policy(watcher, context) if watcher and guard.rewinds else None
 
@@ -198,7 +200,8 @@ class Sequence:
         if self._plan and len(self.answer) >= self._plan.keep + self._plan.lasts:
             self._chain.end_override()
             self._plan = None
-        return self._chain.sample(logits, self.tokens)
+        allowed = self._constraint.allowed() if self._constraint else None
+        return self._chain.sample(logits, self.tokens, allowed)
 
     def _append(self, token: int) -> Finding | None:
         answer = self.answer
@@ -254,6 +257,8 @@ class Sequence:
         self._context.discarded_tokens += len(self.answer) - length
         self.answer.truncate(length)
         self._chain.rewind(length)
+        if self._constraint:
+            self._constraint.rewind(length)
         if self._watcher:
             self._watcher.rewind(length)
         if self._plan and length < self._plan.keep:

@@ -4,15 +4,15 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pykls._text import parse_json
 
 # A call may get the same result this often. Agents do try again, and poll.
 _MOST_CALLS = 4
 
-XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
+_XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 _TAG, _CLOSING_TAG = b"<tool_call>", b"</tool_call>"
 _OPENING = _TAG + rb'|\{\s*"name"\s*:\s*"[^"]{1,128}"\s*,\s*"(?:arguments|parameters)"\s*:'
@@ -81,35 +81,33 @@ class WrittenCall(NamedTuple):
         return found.start() if found else self.start
 
 
-class CallReader:
-    """Finds calls as JSON, bare or in <tool_call> tags, and as XML in those tags."""
+class CallFinder(Protocol):
+    """Knows a way of writing calls."""
 
-    def __init__(self, stuck: frozenset[CallKey]) -> None:
+    @property
+    def open_from(self) -> int | None:
+        """The start of a call that is under way."""
+
+    def find(self, text: bytearray, piece: bytes) -> tuple[int, int, CallKey] | None:
+        """The start, the end and the key of a call that `piece`, which ends the text, completes."""
+
+    def restart(self, length: int, done: int) -> None:
+        """The text was cut to this length. The calls up to `done` stay."""
+
+
+class CallReader:
+    """An answer's calls, and which of them repeat."""
+
+    def __init__(self, stuck: frozenset[CallKey], finder: CallFinder | None = None) -> None:
         self.calls: list[WrittenCall] = []
         self.stuck = stuck
-        # Some models write the name before the arguments, which only a known name gives away.
-        names = [re.escape(name.encode(errors="replace")) for name, _ in sorted(stuck)]
-        named = rb"|\b(?P<name>%s)(?:[^\w{][^{}]{0,48})?(?=\{)" % b"|".join(names)
-        self._opening = re.compile(_OPENING + (named if names else b""))
-        self._searched = 0  # for an opening, or else for the end of the call that is open
-        self._depth, self._in_string = 0, False
-        self._open: re.Match[bytes] | None = None
+        self._finder = finder or _CommonCalls(sorted({name for name, _ in stuck}))
 
     def read(self, text: bytearray, piece: bytes) -> WrittenCall | None:
         """The call that `piece`, which ends the text, completes."""
-        if b"}" not in piece and b">" not in piece and b"{" not in piece:
+        if (found := self._finder.find(text, piece)) is None:
             return None
-        if self._open is None:
-            self._open = self._opening.search(text, self._searched)
-            if self._open is None:
-                self._searched = max(self._searched, len(text) - _OPENING_BYTES)
-                return None
-            self._searched, self._depth, self._in_string = self._open.start(), 0, False
-        start = self._open.start()
-        end, key = self._complete(text, self._open)
-        if key is None:
-            return None
-        self._open, self._searched = None, end
+        start, end, key = found
         copy = 1 + self._copies(key, start)
         sound_end = self.calls[-1].sound_end if copy > 1 else end
         self.calls.append(WrittenCall(start, end, key, copy, sound_end))
@@ -124,6 +122,59 @@ class CallReader:
                 return call.copy
             start = call.start
         return 0
+
+    def suspect_from(self, length: int) -> int:
+        """How much of a text of this length is surely no call that repeats."""
+        last = self.calls[-1] if self.calls else None
+        if not last and not self.stuck:
+            return length
+        if last and last.copy > 1 and length - last.end < _OPENING_BYTES:
+            return last.sound_end
+        if (start := self._finder.open_from) is not None:
+            follows = last and start - last.end < _OPENING_BYTES
+            return last.sound_end if last and follows else start - _OPENING_BYTES
+        return max(last.end if last else 0, length - _OPENING_BYTES)
+
+    def truncate(self, length: int) -> None:
+        while self.calls and self.calls[-1].end > length:
+            self.calls.pop()
+        self._finder.restart(length, self.calls[-1].end if self.calls else 0)
+
+
+class _CommonCalls:
+    """Finds calls as JSON, bare or in <tool_call> tags, and as XML in those tags."""
+
+    def __init__(self, known_names: list[str]) -> None:
+        # Some models write the name before the arguments, which only a known name gives away.
+        names = [re.escape(name.encode(errors="replace")) for name in known_names]
+        named = rb"|\b(?P<name>%s)(?:[^\w{][^{}]{0,48})?(?=\{)" % b"|".join(names)
+        self._opening = re.compile(_OPENING + (named if names else b""))
+        self._searched = 0  # for an opening, or else for the end of the call that is open
+        self._depth, self._in_string = 0, False
+        self._open: re.Match[bytes] | None = None
+
+    @property
+    def open_from(self) -> int | None:
+        return self._open.start() if self._open else None
+
+    def find(self, text: bytearray, piece: bytes) -> tuple[int, int, CallKey] | None:
+        if b"}" not in piece and b">" not in piece and b"{" not in piece:
+            return None
+        if self._open is None:
+            self._open = self._opening.search(text, self._searched)
+            if self._open is None:
+                self._searched = max(self._searched, len(text) - _OPENING_BYTES)
+                return None
+            self._searched, self._depth, self._in_string = self._open.start(), 0, False
+        start = self._open.start()
+        end, key = self._complete(text, self._open)
+        if key is None:
+            return None
+        self._open, self._searched = None, end
+        return start, end, key
+
+    def restart(self, length: int, done: int) -> None:
+        self._open, self._searched = None, done
 
     def _complete(self, text: bytearray, opening: re.Match[bytes]) -> tuple[int, CallKey | None]:
         """Its end and its key, or None while it is open."""
@@ -150,27 +201,10 @@ class CallReader:
                     return mark.end()
         return 0
 
-    def suspect_from(self, length: int) -> int:
-        """How much of a text of this length is surely no call that repeats."""
-        last = self.calls[-1] if self.calls else None
-        if not last and not self.stuck:
-            return length
-        if last and last.copy > 1 and length - last.end < _OPENING_BYTES:
-            return last.sound_end
-        if self._open:
-            follows = last and self._open.start() - last.end < _OPENING_BYTES
-            return last.sound_end if last and follows else self._open.start() - _OPENING_BYTES
-        return max(last.end if last else 0, length - _OPENING_BYTES)
-
-    def truncate(self, length: int) -> None:
-        while self.calls and self.calls[-1].end > length:
-            self.calls.pop()
-        self._open, self._searched = None, self.calls[-1].end if self.calls else 0
-
 
 def _key_of(call: str) -> CallKey:
-    if xml := XML_FUNCTION.fullmatch(call):
-        return call_key(xml[1], dict(XML_PARAMETER.findall(xml[2])))
+    if xml := _XML_FUNCTION.fullmatch(call):
+        return call_key(xml[1], dict(_XML_PARAMETER.findall(xml[2])))
     parsed = _parsed(call)
     if isinstance(parsed, dict):
         return call_key(parsed.get("name"), parsed.get("arguments", parsed.get("parameters")))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pykls.guard import staleness
 from pykls.guard.allowance import Allowance, read_allowance
-from pykls.guard.calls import CallKey, CallReader, WrittenCall
+from pykls.guard.calls import CallFinder, CallKey, CallReader, WrittenCall
 from pykls.guard.cusum import DRIFT, Channels, Cusum
 from pykls.guard.finding import Cause, Finding, Runaway
 from pykls.guard.items import ends_in_padding, last_number, split_items
@@ -45,6 +45,7 @@ class Detector:
         channels: Channels | None = None,
         sensitivity: float = 1.0,
         stuck_calls: frozenset[CallKey] = frozenset(),
+        call_finder: CallFinder | None = None,
     ) -> None:
         channels = channels or Channels()
         self.is_wary = False  # it has run away before, so a few repeats are enough
@@ -53,7 +54,7 @@ class Detector:
         self._leniency = max(channels.leniency, 1)
         self._prompt = prompt
         self._cusum = Cusum(channels.keener(sensitivity), prompt)
-        self._calls = CallReader(stuck_calls)
+        self._calls = CallReader(stuck_calls, call_finder)
         self._text = bytearray()
         self._states = [_State()]
         self._review: Repeats | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from os.path import commonprefix
 
 
 @dataclass(frozen=True)
@@ -11,9 +12,17 @@ class Delimiters:
     closing: bytes
     way_out: bytes  # what we write to close the block and begin the answer
     handover: bytes = b""  # ends a header that stands between the block and the answer
+    header: bytes = b""  # begins an answer that has no block
+    way_in: bytes = b""  # the opening with the space around it, if that is known
 
 
 _TAIL_BYTES = 64
+_LONGEST_HEADER = 128  # that of a call may never come to the handover
+
+
+def opened_by(prompt: bytes, candidates: Sequence[Delimiters]) -> Delimiters | None:
+    ending = prompt[-4 * _TAIL_BYTES :].rstrip()
+    return next((each for each in candidates if ending.endswith(each.opening)), None)
 
 
 class _Phase(Enum):
@@ -32,10 +41,12 @@ class _Position:
 class ReasoningState:
     """Follows an answer's tokens. A block opens at the prompt's end or the answer's start."""
 
-    def __init__(self, candidates: Sequence[Delimiters], prompt: bytes) -> None:
+    def __init__(
+        self, candidates: Sequence[Delimiters], prompt: bytes, opened: Delimiters | None = None
+    ) -> None:
+        """`opened` is for a prompt that ends in the middle of a block."""
         self._candidates = candidates
-        ending = prompt[-4 * _TAIL_BYTES :].rstrip()
-        opened = next((each for each in candidates if ending.endswith(each.opening)), None)
+        opened = opened or opened_by(prompt, candidates)
         # One for each length of the answer, until the block is over or cannot open any more.
         self._states = [_Position(_Phase.OPEN if opened else _Phase.UNDECIDED, b"", opened)]
         self._length = 0
@@ -68,9 +79,9 @@ class ReasoningState:
         return self._states[-1].delimiters
 
     @property
-    def is_header_alone(self) -> bool:
-        """The answer skipped its reasoning."""
-        return self._states[self.start].phase is _Phase.HEADER
+    def has_opened(self) -> bool:
+        """False for an answer that skipped its reasoning."""
+        return self._states[self.start].phase is _Phase.OPEN
 
     @property
     def way_out(self) -> bytes:
@@ -96,11 +107,12 @@ class ReasoningState:
         delimiters = state.delimiters
         if delimiters is None:
             return self._decide(text.lstrip())
-        end = delimiters.closing if state.phase is _Phase.OPEN else delimiters.handover
-        if end not in text:
-            return _Position(state.phase, text[-_TAIL_BYTES:], delimiters)
-        has_header = state.phase is _Phase.OPEN and delimiters.handover
-        return _Position(_Phase.HEADER, b"", delimiters) if has_header else None
+        if state.phase is _Phase.HEADER:
+            is_over = delimiters.handover in text or len(text) > _LONGEST_HEADER
+            return None if is_over else _Position(_Phase.HEADER, text, delimiters)
+        if delimiters.closing not in text:
+            return _Position(_Phase.OPEN, text[-_TAIL_BYTES:], delimiters)
+        return _Position(_Phase.HEADER, b"", delimiters) if delimiters.handover else None
 
     def _decide(self, text: bytes) -> _Position | None:
         for each in self._candidates:
@@ -110,6 +122,7 @@ class ReasoningState:
             return _Position(_Phase.UNDECIDED, text)
         # The answer may skip its reasoning, and begin with its own header.
         for each in self._candidates:
-            if each.handover and text.startswith(each.opening.partition(b">")[0]):
+            lead = commonprefix([each.opening, each.header.lstrip()])  # noqa: RUF071
+            if each.handover and lead and text.startswith(lead):
                 return _Position(_Phase.HEADER, text, each)
         return None

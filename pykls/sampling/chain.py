@@ -1,17 +1,17 @@
 """The sampler chain of one answer, which can be wound back as a whole."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
 from pykls._native import Handle, ffi, lib
-from pykls.backend.arrays import Logits, Tokens
+from pykls.backend.arrays import CANDIDATE, Logits, Tokens
 from pykls.backend.binding import HOST
+from pykls.backend.grammar_host import Mask
 from pykls.backend.samplers import Sampler, SamplerChain
 from pykls.backend.vocab import Vocab
 from pykls.sampling.params import Processor, SamplingParams
-
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
 def own_sampler(n_vocab: int, kls: Handle, measures_entropy: bool) -> Sampler:
@@ -28,7 +28,8 @@ class Chain:
         params: SamplingParams,
         *,
         own: Sampler | None = None,
-        vocab: Vocab | None = None,  # for a grammar
+        vocab: Vocab | None = None,  # for DRY, which reads the prompt too
+        prompt: Sequence[int] = (),
         exact: bool = False,
     ) -> None:
         self.params = params
@@ -36,7 +37,11 @@ class Chain:
         self._own = own
         self._exact = exact
         self._callers_processors = self._processors = list(params.logits_processor)
-        self._constraints = params.constraints(n_vocab, vocab, exact)
+        self._constraints = params.constraints(n_vocab, exact)
+        self._dry = params.dry_sampler(vocab) if vocab else None
+        self._dry_prompt = prompt[max(len(prompt) - params.dry_penalty_last_n, 0) :]
+        self._constraints += [self._dry] if self._dry else []
+        self._prime()
         self._picker = params.picker(n_vocab, exact)
         self._stock = SamplerChain([*self._constraints, self._picker])
         self._whole = SamplerChain([own, self._stock]) if own else self._stock
@@ -46,18 +51,30 @@ class Chain:
         # so no replay rebuilds them. We keep the picker as it was before each uncommitted token.
         self._earlier_pickers: deque[Sampler] = deque()
 
-        self._candidates = np.empty(n_vocab, dtype=_CANDIDATE)
+        self._candidates = np.empty(n_vocab, dtype=CANDIDATE)
         self._array = ffi.new("pykls_candidates *")
-        self._array.data = ffi.cast("pykls_candidate *", self._candidates.ctypes.data)
+        self._data = ffi.cast("pykls_candidate *", self._candidates.ctypes.data)
         self._token = ffi.new("int32_t *")
 
-    def sample(self, logits: Logits, context: Tokens) -> int:
-        """Pick and accept the token that follows `context`."""
+    def _prime(self) -> None:
+        if self._dry:
+            for token in self._dry_prompt:
+                HOST.sampler_accept(self._dry.handle, token)
+
+    def sample(self, logits: Logits, context: Tokens, allowed: Mask | None = None) -> int:
+        """Pick and accept the token that follows `context`. A grammar says what is `allowed`."""
         before = self._picker if self.params.is_greedy else self._picker.clone()
+        self._array.data = self._data  # XTC moves it
         lib.pykls_candidates_fill(self._array, ffi.from_buffer("float[]", logits), self._n_vocab)
-        if self._processors:
+        remaining: Sampler | SamplerChain = self._whole
+        if self._processors or allowed is not None:
             self._run_processors(context)
-        remaining = self._stock if self._processors else self._whole
+            remaining = self._stock
+        if allowed is not None:  # last, so that no bias can overrule it
+            for constraint in self._constraints:
+                HOST.sampler_apply(constraint.handle, self._array)
+            np.putmask(self._candidates["logit"], ~allowed, -np.inf)
+            remaining = self._in_use
         status = lib.pykls_chain_draw(
             HOST, remaining.handle, self._whole.handle, self._array, self._token
         )
@@ -76,7 +93,7 @@ class Chain:
             scores[:] = processor(context, scores)
 
     def force(self, token: int) -> int:
-        """Accept a token that was not picked. Never under a grammar, which might forbid it."""
+        """Accept a token that was not picked."""
         HOST.sampler_accept(self._whole.handle, token)
         self._earlier_pickers.append(
             self._picker if self.params.is_greedy else self._picker.clone()
@@ -103,6 +120,8 @@ class Chain:
             self._own.reset()
         for constraint in self._constraints:
             constraint.reset()
+        self._prime()
+        for constraint in self._constraints:
             for token in self._accepted:
                 HOST.sampler_accept(constraint.handle, token)
         self.end_override()
@@ -118,9 +137,10 @@ class Chain:
         self, picker: Sampler, params: SamplingParams, steering: Processor | None = None
     ) -> None:
         self._stock.replace_last(picker)
+        self._in_use = picker
         self._processors = self._callers_processors + ([steering] if steering else [])
         if self._own:
-            needs_all = self._processors or self._constraints
+            needs_all = self._processors or self._constraints or self.params.grammar
             lib.pykls_sampler_shortlist(
                 self._own.handle, 0 if needs_all else params.candidates_needed
             )

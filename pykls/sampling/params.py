@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pykls._checks import INT32_MAX, check_integer, check_number
 from pykls._native import ffi, lib
 from pykls.backend.arrays import Logits, Tokens
 from pykls.backend.binding import HOST
+from pykls.backend.grammar_host import GrammarSource
 from pykls.backend.samplers import Sampler
 from pykls.backend.vocab import Vocab
 
@@ -39,8 +40,18 @@ class SamplingParams:
     last_n_tokens_size: int = 64
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logits_processor: Sequence[Processor] = ()
-    grammar: str | None = None
-    grammar_root: str = "root"
+    grammar: GrammarSource | None = None
+    # These are llama-server's, and off unless they are asked for.
+    top_n_sigma: float = -1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
 
     def __post_init__(self) -> None:
         _not_nan("temperature", self.temperature)
@@ -48,6 +59,14 @@ class SamplingParams:
             check_integer("top_k", self.top_k, -INT32_MAX)
         for name in (*self._used, *_PENALTIES):
             _not_nan(name, getattr(self, name))
+
+    def within(self, n_ctx: int) -> "SamplingParams":
+        """With no window longer than the context."""
+        return replace(
+            self,
+            last_n_tokens_size=min(self.last_n_tokens_size, n_ctx),
+            dry_penalty_last_n=min(self.dry_penalty_last_n, n_ctx),
+        )
 
     @property
     def _used(self) -> tuple[str, ...]:
@@ -63,7 +82,8 @@ class SamplingParams:
     @property
     def candidates_needed(self) -> int:
         """How many of the best candidates decide the pick, or 0 if all may."""
-        return 1 if self.is_greedy else max(self.top_k, 0) if "top_k" in self._used else 0
+        is_top_k_first = "top_k" in self._used and self.top_n_sigma <= 0
+        return 1 if self.is_greedy else max(self.top_k, 0) if is_top_k_first else 0
 
     def picker(self, n_vocab: int, exact: bool = False) -> Sampler:
         """The same samplers, in the same order, as llama-cpp-python's; or ours for exact mode."""
@@ -81,16 +101,21 @@ class SamplingParams:
             return Sampler.builtin(mirostat=(n_vocab, *mirostat, _MIROSTAT_SAMPLE))
         if self.mirostat_mode == 2:
             return Sampler.builtin(mirostat_v2=mirostat)
+        sigma = {"top_n_sigma": (self.top_n_sigma,)} if self.top_n_sigma > 0 else {}
+        xtc = (self.xtc_probability, self.xtc_threshold, _KEEP_AT_LEAST, self.seed)
+        dynamic = (self.temperature, self.dynatemp_range, self.dynatemp_exponent)
         return Sampler.builtin(
+            **sigma,
             top_k=(self.top_k,),
             typical=(self.typical_p, _KEEP_AT_LEAST),
             top_p=(self.top_p, _KEEP_AT_LEAST),
             min_p=(self.min_p, _KEEP_AT_LEAST),
-            temp=(self.temperature,),
+            **({"xtc": xtc} if self.xtc_probability > 0 else {}),
+            **({"temp_ext": dynamic} if self.dynatemp_range > 0 else {"temp": dynamic[:1]}),
             dist=(self.seed,),
         )
 
-    def constraints(self, n_vocab: int, vocab: Vocab | None, exact: bool) -> list[Sampler]:
+    def constraints(self, n_vocab: int, exact: bool) -> list[Sampler]:
         """What changes logits before the pick. All its state follows from the accepted tokens."""
         biases = {
             check_integer("a token in logit_bias", int(token), 0, n_vocab - 1): _not_nan(
@@ -107,10 +132,13 @@ class SamplingParams:
             for each in (apart if exact else [(repeat, frequency, presence)])
             if self.last_n_tokens_size > 0 and each != (1, 0, 0)
         ]
-        if self.grammar is not None:
-            assert vocab is not None
-            samplers.append(Sampler.grammar(vocab, self.grammar, self.grammar_root))
         return samplers
+
+    def dry_sampler(self, vocab: Vocab) -> Sampler | None:
+        if not (self.dry_multiplier and self.dry_penalty_last_n):
+            return None
+        numbers = (self.dry_multiplier, self.dry_base, self.dry_allowed_length)
+        return Sampler.dry(vocab, (*numbers, self.dry_penalty_last_n), self.dry_sequence_breakers)
 
 
 def _not_nan(name: str, value: object) -> float:

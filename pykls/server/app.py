@@ -36,6 +36,10 @@ _POSTS: dict[str, tuple[type[BaseModel], _Handler]] = {
     "/extras/tokenize/count": (requests.Tokenize, extras.count_tokens),
     "/extras/detokenize": (requests.Detokenize, extras.detokenize),
 }
+_OF_LLAMA_SERVER = {
+    *("completion", "infill", "tokenize", "detokenize", "apply-template", "embedding", "rerank"),
+    *("reranking", "props", "slots", "metrics", "lora-adapters", "responses", "messages"),
+}
 
 
 def create_app(served: Served, worker: Worker, access: Access) -> Starlette:
@@ -54,10 +58,12 @@ def create_app(served: Served, worker: Worker, access: Access) -> Starlette:
     def posted(fields: type[BaseModel], handler: _Handler) -> _Endpoint:
         def prepare(data: bytes) -> tuple[Json | Work, bool]:
             parsed = fields.model_validate(requests.parse_body(data))
+            served.ignores(parsed.model_extra or ())
             return handler(served, parsed), getattr(parsed, "stream", False)
 
         async def respond(request: Request) -> Response:
-            work, is_streamed = await run_in_threadpool(prepare, await _body(request))
+            data = await worker.unless_stopped(_body(request))
+            work, is_streamed = await worker.unless_stopped(run_in_threadpool(prepare, data))
             if isinstance(work, dict):
                 return _json(work)
             job = worker.submit(work)
@@ -91,6 +97,8 @@ def create_app(served: Served, worker: Worker, access: Access) -> Starlette:
 
 def _no_route(request: Request, error: Any) -> Response:
     cause = f"{request.method} {request.url.path}: {error.detail}. The API is under /v1"
+    if request.url.path.removeprefix("/v1").strip("/").partition("/")[0] in _OF_LLAMA_SERVER:
+        cause += ". This route is llama-server's; a proxy in front of that is planned to cover it"
     return _refused(ApiError(error.status_code, cause))
 
 

@@ -2,19 +2,20 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from pykls.chat.call_finder import LearnedCalls
+from pykls.chat.parser import OutputParser
 from pykls.chat.template import template_variables
 from pykls.guard.calls import stuck_calls
 from pykls.server import requests
 from pykls.server.errors import ApiError
 from pykls.server.generation import Generation, Piece
+from pykls.server.json_schema import call_grammar, schema_grammar
 from pykls.server.logprobs import chat_logprobs
-from pykls.server.messages import for_template, template_knows_tools
-from pykls.server.reasoning import ReasoningSplitter
-from pykls.server.schemas import call_grammar, json_grammar
+from pykls.server.messages import MessageReader, as_json
 from pykls.server.served import Served
-from pykls.server.tools import CallFinder
 from pykls.server.worker import Json, Work
 
 _CHUNK = "chat.completion.chunk"
@@ -27,35 +28,52 @@ def chat(served: Served, request: requests.ChatRequest) -> Work:
 class _ChatCompletion:
     def __init__(self, served: Served, request: requests.ChatRequest) -> None:
         self._served, self._request, llm = served, request, served.llm
-        self._functions, must_call = _callable_functions(request)
+        functions, must_call = _callable_functions(request)
         parts = {"messages": True, "tools": True, "functions": True}
         served.check_length(len(request.model_dump_json(include=parts, exclude_defaults=True)))
         variables = request.model_dump(include={"reasoning_effort"}, exclude_none=True)
         variables |= template_variables(request.chat_template_kwargs)
-        if self._functions and template_knows_tools(llm):
-            variables["tools"] = [
-                requests.Tool(function=each).model_dump() for each in self._functions
-            ]
-        prompt = llm.chat_prompt(for_template(llm, request.messages, self._functions), variables)
+        messages = [as_json(each) for each in request.messages]
+        prompt = llm.chat_prompt(
+            messages,
+            [requests.Tool(function=each).model_dump() for each in functions],
+            variables,
+            continues=_is_continued(request, messages),
+            add_generation_prompt=request.add_generation_prompt,
+        )
 
-        self._generation = generation = Generation(served, request, [prompt], "chatcmpl")
-        history = (message.model_dump() for message in request.messages)
-        generation.guard = replace(generation.guard, stuck_calls=stuck_calls(history))
+        self._generation = generation = Generation(served, request, [prompt.tokens], "chatcmpl")
         generation.stop += llm.template.stop
+        schemas = {each.name: each.parameters for each in functions}
         grammar, wanted = generation.sampling.grammar, request.response_format
         if must_call:
-            grammar = call_grammar(self._functions)
+            grammar = call_grammar(llm.vocab.grammars, schemas)
         elif wanted and wanted.type != "text":
-            grammar = json_grammar((wanted.json_schema or wanted).shape)
+            grammar = schema_grammar(llm.vocab.grammars, (wanted.json_schema or wanted).shape)
         generation.sampling = replace(generation.sampling, grammar=grammar)
-        self._readers: dict[int, _Reader] = {}
+
+        form = llm.template.output_format(has_tools=bool(functions))
+        finder = partial(LearnedCalls, form, schemas) if functions and form.own_syntax else None
+        generation.guard = replace(
+            generation.guard, stuck_calls=stuck_calls(messages), new_call_finder=finder
+        )
+        self._options = {"opened": prompt.opened}
+        if grammar and grammar.is_schema and prompt.may_reason:
+            self._options["reasons_first"] = prompt.opened or llm.template.reasoning
+        # GBNF spells out the whole answer, so all of that is content.
+        is_free = not grammar or grammar.is_schema
+        opened = prompt.opened if is_free else None
+        self._new_parser = partial(
+            OutputParser, form, schemas, opened, is_free, prompt.is_continued
+        )
+        self._readers: dict[int, MessageReader] = {}
 
     def results(self) -> Work:
         request, generation, choices = self._request, self._generation, []
         caps = (request.max_completion_tokens, request.max_tokens, self._served.max_tokens)
         cap = next((each for each in caps if each is not None), None)
         logprobs = request.top_logprobs if request.logprobs else None
-        with closing(generation.pieces(cap, logprobs=logprobs)) as pieces:
+        with closing(generation.pieces(cap, logprobs=logprobs, **self._options)) as pieces:
             for piece in pieces:
                 if piece is None:
                     yield None
@@ -68,27 +86,25 @@ class _ChatCompletion:
         elif request.stream_options.include_usage:
             yield generation.envelope(_CHUNK, []) | generation.usage()
 
-    def _read(self, piece: Piece) -> tuple[Json, Json | None, str | None]:
-        """What it adds to the message, its logprobs, and why the answer ended."""
+    def _read(self, piece: Piece) -> tuple[MessageReader, Json | None, str | None]:
+        """With its logprobs, and why the answer ended."""
         request, answer = self._request, piece.sequence.answer
         if piece.index not in self._readers:
-            self._readers[piece.index] = _Reader(
-                ReasoningSplitter(answer, self._generation.sampling.grammar is not None),
-                CallFinder(self._functions, request.parallel_tool_calls),
-                is_legacy=bool(request.functions),
-            )
-        delta, reason = self._readers[piece.index].read(piece.text, piece.finish_reason)
+            most_calls = None if request.parallel_tool_calls else 1
+            parser = self._new_parser()
+            self._readers[piece.index] = MessageReader(parser, most_calls, bool(request.functions))
+        reader = self._readers[piece.index]
+        reader.read(answer, piece.tokens, is_last=piece.report is not None)
         found = answer.logprobs[piece.tokens]
         has_logprobs = request.logprobs and (found or not request.stream)
-        return delta, chat_logprobs(answer.vocab, found) if has_logprobs else None, reason
+        logprobs = chat_logprobs(answer.vocab, found) if has_logprobs else None
+        return reader, logprobs, reader.finish_reason(piece.finish_reason)
 
     def _choice(self, piece: Piece) -> Json:
-        delta, logprobs, reason = self._read(piece)
-        has_call = "tool_calls" in delta or "function_call" in delta
-        message = {"role": "assistant", "content": None if has_call else ""} | delta
+        reader, logprobs, reason = self._read(piece)
         return {
             "index": piece.index,
-            "message": message,
+            "message": reader.message(),
             "logprobs": logprobs,
             "finish_reason": reason,
         }
@@ -101,32 +117,23 @@ class _ChatCompletion:
 
         if piece.index not in self._readers:
             yield chunk({"role": "assistant", "content": ""})
-        delta, logprobs, reason = self._read(piece)
-        for index, call in enumerate(delta.get("tool_calls", ())):
-            call["index"] = index
-        if delta or logprobs:
+        reader, logprobs, reason = self._read(piece)
+        if (delta := reader.delta()) or logprobs:
             yield chunk(delta, logprobs=logprobs)
         if reason:
             yield chunk({}, finish_reason=reason)
 
 
-class _Reader:
-    """Sorts the model's text into reasoning, content and calls."""
-
-    def __init__(self, splitter: ReasoningSplitter, finder: CallFinder, is_legacy: bool) -> None:
-        self._splitter, self._finder, self._is_legacy = splitter, finder, is_legacy
-
-    def read(self, text: str, finish_reason: str | None) -> tuple[Json, str | None]:
-        reasoning, content = self._splitter.feed(text, is_last=finish_reason is not None)
-        delta: Json = {"reasoning_content": reasoning, "content": self._finder.feed(content)}
-        if finish_reason:
-            rest, calls = self._finder.finish()
-            delta["content"] += rest
-            if calls:
-                key = "function_call" if self._is_legacy else "tool_calls"
-                delta[key] = calls[0]["function"] if self._is_legacy else calls
-                finish_reason = key if finish_reason == "stop" else finish_reason
-        return {name: value for name, value in delta.items() if value}, finish_reason
+def _is_continued(request: requests.ChatRequest, messages: list[Json]) -> bool:
+    """Whether the last message is the start of the answer."""
+    last, roles = messages[-1], [each["role"] for each in messages[-2:]]
+    can_go_on = last["role"] == "assistant" and "tool_calls" not in last and len(messages) > 1
+    if request.continue_final_message and not can_go_on:
+        cause = "needs a last message from the assistant, after another, with no calls"
+        raise ApiError(400, f"continue_final_message {cause}")
+    if request.continue_final_message is None:
+        return can_go_on and roles[0] != "assistant"
+    return request.continue_final_message
 
 
 def _callable_functions(request: requests.ChatRequest) -> tuple[list[requests.Function], bool]:

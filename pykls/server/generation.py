@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pykls.backend.arrays import Logits, Tokens
+from pykls.backend.grammar_host import GrammarSource
 from pykls.backend.samplers import RANDOM_SEED
 from pykls.engine.events import Delta, Done, Report, combine, finish_reason
 from pykls.engine.guard_config import GuardConfig
@@ -19,6 +20,7 @@ from pykls.guard.settings import Guard
 from pykls.sampling.params import SamplingParams
 from pykls.server import requests
 from pykls.server.errors import ApiError, too_long
+from pykls.server.json_schema import schema_grammar
 from pykls.server.served import Served
 from pykls.server.timings import Timings
 from pykls.server.worker import Json
@@ -55,12 +57,17 @@ class Generation:
         if not all(prompts):
             raise ApiError(400, "the prompt is empty, and this model adds no start token")
         self._served, self._request, self._prompts = served, request, prompts
-        given = request.model_dump(include=set(requests.Sampling.model_fields), exclude_none=True)
+        given, inexact = (
+            request.model_dump(include=set(fields.model_fields), exclude_none=True)
+            for fields in (requests.Sampling, requests.InexactSampling)
+        )
+        if llm.settings.exact:
+            served.ignores(inexact, " in exact mode")
         self.sampling = SamplingParams(
-            **served.sampling | given,
+            **served.sampling | given | ({} if llm.settings.exact else inexact),
             seed=secrets.randbits(31) if request.seed == -1 else request.seed,
             logit_bias=self._logit_bias(),
-            grammar=request.grammar or None,
+            grammar=self._grammar(),
         )
         self.guard = _guard(request, llm.guard, llm.settings.guard)
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
@@ -69,20 +76,30 @@ class Generation:
         self._reports: dict[int, Report] = {}
         self._timings = Timings()
 
+    def _grammar(self) -> GrammarSource | None:
+        request, host = self._request, self._served.llm.vocab.grammars
+        if request.json_schema is not None and request.grammar:
+            raise ApiError(400, "a request may have a grammar or a json_schema, but not both")
+        if request.json_schema is not None:
+            return schema_grammar(host, request.json_schema)
+        if not request.grammar:
+            return None
+        host.call("check", source := GrammarSource(request.grammar))
+        return source
+
     def _logit_bias(self) -> dict[int, float]:
-        vocab, biases = self._served.llm.vocab, self._request.logit_bias
-        if self._request.logit_bias_type == "tokens":
-            self._served.check_length(sum(map(len, biases)))
-            return {
-                token: bias
-                for text, bias in biases.items()
-                for token in vocab.tokenize(text.encode(), add_special=False, special=True)
-            }
-        if not all(
-            key.isdecimal() and len(key) < 10 and int(key) < vocab.n_tokens for key in biases
-        ):
-            raise ApiError(400, f"logit_bias takes token ids below {vocab.n_tokens:,} as its keys")
-        return {int(key): bias for key, bias in biases.items()}
+        request, vocab, biases = self._request, self._served.llm.vocab, dict[int, float]()
+        is_text = request.logit_bias_type == "tokens"
+        self._served.check_length(sum(len(k) for k in request.logit_bias if not k.isdecimal()))
+        for key, bias in request.logit_bias.items():
+            if is_text or not key.removeprefix("-").isdecimal():
+                tokens = vocab.tokenize(key.encode(), add_special=False, special=True)
+                biases |= dict.fromkeys(tokens, bias)
+            elif len(key) < 10 and 0 <= int(key) < vocab.n_tokens:
+                biases[int(key)] = bias
+            else:
+                raise ApiError(400, f"logit_bias takes token ids below {vocab.n_tokens:,}, or text")
+        return biases | dict.fromkeys(vocab.end_tokens if request.ignore_eos else (), -np.inf)
 
     @property
     def n_choices(self) -> int:

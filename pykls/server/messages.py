@@ -1,62 +1,88 @@
-"""A request's messages, as a chat template wants them."""
+"""Chat messages on the wire: a request's as a template reads them, and an answer's as it grows."""
 
-import json
-from contextlib import suppress
-from typing import Any
+import codecs
+import secrets
 
-from pykls.chat.model import ChatModel
+from pykls.chat.parser import OutputParser, ParsedCall
+from pykls.engine.answer import Answer
 from pykls.server import requests
-from pykls.server.tools import CALL_CLOSING, CALL_OPENING, instructions
 from pykls.server.worker import Json
 
 
-def template_knows_tools(llm: ChatModel) -> bool:
-    return "tools" in llm.template.source
-
-
-def for_template(
-    llm: ChatModel, messages: list[requests.Message], functions: list[requests.Function]
-) -> list[Json]:
-    """A template that knows nothing of tools gets all about them as plain text."""
-    plain = [_as_json(message) for message in messages]
-    if not template_knows_tools(llm):
-        plain = [_without_tools(message) for message in plain]
-        if functions and plain[0]["role"] == "system":
-            plain[0]["content"] += "\n\n" + instructions(functions)
-        elif functions:
-            plain.insert(0, {"role": "system", "content": instructions(functions)})
-    return plain
-
-
-def _as_json(message: requests.Message) -> Json:
-    content = message.content
-    plain = message.model_dump(
-        include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True
-    )
-    plain["role"] = {"developer": "system", "function": "tool"}.get(message.role, message.role)
-    plain["content"] = content if isinstance(content, str) else "\n".join(p.text for p in content)
+def as_json(message: requests.Message) -> Json:
+    fields = {"content", "name", "reasoning_content", "tool_call_id"}
+    plain = {"role": "tool" if message.role == "function" else message.role}
+    plain |= message.model_dump(include=fields, exclude_none=True)
     legacy = [requests.ToolCall(function=message.function_call)] if message.function_call else []
-    if calls := message.tool_calls or legacy:
-        plain["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": _decoded(call.function)}
-            for call in calls
-        ]
-    return plain
-
-
-def _decoded(function: requests.CalledFunction) -> Json:
-    arguments: Any = function.arguments or {}  # clients send "" for none
-    if isinstance(arguments, str):
-        with suppress(Exception):  # what the model once wrote need not be JSON
-            arguments = requests.parse_body(arguments.encode())
-    return {"name": function.name, "arguments": arguments}
-
-
-def _without_tools(message: Json) -> Json:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"The function returned:\n{message['content']}"}
     calls = [
-        f"{CALL_OPENING}{json.dumps(call['function'], ensure_ascii=False)}{CALL_CLOSING}"
-        for call in message.pop("tool_calls", ())
+        {"type": "function", "function": call.function.model_dump(), "id": call.id}
+        for call in message.tool_calls or legacy
     ]
-    return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+    return plain | ({"tool_calls": calls} if calls else {})
+
+
+class MessageReader:
+    """Parses one answer, and gives what each part of it adds to the message."""
+
+    def __init__(self, parser: OutputParser, most_calls: int | None, is_legacy: bool) -> None:
+        self._parser, self._is_legacy = parser, is_legacy
+        self._most_calls = 1 if is_legacy else most_calls
+        self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        self._sent = {"reasoning_content": 0, "content": 0}  # parts
+        self._arguments_sent: list[int] = []  # parts, of each call
+
+    def read(self, answer: Answer, tokens: slice, is_last: bool) -> None:
+        """The parser needs the control tokens too, which the answer's text lacks."""
+        for index in range(*tokens.indices(answer.n_tokens)):
+            start, end = answer.offset(index), answer.offset(index + 1)
+            if start == end <= answer.final_bytes:
+                name = answer.vocab.piece(answer.tokens[index], special=True)
+                self._parser.feed(name.decode(errors="ignore"), is_hidden=True)
+            else:
+                data = answer.data[start : min(end, answer.final_bytes)]
+                self._parser.feed(self._decoder.decode(data))
+        if is_last:
+            self._parser.finish()
+
+    def finish_reason(self, reason: str | None) -> str | None:
+        if reason == "stop" and any(call.is_whole for call in self._parser.calls):
+            return "function_call" if self._is_legacy else "tool_calls"
+        return reason
+
+    def message(self) -> Json:
+        calls = [_head(call) for call in self._parser.calls if call.is_whole][: self._most_calls]
+        empty = {"role": "assistant", "content": None if calls else ""}
+        return empty | self._texts() | self._field(calls)
+
+    def delta(self) -> Json:
+        calls, sent = [], self._arguments_sent
+        first = max(len(sent) - 1, 0)
+        for index, call in enumerate(self._parser.calls[first : self._most_calls], first):
+            if index == len(sent):
+                calls.append({"index": index} | _head(call))
+                sent.append(0)
+            elif more := "".join(call.arguments[sent[index] :]):
+                calls.append({"index": index, "function": {"arguments": more}})
+            sent[index] = len(call.arguments)
+        return self._texts() | self._field(calls)
+
+    def _texts(self) -> Json:
+        texts = {}
+        for name, parts in zip(
+            self._sent, (self._parser.reasoning, self._parser.content), strict=True
+        ):
+            texts[name], self._sent[name] = "".join(parts[self._sent[name] :]), len(parts)
+        return {name: text for name, text in texts.items() if text}
+
+    def _field(self, calls: list[Json]) -> Json:
+        if not calls:
+            return {}
+        return {"function_call": calls[0]["function"]} if self._is_legacy else {"tool_calls": calls}
+
+
+def _head(call: ParsedCall) -> Json:
+    return {
+        "id": secrets.token_hex(5)[:9],  # Mistral's templates insist on nine characters
+        "type": "function",
+        "function": {"name": call.name, "arguments": "".join(call.arguments)},
+    }

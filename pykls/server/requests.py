@@ -1,9 +1,18 @@
-"""What a request may say. Unknown fields are ignored, as other servers do."""
+"""What a request may say. Unknown fields are ignored, as other servers do, and logged."""
 
 import json
+import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 
 from pykls._checks import INT32_MAX
 from pykls._text import parse_json
@@ -19,6 +28,34 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(max_length=1024)]
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+_Factor = Annotated[float, Field(ge=0, le=100)]
+# llama-server's signs for no limit, and for the whole context.
+_Cap = Annotated[int, Field(ge=-2, le=INT32_MAX), AfterValidator(lambda cap: max(cap, -1))]
+_Window = Annotated[
+    int, Field(ge=-1, le=INT32_MAX), AfterValidator(lambda size: INT32_MAX if size < 0 else size)
+]
+_Breakers = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=40)]],
+    Field(max_length=32),
+    # Some clients send the list as JSON in a string.
+    BeforeValidator(lambda given: parse_json(given) if isinstance(given, str) else given),
+]
+
+
+def _spelled(*names: str, default: Any = None) -> Any:
+    return Field(default, validation_alias=AliasChoices(*names))
+
+
+def _as_biases(given: Any) -> Any:
+    """llama-server also takes pairs, and false for a ban."""
+    pairs = given.items() if isinstance(given, dict) else given
+    if not isinstance(given, dict | list) or not all(
+        isinstance(each, list | tuple) and len(each) == 2 for each in pairs
+    ):
+        return given
+    return {str(token): -math.inf if bias is False else bias for token, bias in pairs}
 
 
 def _as_batch(given: Any) -> Any:
@@ -67,6 +104,12 @@ class _Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
+class Body(_Fields):
+    model_config = ConfigDict(extra="allow")
+
+    model: Any = None  # there is only one
+
+
 class GuardSettings(_Fields):
     model_config = ConfigDict(extra="forbid")
 
@@ -90,24 +133,46 @@ class Sampling(_Fields):
     repeat_penalty: Annotated[float, Field(gt=0, le=100)] | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    mirostat_mode: Literal[0, 1, 2] | None = None
+    last_n_tokens_size: _Window | None = _spelled("repeat_last_n")
+    mirostat_mode: Literal[0, 1, 2] | None = _spelled("mirostat_mode", "mirostat")
     mirostat_tau: Annotated[float, Field(ge=0, le=100)] | None = None
     mirostat_eta: _Share | None = None
 
 
-class GenerationRequest(Sampling):
-    max_tokens: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = None
+class InexactSampling(_Fields):
+    """More of them, which exact mode lacks."""
+
+    top_n_sigma: Annotated[float, Field(le=100)] | None = None
+    xtc_probability: _Share | None = None
+    xtc_threshold: _Share | None = None
+    dynatemp_range: _Factor | None = None
+    dynatemp_exponent: _Factor | None = None
+    dry_multiplier: _Factor | None = None
+    dry_base: _Factor | None = None
+    dry_allowed_length: _Count | None = None
+    dry_penalty_last_n: _Window | None = None
+    dry_sequence_breakers: _Breakers | None = None
+
+
+class GenerationRequest(Body, Sampling, InexactSampling):
+    max_tokens: _Cap | None = _spelled("max_tokens", "n_predict")
+    ignore_eos: bool = False
     min_tokens: _Count = 0
     stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = Field(default_factory=list)
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = -1
-    logit_bias: dict[str, float] = Field(default_factory=dict)
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_as_biases)] = Field(
+        default_factory=dict
+    )
     logit_bias_type: Literal["input_ids", "tokens"] = "input_ids"
     grammar: Annotated[str, Field(max_length=2**20)] | None = None
-    n: Annotated[int, Field(ge=1, le=128)] = 1
+    json_schema: dict[str, Any] | None = None
+    n: Annotated[int, Field(ge=1, le=128)] = _spelled("n", "n_cmpl", default=1)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     guard: bool | GuardSettings | None = None
-    reasoning_budget: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = None
+    reasoning_budget: _Cap | None = _spelled(
+        "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
+    )
 
 
 class CompletionRequest(GenerationRequest):
@@ -181,18 +246,20 @@ class ChatRequest(GenerationRequest):
     response_format: ResponseFormat | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=100)] = 0
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool = True
     reasoning_effort: _Name | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-class EmbeddingRequest(_Fields):
+class EmbeddingRequest(Body):
     input: _Inputs
     encoding_format: Literal["float", "base64"] = "float"
 
 
-class Tokenize(_Fields):
+class Tokenize(Body):
     input: Annotated[str, Field(max_length=2**22)]
 
 
-class Detokenize(_Fields):
+class Detokenize(Body):
     tokens: Annotated[list[_Count], Field(fail_fast=True)]

@@ -27,7 +27,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(self, served: Served, access: Access) -> None:
-        self._worker = Worker(served.llm.engine)
+        self._worker, self._grammars = Worker(served.llm.engine), served.llm.vocab.grammars
         app = create_app(served, self._worker, access)
         super().__init__(
             uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=2)
@@ -39,4 +39,5 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._worker.stop()
+        self._grammars.close()
         await super().shutdown(sockets)

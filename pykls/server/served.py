@@ -1,7 +1,7 @@
 """The model that is served, and the limits that it sets to a request."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from pykls.backend.arrays import check_tokens
@@ -9,6 +9,7 @@ from pykls.chat.model import MOST_CHARS_PER_TOKEN, ChatModel
 from pykls.server.errors import ApiError, too_long
 
 MAX_CONTROL_TOKENS = 32768
+_MOST_IGNORED = 256
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,14 @@ class Served:
     sampling: dict[str, Any]
     max_tokens: int | None
     log: Callable[[str], None]
+    _ignored: set[str] = field(default_factory=set)
+
+    def ignores(self, names: Iterable[str], where: str = "") -> None:
+        """Logs each field of a request the first time that it has no effect."""
+        for name in (each[:64] for each in names):
+            if name not in self._ignored and len(self._ignored) < _MOST_IGNORED:
+                self._ignored.add(name)
+                self.log(f"[the request field {name!r} is ignored{where}]")
 
     def check_length(self, chars: int) -> None:
         if chars > self.llm.n_ctx * MOST_CHARS_PER_TOKEN:
@@ -29,9 +38,9 @@ class Served:
         if self.llm.template.count_control_tokens(text) > MAX_CONTROL_TOKENS:
             raise ApiError(400, f"a text may spell out {MAX_CONTROL_TOKENS:,} control tokens")
 
-    def tokens_of(self, field: str, given: str | list[int], special: bool) -> list[int]:
+    def tokens_of(self, name: str, given: str | list[int], special: bool) -> list[int]:
         if not isinstance(given, str):
-            check_tokens(field, given, self.llm.vocab.n_tokens)
+            check_tokens(name, given, self.llm.vocab.n_tokens)
             return given
         self.check_length(len(given))
         if special:

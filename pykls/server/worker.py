@@ -3,15 +3,16 @@
 import asyncio
 import queue
 import threading
-from collections.abc import Generator
+from collections.abc import Awaitable, Generator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from pykls.engine.engine import Engine
 from pykls.server.errors import ApiError, as_api_error
 
 MAX_WAITING = 64
 
+_Result = TypeVar("_Result")
 Json = dict[str, Any]
 # It yields its results, and None to wait for the engine's next step.
 Work = Generator[Json | None, None, None]
@@ -43,6 +44,7 @@ class Worker:
         self._arrived: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._unfinished: set[Job] = set()
         self._is_closing = False
+        self._stopped = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="pykls engine", daemon=True)
         self._thread.start()
 
@@ -57,9 +59,23 @@ class Worker:
         self._arrived.put(job)
         return job
 
+    async def unless_stopped(self, work: Awaitable[_Result]) -> _Result:
+        """For what a request waits for before it gets here."""
+        result, stopped = asyncio.ensure_future(work), asyncio.ensure_future(self._stopped.wait())
+        try:
+            await asyncio.wait((result, stopped), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            stopped.cancel()
+            if not result.cancel() and self._is_closing:
+                result.exception()  # which the stop itself may have caused
+        if self._is_closing:
+            raise _stopping()
+        return result.result()
+
     def stop(self) -> None:
         """Ends all answers at once, with an error that their clients see."""
         self._is_closing = True
+        self._stopped.set()
         for job in list(self._unfinished):
             job.put(_stopping())
 

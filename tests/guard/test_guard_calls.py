@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers.answers import whole
 from tests.helpers.scripts import says
-from tests.helpers.serving import ask
+from tests.helpers.serving import ask, joined_calls
 from tests.server.test_server import TOOLS
 
 FORMATS = {
@@ -37,7 +37,8 @@ def outcome(client, stream, remedies=None, **options):
     assert remedies in (None, [alarm["remedy"] for alarm in report["alarms"]])
     choices = [chunk.choices[0] for chunk in response] if stream else response.choices
     parts = [choice.delta if stream else choice.message for choice in choices]
-    made = [json.loads(call.function.arguments) for part in parts for call in part.tool_calls or ()]
+    whole = (call.function.arguments for call in parts[0].tool_calls or ())
+    made = map(json.loads, (each for _, each in joined_calls(response)) if stream else whole)
     text = "".join(part.content or "" for part in parts)
     return [each["city"] for each in made], text, choices[-1].finish_reason
 

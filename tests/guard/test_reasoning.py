@@ -191,8 +191,9 @@ def test_chat_flags_choose_the_template_and_the_thinking(chat, tmp_path):
     def answer(*flags):
         return json.loads(chat(script, "--chat-template-file", template, "--json", *flags).stdout)
 
-    assert "reasoning" not in answer()
+    assert "reasoning" not in answer("--reasoning", "off")
     thought = answer("--reasoning", "on")
+    assert answer()["reasoning"] == thought["reasoning"]
     assert (thought["reasoning"], thought["answer"]) == (
         f"{THOUGHT.decode()}</think>",
         "It is four.",

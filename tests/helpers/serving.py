@@ -34,3 +34,13 @@ def ask(client, question="Hi", **options):
 def joined(chunks, field="content"):
     deltas = [chunk.choices[0].delta for chunk in chunks if chunk.choices]
     return "".join(getattr(delta, field, None) or "" for delta in deltas)
+
+
+def joined_calls(chunks):
+    """Each call's name and arguments, as a client puts them together."""
+    calls = {}
+    for chunk in chunks:
+        for call in chunk.choices[0].delta.tool_calls or ():
+            name, arguments = calls.get(call.index, (call.function.name, ""))
+            calls[call.index] = name, arguments + call.function.arguments
+    return list(calls.values())

@@ -21,7 +21,7 @@ from pykls.server.requests import MAX_BODY_BYTES
 from tests.guard.test_reasoning import ANSWER, SHAPES, THOUGHT
 from tests.helpers.models import chat_model, last_read
 from tests.helpers.scripts import loops, prose, says
-from tests.helpers.serving import ask, joined, serving
+from tests.helpers.serving import ask, joined, joined_calls, serving
 from tests.helpers.tiny_models import END, START, TEMPLATE, write_model
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
@@ -132,6 +132,8 @@ def test_a_real_model_is_made_to_call_a_tool(real, choice):
         ('{"name": "weather", "parameters": ARGS}', ""),
         ('[{"name": "weather", "arguments": ARGS}]', ""),
         ("weatherARGS", ""),
+        ('<tool_call>[{"arguments": ARGS, "name": "weather"}]</tool_call>', ""),
+        ('<|tool_call_start|>[weather(city="75", days=2)]<|tool_call_end|>', ""),
         (
             "<tool_call>\n<function=weather>\n<parameter=city>\n75\n</parameter>\n"
             "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
@@ -144,8 +146,8 @@ def test_tool_calls_are_found_in_each_format(serve, written, content):
     client, _ = serve(says(written.replace("ARGS", arguments).encode()))
     whole = ask(client, tools=TOOLS).choices[0].message
     chunks = list(ask(client, tools=TOOLS, stream=True))
-    streamed = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
-    assert [call.function.arguments for call in whole.tool_calls + streamed] == [arguments] * 2
+    assert [call.function.arguments for call in whole.tool_calls] == [arguments]
+    assert joined_calls(chunks) == [("weather", arguments)]
     assert (whole.content or "", joined(chunks)) == (content, content)
     assert chunks[-1].choices[0].finish_reason == "tool_calls"
 
@@ -302,10 +304,6 @@ def test_a_full_queue_and_a_bad_request_are_refused_while_the_model_is_busy(serv
     assert (statuses, first.result().choices[0].finish_reason) == ([429, 400], "stop")
 
 
-def schema(**keywords):
-    return {"response_format": {"type": "json_object", "schema": {"type": "string"} | keywords}}
-
-
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -328,15 +326,10 @@ def schema(**keywords):
         ({"guard": {"sensitive": 1}}, "sensitive"),
         ({"chat_template_kwargs": {"messages": 1}}, "cannot set"),
         ({"tool_choice": {"function": {"name": "absent"}}}, "absent"),
-        (schema(minLength=10**9), "minLength"),
-        (schema(pattern="^a{999999999}$"), "repeats"),
-        (schema(type="nothing"), "not supported"),
-        (schema(pattern=r"^a\b$"), "not supported"),
-        (schema(pattern="[" * 2000), "never closed"),
-        (schema(pattern="^(?=a)b$"), "not supported"),
-        (schema(**{"$ref": "#/absent"}), "not within"),
-        (schema(type="object", properties=dict.fromkeys(map(str, range(900)), True)), "optional"),
-        (schema(anyOf=[{"minLength": 2000}] * 99), "parts"),
+        ({"logit_bias": [[1]]}, "logit_bias"),
+        ({"dry_sequence_breakers": [""]}, "dry_sequence_breakers"),
+        ({"continue_final_message": True}, "from the assistant"),
+        ({"grammar": 'root ::= "a"', "json_schema": {}}, "not both"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -345,62 +338,6 @@ def test_a_bad_request_gets_400_and_its_cause(plain, body, cause, stream):
     body = body if isinstance(body, bytes) else {"messages": HELLO, "stream": stream} | body
     status, reply = post(plain, body)
     assert (status, cause in reply["error"]["message"]) == (400, True), reply
-
-
-def holding(inner, **more):
-    return {"type": "object", "properties": {"a": inner}, "required": ["a"]} | more
-
-
-def named(**definitions):
-    return {"$defs": definitions}
-
-
-@pytest.mark.parametrize(
-    ("shape", "right", "wrong"),
-    [
-        (holding({"title": "Anything"}), 7, None),
-        (holding({"type": "array", "items": {}}), [1, "b"], 7),
-        (holding({"type": ["array", "null"], "items": {"type": "integer"}}), [1], ["b"]),
-        (holding({"type": ["string", "null"], "enum": ["b", None]}), "b", "c"),
-        (holding({"enum": ['"\\\n😀']}), '"\\\n😀', ""),
-        (holding({"anyOf": [{"$ref": "#"}, {"type": "null"}]}), {"a": None}, {"a": 1}),
-        (holding({"allOf": [{"$ref": "#/$defs/a"}]}, **named(a={"enum": ["b"]})), "b", {}),
-        (holding(CITY | {"anyOf": [{"required": ["days"]}]}), {"days": 1}, {"days": "b"}),
-        ({"$ref": "#/$defs/a_b"} | named(a_b=holding({"$ref": "#/$defs/c"}), c=CITY), {}, 7),
-        (holding(CITY | {"additionalProperties": True}), {"other": 1}, 7),
-        (holding({"pattern": r"^\d{4}-\w+\.(?:x|y)$"}), "2024-a_1.y", "2024-a_1,y"),
-        (holding({"pattern": r'^a]}"$|^[\w-]$'}), 'a]}"', "ab"),
-        (holding({"pattern": r"[^\s@]+?@.*"}), "é@b", "a b@c"),
-    ],
-)
-def test_schemas_as_libraries_write_them(serve, shape, right, wrong):
-    wanted = {"type": "json_schema", "json_schema": {"name": "any", "schema": shape}}
-    for value in (right, wrong)[: 1 + (wrong is not None)]:
-        text = json.dumps({"a": value}, ensure_ascii=False)
-        client, _ = serve(says(text.encode()))
-        written = ask(client, response_format=wanted, max_tokens=30).choices[0].message.content
-        assert (written == text) == (value is right)
-
-
-def test_a_string_in_a_schema_holds_no_raw_line_feed(serve):
-    client, _ = serve(
-        lambda answer: {ord("\n"): 0, ord("b"): -1} if len(answer) == 1 else {ord('"'): 0, END: 1}
-    )
-    assert json.loads(ask(client, **schema()).choices[0].message.content) == "b"
-
-
-def test_each_tool_keeps_its_own_definitions(serve):
-    client, _ = serve(says(b'{"name": "one", "arguments": {"a": "one"}}'))
-    shapes = {
-        name: holding({"$ref": "#/$defs/A"}, **named(A={"const": name})) for name in ("one", "two")
-    }
-    tools = [{"function": {"name": name, "parameters": each}} for name, each in shapes.items()]
-    (call,) = ask(client, tools=tools, tool_choice="required").choices[0].message.tool_calls
-    assert call.function.arguments == '{"a": "one"}'
-
-
-def test_a_large_upper_bound_in_a_schema_is_let_through(plain):
-    assert post(plain, {"messages": HELLO, "max_tokens": 3} | schema(maxLength=5000))[0] == 200
 
 
 def test_an_oversized_request_is_refused_before_it_is_sent(plain):

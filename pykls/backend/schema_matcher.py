@@ -1,0 +1,81 @@
+"""JSON schemas, through llguidance."""
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+from llguidance.llamacpp import lltokenizer_from_vocab
+
+from pykls.backend.vocab import Vocab
+
+# JSON allows any amount of space, and some models would never stop.
+_MOST_SPACES, _MOST_LINE_FEEDS = 64, 2
+# Time and memory have limits of their own, so these need only be above what people bring.
+_LIMITS = LLParserLimits(
+    max_items_in_row=50_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=5_000_000,
+    step_max_items=2_000_000,
+    max_lexer_states=2_000_000,
+    max_grammar_size=5_000_000,
+    verbose_errors=False,
+)
+
+
+class SchemaMatcher:
+    def __init__(self, matcher: LLMatcher, compiler: "SchemaCompiler") -> None:
+        self._matcher, self._vocab = matcher, compiler.vocab
+        self._silent, self._blank, self._ends = compiler.silent, compiler.blank, compiler.ends
+        self._tokens: list[int] = []
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = " ".join(self._matcher.get_error().split())
+            what = "a pattern in the JSON schema" if "regex" in cause else "the JSON schema"
+            raise ValueError(f"{what} cannot be enforced: {cause}")
+
+    def move(self, kept: int, more: list[int]) -> None:
+        if dropped := sum(token not in self._ends for token in self._tokens[kept:]):
+            self._matcher.rollback(dropped)
+        self._tokens[kept:] = more
+        self._matcher.consume_tokens([token for token in more if token not in self._ends])
+        self._check()
+
+    def allowed(self) -> tuple[bytes, bool]:
+        may_end = self._matcher.is_accepting()
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        mask = np.unpackbits(bits, bitorder="little")
+        mask[self._silent] = False
+        if self._has_had_its_space() and (may_end or mask.sum() > mask[self._blank].sum()):
+            mask[self._blank] = False
+        return np.packbits(mask, bitorder="little").tobytes(), may_end
+
+    def _has_had_its_space(self) -> bool:
+        text = b"".join(map(self._vocab.piece, self._tokens[-_MOST_SPACES:]))
+        space = text[len(text.rstrip()) :]
+        return len(space) >= _MOST_SPACES or space.count(b"\n") >= _MOST_LINE_FEEDS
+
+    def among(self, trial: list[int], candidates: list[int]) -> tuple[list[int], bool] | None:
+        matcher = self._matcher.deep_copy()
+        if trial and matcher.try_consume_tokens(trial) < len(trial):
+            return None
+        allowed = [each for each in candidates if matcher.validate_tokens([each])]
+        return allowed, matcher.is_accepting()
+
+
+class SchemaCompiler:
+    def __init__(self, vocab: Vocab) -> None:
+        self.vocab, self.ends = vocab, set(vocab.end_tokens)
+        self._tokenizer = lltokenizer_from_vocab(vocab.pointer, eos_token=min(self.ends, default=0))
+        pieces = [vocab.piece(token) for token in range(vocab.n_tokens)]
+        # The grammar would count text that the reader never gets.
+        self.silent = np.flatnonzero([not piece for piece in pieces])
+        self.blank = np.flatnonzero([piece.isspace() for piece in pieces])
+
+    def fault(self, schema: str) -> str:
+        grammar = LLMatcher.grammar_from_json_schema(schema)
+        return LLMatcher.validate_grammar(grammar, limits=_LIMITS)
+
+    def matcher(self, schema: str) -> SchemaMatcher:
+        grammar = LLMatcher.grammar_from_json_schema(schema)
+        return SchemaMatcher(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS), self)

@@ -1,0 +1,66 @@
+"""Ways of calling that models use though their templates do not write them."""
+
+import functools
+import json
+from collections.abc import Callable
+
+import regex
+
+from pykls.chat.call_syntax import NAME_PATTERN, CallSyntax, learn_syntax
+from pykls.chat.formatter import CALL_CLOSING, CALL_OPENING
+from pykls.chat.literals import SPACE
+from pykls.chat.probes import Json
+
+
+def _as_json(call: Json, member: str = "arguments") -> str:
+    return json.dumps({"name": call["name"], member: call["arguments"]})
+
+
+def _as_xml(call: Json) -> str:
+    parts = (f"<parameter={k}>\n{value}\n</parameter>\n" for k, value in call["arguments"].items())
+    return f"\n<function={call['name']}>\n{''.join(parts)}</function>\n"
+
+
+def _as_python(call: Json) -> str:
+    parts = (f"{key}={value!r}" for key, value in call["arguments"].items())
+    return f"{call['name']}({', '.join(parts)})"
+
+
+# How a call is spelled, and what stands before, between and after them.
+_TAGGED = (CALL_OPENING, CALL_CLOSING + CALL_OPENING, CALL_CLOSING)
+_SAMPLES: list[tuple[Callable[[Json], str], str, str, str]] = [
+    (_as_json, *_TAGGED),
+    (_as_xml, *_TAGGED),
+    (_as_python, "<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
+    (_as_json, "", "\n", ""),
+    (functools.partial(_as_json, member="parameters"), "", "\n", ""),
+    (_as_json, "[", ", ", "]"),
+    (lambda call: call["name"] + json.dumps(call["arguments"]), "", "\n", ""),
+]
+# Harmony's models name the channel before the function, where its templates do the reverse.
+_HARMONY_HEAD = SPACE.join(
+    [
+        r"(?:<\|start\|>\s*assistant\s*)?<\|channel\|>",
+        r"\w{1,16}+",
+        rf"to=functions\.{NAME_PATTERN}(?=[\s<])(?:[\w ]|<\|constrain\|>){{0,40}}+<\|message\|>",
+        r"(?=\{)",
+    ]
+)
+HARMONY = CallSyntax((), (regex.compile(_HARMONY_HEAD),), None, ("<|end|>",), ())
+HARMONY_HEADERS = [
+    f"{start}<|channel|>{channel}<|message|>"
+    for start in ("<|start|>assistant", "")
+    for channel in ("commentary", "final")
+]
+
+
+@functools.cache
+def common_syntaxes() -> tuple[CallSyntax, ...]:
+    return tuple(filter(None, (_learned(*sample) for sample in _SAMPLES)))
+
+
+def _learned(spell: Callable[[Json], str], before: str, gap: str, after: str) -> CallSyntax | None:
+    def write(message: Json) -> str:
+        return before + gap.join(spell(call["function"]) for call in message["tool_calls"]) + after
+
+    return learn_syntax(write)

@@ -1,0 +1,208 @@
+"""Renders OpenAI's messages with one template, in the spellings that it turns out to read."""
+
+import copy
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from pykls._text import parse_json
+from pykls.chat import probes
+from pykls.chat.jinja import compiled
+from pykls.chat.probes import Json
+
+CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
+_AS_PART = "content"  # the reasoning is a part of the content
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", _AS_PART)
+# What llama-server's one variable stands for, each with whether it means the same or the opposite.
+_PRESERVING = {"preserve_thinking": True} | dict.fromkeys(
+    ("clear_thinking", "truncate_history_thinking", "drop_thinking"), False
+)
+_LANGUAGES = ("source_lang_code", "target_lang_code")  # TranslateGemma wants them in the content
+
+
+@dataclass(frozen=True)
+class Caps:
+    """What a template can read."""
+
+    string_content: bool = True
+    typed_content: bool = False
+    system_role: bool = True
+    tools: bool = True
+    tool_calls: bool = True
+    object_arguments: bool = True
+    null_content: bool = False  # it writes calls only where there is no content
+    reasoning_field: str = "reasoning_content"
+    needs_reasoning: bool = False  # in every answer, if only an empty one
+    reasons_beside_content: bool = True  # in an answer with calls
+
+
+class Formatter:
+    def __init__(self, source: str, origin: str = "", bos: str = "", eos: str = "") -> None:
+        self.source, self._render = source, compiled(source, origin)
+        self._tokens = {"bos_token": bos, "eos_token": eos}
+        self.caps = Caps()
+        self._learn_caps()
+
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] = (),
+        variables: Mapping[str, Any] = {},
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """A template may change the messages and tools that it is given."""
+        given = _with_aliases(variables) | self._tokens
+        given |= {"tools": tools} if tools and self.caps.tools else {}
+        given["messages"] = self._adapted(messages, tools, variables)
+        text = self._render(given | {"add_generation_prompt": add_generation_prompt})
+        # Gemma 4's opens no turn after a result that a message of its own has closed.
+        is_unopened = add_generation_prompt and text.endswith("<turn|>\n")
+        return text + "<|turn>model\n" if is_unopened else text
+
+    def probe(self, *messages: Json, tools: bool | list[Json] = False, **variables: Any) -> str:
+        """Empty if the template refuses. A generation prompt follows all but an answer."""
+        try:
+            return self.render(
+                copy.deepcopy(messages),
+                probes.tools() if tools is True else copy.deepcopy(tools or []),
+                variables,
+                add_generation_prompt=messages[-1]["role"] != "assistant",
+            )
+        except ValueError:
+            return ""
+
+    def after_question(self, *messages: Json, **options: Any) -> str:
+        return self.probe(probes.user(), *messages, **options).partition(probes.QUESTION)[2]
+
+    def _learn_caps(self) -> None:
+        def shows(word: str, *messages: Json, tools: bool = False, **changes: Any) -> bool:
+            """If so, the changes stay."""
+            before, self.caps = self.caps, replace(self.caps, **changes)
+            text = self.probe(*messages, tools=tools)
+            # One that prints a list or a dict as it is has not read it.
+            is_dumped = re.search(rf"""('{probes.KEY}'|['"]t(ext|hinking)['"]): .{word}""", text)
+            is_shown = word in text and not is_dumped
+            self.caps = self.caps if is_shown else before
+            return is_shown
+
+        user, assistant, question = probes.user(), probes.assistant, probes.QUESTION
+        if not shows(question, user):
+            shows(question, user, string_content=False)
+        shows(question, user | {"content": _as_parts(question)}, typed_content=True)
+        if not shows(probes.SYSTEM, {"role": "system", "content": probes.SYSTEM}, user):
+            self.caps = replace(self.caps, system_role=False)
+        if not shows(probes.CONTENT, user, assistant(probes.CONTENT)):
+            shows(probes.CONTENT, user, assistant(probes.CONTENT), needs_reasoning=True)
+
+        arguments = [{probes.KEY: probes.VALUE}]
+        call, lists_tools = assistant(calls=arguments), shows(probes.NAME, user, tools=True)
+        writes_calls = any(
+            shows(probes.VALUE, user, call, tools=True, object_arguments=kind, null_content=null)
+            for null in (False, True)
+            for kind in (True, False)
+        )
+        self.caps = replace(self.caps, tools=lists_tools, tool_calls=writes_calls)
+
+        answers = [assistant(probes.CONTENT, probes.REASONING)]
+        answers += [assistant("", probes.REASONING, arguments)] * writes_calls
+        reasons = any(
+            shows(probes.REASONING, user, each, tools="tool_calls" in each, reasoning_field=field)
+            for field in _REASONING_FIELDS
+            for each in answers
+        )
+        full = assistant(probes.CONTENT, probes.REASONING, arguments)
+        if reasons and writes_calls and not self.probe(user, full, tools=True):
+            self.caps = replace(self.caps, reasons_beside_content=False)
+
+    def _adapted(
+        self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any]
+    ) -> list[Json]:
+        caps, said = self.caps, [self._message(each) for each in messages]
+        if tools and not caps.tools:
+            said = _with_instructions(said, tools)
+        if not caps.system_role and len(said) > 1 and said[0]["role"] == "system":
+            system, first, *rest = said
+            said = [first | {"content": f"{text_of(system)}\n{text_of(first)}"}, *rest]
+        if not caps.string_content:
+            is_translator = _LANGUAGES[0] in self.source
+            codes = {name: variables.get(name, "en-GB") for name in _LANGUAGES * is_translator}
+            for each in said:
+                if each["role"] == "user" or not is_translator:
+                    each["content"] = [part | codes for part in _as_parts(each["content"] or "")]
+        return said
+
+    def _message(self, given: Json) -> Json:
+        caps, message = self.caps, dict(given)
+        if message["role"] == "developer" and "<|channel|>" not in self.source:
+            message["role"] = "system"
+        if not caps.typed_content:
+            message["content"] = text_of(message)
+        if not (caps.tools or caps.tool_calls):
+            message = _without_tools(message)
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [_call(each, caps.object_arguments) for each in calls]
+            if caps.null_content:
+                message["content"] = None
+        reasoning = message.get("reasoning_content", "")
+        if caps.reasoning_field == _AS_PART and reasoning:
+            thought = {"type": "thinking", "thinking": reasoning}
+            message["content"] = [thought, *_as_parts(message["content"] or [])]
+        elif reasoning or (caps.needs_reasoning and message["role"] == "assistant"):
+            message[caps.reasoning_field] = reasoning
+        if reasoning and calls and not caps.reasons_beside_content:
+            message["content"] = ""
+        return message
+
+
+def text_of(message: Json) -> str:
+    return "\n".join(part["text"] for part in _as_parts(message["content"] or "") if "text" in part)
+
+
+def _as_parts(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _with_aliases(variables: Mapping[str, Any]) -> Json:
+    """With the defaults and the other spellings that llama-server adds."""
+    now, effort = datetime.now(), variables.get("reasoning_effort")
+    given: Json = {"date_string": f"{now:%d %b %Y}", "datetime": f"{now:%b %d %Y}"}
+    given["enable_thinking"] = effort != "none"
+    if effort:
+        given["reasoning_strength"] = effort
+    if isinstance(preserves := variables.get("preserve_reasoning"), bool):
+        given |= {name: preserves == same for name, same in _PRESERVING.items()}
+    return given | dict(variables)
+
+
+def _call(call: Json, as_object: bool) -> Json:
+    arguments = call["function"]["arguments"] or {}  # clients send "" for none
+    if as_object and isinstance(arguments, str):
+        with suppress(ValueError):  # what the model once wrote need not be JSON
+            arguments = parse_json(arguments)
+    elif not as_object and not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _with_instructions(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
+    listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools)
+    example = f'{CALL_OPENING}{{"name": ..., "arguments": {{...}}}}{CALL_CLOSING}'
+    text = f"You can call these functions:\n{listed}\nTo call one, write {example}"
+    if messages and messages[0]["role"] == "system":
+        return [messages[0] | {"content": f"{text_of(messages[0])}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def _without_tools(message: Json) -> Json:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"The function returned:\n{text_of(message)}"}
+    calls = [
+        json.dumps(_call(call, as_object=True)["function"], ensure_ascii=False)
+        for call in message.pop("tool_calls", ())
+    ]
+    parts = [text_of(message), *(f"{CALL_OPENING}{call}{CALL_CLOSING}" for call in calls)]
+    return message | {"content": "\n".join(filter(None, parts))} if calls else message

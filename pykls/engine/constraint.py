@@ -1,0 +1,113 @@
+"""Holds an answer to its grammar. A JSON schema binds only once the reasoning is over."""
+
+import weakref
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from pykls.backend.grammar_host import GrammarSource, Mask, Matcher
+from pykls.engine.answer_context import AnswerContext
+from pykls.guard.reasoning import Delimiters
+from pykls.guard.remedy import END
+
+
+class Constraint:
+    """It is also the guard's `Grammar`."""
+
+    def __init__(
+        self, context: AnswerContext, source: GrammarSource, reasoning: Delimiters | None
+    ) -> None:
+        """With `reasoning`, the model may write such a block first, or finish one that is open."""
+        self._context: AnswerContext = weakref.proxy(context)  # which holds this
+        self._answer, self._reasoning = context.answer, reasoning
+        self._vocab = vocab = context.answer.vocab
+        self._matcher, self._probe = (
+            Matcher(vocab.grammars, source, vocab.end_tokens) for _ in range(2)
+        )
+        self._start = None if reasoning else 0  # the first token under the grammar
+        self._overshooting: dict[bytes, list[int]] = {}
+
+    @property
+    def is_bound(self) -> bool:
+        return self._start is not None
+
+    def rewind(self, length: int) -> None:
+        if self._reasoning and length <= (self._start or 0):
+            self._start = None
+
+    def allowed(self) -> Mask:
+        if self._start is None:
+            block = self._answer.block
+            opened = block.delimiters if block.has_opened else None
+            mask = self._to_the_end(opened) if opened else self._at_the_start()
+            if mask is not None:
+                return mask
+        return self._matcher.allowed(self._answer.tokens[self._start :])
+
+    def _only(self, *tokens: int) -> Mask:
+        mask = np.zeros(self._vocab.n_tokens, np.bool_)
+        mask[list(tokens)] = True
+        return mask
+
+    @cached_property
+    def _beginnings(self) -> tuple[Mask, list[list[int]]]:
+        """The grammar's own first tokens; and those of a block's opening, and of a header."""
+        assert self._reasoning
+        opening, header = self._reasoning.way_in or self._reasoning.opening, self._reasoning.header
+        own = self._only() if header else self._matcher.allowed([])
+        ways = [self._vocab.insertable(text) for text in (opening, header) if text]
+        return own, [tokens for tokens in ways if not own[tokens[0]]]
+
+    def _at_the_start(self) -> Mask | None:
+        (own, ways), written = self._beginnings, self._answer.tokens
+        following = [way[len(written) :] for way in ways if way[: len(written)] == written]
+        if not written or (following and all(following)):
+            return self._only(*(rest[0] for rest in following)) | (own if not written else False)
+        self._start = len(written) if following else 0
+        return None
+
+    def _to_the_end(self, reasoning: Delimiters) -> Mask | None:
+        """The block is free, but what leads from its closing to the answer is not."""
+        answer = self._answer
+        closing, rest = reasoning.closing, reasoning.way_out.partition(reasoning.closing)[2]
+        if answer.block.is_open:
+            mask = np.ones(self._vocab.n_tokens, np.bool_)
+            mask[self._vocab.end_tokens] = False
+            for size in range(len(closing)):
+                if answer.text.endswith(closing[:size]):
+                    mask[self._past(closing[size:], rest, is_whole=not size)] = False
+            return mask
+        opened = answer.text_offset(answer.block.start)
+        end = answer.text.index(closing, opened) + len(closing) + len(rest)
+        if (missing := end - len(answer.text)) > 0:
+            return self._only(self._vocab.insertable(rest[-missing:])[0])
+        self._start = answer.tokens_within(end - 1) + 1
+        return None
+
+    def _past(self, ending: bytes, rest: bytes, is_whole: bool) -> list[int]:
+        """Tokens that end the closing, and go on with something else than `rest`."""
+        if ending not in self._overshooting:
+            pieces = (self._vocab.piece(token, True) for token in range(self._vocab.n_tokens))
+            self._overshooting[ending] = [
+                token
+                for token, piece in enumerate(pieces)
+                if (ending in piece if is_whole else piece.startswith(ending))
+                and not rest.startswith(piece.partition(ending)[2])
+            ]
+        return self._overshooting[ending]
+
+    @cached_property
+    def _characters(self) -> Mapping[int, bytes]:
+        characters = [bytes([code]) for code in (*b"\t\n", *range(0x20, 0x7F))]
+        spelled = ((self._vocab.insertable(each), each) for each in characters)
+        return {tokens[0]: each for tokens, each in spelled if len(tokens) == 1}
+
+    def next_bytes(self, keep: int, insertion: bytes) -> bytes | None:
+        length, trial = self._context.as_tokens(keep, insertion)
+        if self._start is None or length < self._start:
+            return None
+        tokens = self._answer.tokens[self._start : length]
+        if (found := self._probe.allowed_among(tokens, trial, list(self._characters))) is None:
+            return None
+        return b"".join(self._characters[token] for token in found[0]) + END * found[1]

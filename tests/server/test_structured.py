@@ -1,0 +1,265 @@
+"""Schemas are honoured whole or refused, and no grammar harms the process."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import openai
+import pytest
+from llama_cpp import LlamaGrammar
+
+from pykls.backend import grammar_host
+from tests.helpers.answers import whole
+from tests.helpers.models import chat_model
+from tests.helpers.scripts import following, says
+from tests.helpers.serving import ask, joined, serving
+from tests.helpers.templates import HARMONY, HARMONY_CONTROLS, template
+from tests.helpers.tiny_models import END, write_model
+from tools.studies.common.random_schemas import RandomSchemas
+
+B = {"type": "boolean"}
+CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+LEFT_RECURSIVE = 'root ::= ws root "x" | "y"\nws ::= " "*'
+DOUBLING = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": B}
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_path):
+    return chat_model(tiny_path, n_parallel=2)
+
+
+@pytest.fixture(scope="module")
+def client(llm):
+    with serving(llm) as client:
+        yield client
+
+
+@pytest.fixture
+def script(monkeypatch):
+    return lambda given: monkeypatch.setattr(
+        "pykls.engine.sequence.Sequence.advance", following(given)
+    )
+
+
+def under(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+def holding(inner, name="a", **more):
+    return {"type": "object", "properties": {name: inner}, "required": [name]} | more
+
+
+def named(**definitions):
+    return {"$defs": definitions}
+
+
+def sampled(client, schema, seed):
+    """A random model, which is nudged to end what it begins."""
+    bias = {ord(each): 5 for each in '"]},'} | {END: 5}
+    options = {"temperature": 1.5, "max_tokens": 400, "seed": seed, "logit_bias": bias}
+    extra = {"top_k": 0, "min_p": 0, "guard": False}
+    choice = ask(client, **options, **under(schema), extra_body=extra).choices[0]
+    return [json.loads(choice.message.content)] if choice.finish_reason == "stop" else []
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "minimum": 1, "maximum": 5},
+        {"allOf": [{"type": "string"}, {"maxLength": 3}]},
+        holding(B, allOf=[{"properties": {"b": B}, "required": ["b"]}]),
+        {"properties": {"a": B}, "required": ["a", "b"]},
+        {"type": "string", "pattern": "^[a-c]+$", "minLength": 20},
+        {"type": "string", "pattern": "[a-z]", "minLength": 5},
+        {"$ref": "#/$defs/s", "maxLength": 2} | named(s={"type": "string"}),
+        holding(B, "😀"),
+        holding(B, 'a"b'),
+        holding(B, minProperties=2),
+        {"$ref": "#/$defs/d0", "$defs": DOUBLING},
+        {"type": "number", "maximum": 1.7976931348623157e308, "minimum": 3},
+        {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": B},
+        {"oneOf": [holding(B), holding(B, "b")], "uniqueItems": False, "$schema": "urn:any"},
+    ],
+)
+def test_what_is_sampled_is_valid(client, schema):
+    values = [value for seed in range(4) for value in sampled(client, schema, seed)]
+    assert values
+    for value in values:
+        jsonschema.Draft202012Validator(schema).validate(value)
+
+
+def test_what_is_sampled_under_random_schemas_is_valid(client):
+    schemas = [RandomSchemas(seed).draw() for seed in range(60)]
+    pairs = [(value, schema) for schema in schemas for value in sampled(client, schema, 0)]
+    assert len(pairs) > 40
+    for value, schema in pairs:
+        jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize(
+    ("shape", "right", "wrong"),
+    [
+        (holding({"title": "Anything"}), 7, None),
+        (holding({"type": "array", "items": {}}), [1, "b"], 7),
+        (holding({"type": ["array", "null"], "items": {"type": "integer"}}), [1], ["b"]),
+        (holding({"type": ["string", "null"], "enum": ["b", None]}), "b", "c"),
+        (holding({"enum": ['"\\\n😀']}), '"\\\n😀', ""),
+        (holding({"anyOf": [{"$ref": "#"}, {"type": "null"}]}), {"a": None}, {"a": 1}),
+        (holding({"allOf": [{"$ref": "#/$defs/a"}]}, **named(a={"enum": ["b"]})), "b", {}),
+        (holding(CITY | {"anyOf": [{"required": ["days"]}]}), {"days": 1}, {"days": "b"}),
+        ({"$ref": "#/$defs/a_b"} | named(a_b=holding({"$ref": "#/$defs/c"}), c=CITY), {}, 7),
+        (holding(CITY | {"additionalProperties": True}), {"other": 1}, 7),
+        (holding(CITY), {"days": 1}, {"other": 1}),
+        (holding({"prefixItems": [B, B]}), [True, False], [True]),
+        (holding({"pattern": r"^\d{4}-\w+\.(?:x|y)$"}), "2024-a_1.y", "2024-é_1.y"),
+        (holding({"pattern": r'^a]}"$|^[\w-]$'}), 'a]}"', "ab"),
+        (holding({"pattern": r"[^\s@]+?@.*"}), "é@b", "a b@c"),
+        (holding({"pattern": r"^a{,2}{[[&&\d-z]$"}), "a{-", "a{b"),
+        (holding({"type": "string", "maxLength": 5000, "format": "binary"}), "b", 7),
+    ],
+)
+def test_schemas_as_libraries_write_them(client, script, shape, right, wrong):
+    for value in (right, wrong)[: 1 + (wrong is not None)]:
+        text = json.dumps({"a": value}, ensure_ascii=False)
+        script(says(text.encode()))
+        written = ask(client, **under(shape), max_tokens=30).choices[0].message.content
+        assert (written == text) == (value is right)
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        (holding({"not": {"type": "null"}}), "not"),
+        ({"if": B, "then": {"const": True}}, "if"),
+        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"type": "nothing"}, "type"),
+        ({"pattern": r"^a\b$"}, "pattern"),
+        ({"pattern": "^(?=a)b$"}, "pattern"),
+        ({"$ref": "#/absent"}, r"\$ref"),
+        ({"$ref": "other.json"}, r"\$ref"),
+        ({"enum": [2**60 + 1]}, "enum"),
+        ({"type": "integer", "minimum": 5, "maximum": 1}, "minimum"),
+        ({"properties": []}, "properties"),
+        ({"description": "a" * 2**20}, "1 MiB"),
+    ],
+)
+def test_a_schema_that_cannot_be_honoured_is_refused_by_its_keyword(client, schema, cause):
+    with pytest.raises(openai.BadRequestError, match=rf"[ ']{cause}\b"):
+        ask(client, **under(schema))
+
+
+def test_a_model_cannot_fill_its_answer_with_space_or_raw_line_feeds(client, script):
+    script(lambda _: {ord("\n"): 0, ord(" "): -1, END: 1})
+    text = ask(client, **under(holding({"type": "string", "maxLength": 1})), max_tokens=99)
+    assert json.loads(text.choices[0].message.content) == {"a": " "}
+
+
+def test_each_tool_keeps_its_own_definitions(client, script):
+    script(says(b'{"name": "one", "arguments": {"a": "one"}}'))
+    shapes = {
+        name: holding({"$ref": "#/$defs/A"}, **named(A={"const": name})) for name in ("one", "two")
+    }
+    tools = [{"function": {"name": name, "parameters": each}} for name, each in shapes.items()]
+    (call,) = ask(client, tools=tools, tool_choice="required").choices[0].message.tool_calls
+    assert call.function.arguments == '{"a": "one"}'
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_schema_follows_a_rewind(client, script, stream):
+    script(says(b'{"a": [' + b'"the same again", ' * 200))
+    reply = ask(client, **under(holding({"items": {"type": "string"}})), stream=stream)
+    chunks = list(reply) if stream else [reply]
+    text = joined(chunks) if stream else reply.choices[0].message.content
+    assert set(json.loads(text)["a"]) == {"the same again"}
+    assert chunks[-1].pykls["stop_cause"] == "wrapped_up"
+    assert chunks[-1].pykls["discarded_tokens"] > 0
+
+
+# In scripts, the bytes from 0x10 on are Harmony's control tokens.
+@pytest.mark.parametrize(
+    ("source", "opening", "closing"),
+    [
+        (template(think=("<mull>", "</mull>\n\n")), b"<mull>", b"</mull>\n\n"),
+        (template(prompt_end="<mull>"), b"", b"</mull>"),
+        (HARMONY, b"\x10analysis\x11", b"\x12\x13assistant\x10final\x11"),
+    ],
+)
+@pytest.mark.parametrize("budget", [-1, 3])
+def test_a_schema_binds_after_the_reasoning(serve, tmp_path, source, opening, closing, budget):
+    def thinks(answer):
+        if closing in answer:  # it would rather write prose
+            return {ord("I"): 0} | dict.fromkeys(says(b"true")(answer.partition(closing)[2]), -1)
+        return says(opening + b"Not {JSON}." + closing)(answer)
+
+    path = write_model(tmp_path / "m.gguf", template=source, controls=HARMONY_CONTROLS)
+    client, _ = serve(thinks, path)
+    message = ask(client, **under(B), extra_body={"reasoning_budget": budget}).choices[0].message
+    assert (message.reasoning_content, message.content) == ("Not {JSON}."[: budget % 99], "true")
+
+
+def test_a_reasoning_model_may_skip_its_block_under_a_schema(serve, tmp_path):
+    client, _ = serve(says(b"[true]"), write_model(tmp_path / "m.gguf", template=template()))
+    assert ask(client, **under({"items": B})).choices[0].message.content == "[true]"
+
+
+@pytest.fixture
+def _impatient(monkeypatch):
+    monkeypatch.setattr(grammar_host, "MAX_SECONDS", 1.0)
+
+
+@pytest.mark.usefixtures("_impatient")
+def test_a_grammar_that_never_returns_is_refused_and_others_go_on(client, script):
+    script(lambda _: time.sleep(0.01) or {ord("b"): 0})
+    others = {"grammar": 'root ::= "ab"{99}', "guard": False}
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(ask, client, extra_body=others)
+        time.sleep(0.3)
+        with pytest.raises(openai.BadRequestError, match="needs more than"):
+            ask(client, extra_body={"grammar": LEFT_RECURSIVE})
+    assert other.result().choices[0].message.content == "ab" * 99
+
+
+@pytest.mark.usefixtures("_impatient")
+def test_llama_survives_such_grammars_and_schemas(tiny):
+    with pytest.raises(ValueError, match="needs more than"):
+        tiny("a", grammar=LlamaGrammar.from_string(LEFT_RECURSIVE))
+    for schema in ({"anyOf": [{"$ref": "#/$defs/d0"}], "$defs": DOUBLING}, {"pattern": "^a]$"}):
+        with pytest.raises(ValueError, match="needs more than"):
+            whole(tiny, response_format={"type": "json_object", "schema": schema}, max_tokens=9)
+    assert whole(tiny, grammar=LlamaGrammar.from_string('root ::= "ok"')) == "ok"
+    child = tiny._vocab.grammars._child
+    tiny.close()
+    assert child.poll() is not None
+
+
+def test_a_fork_gets_a_child_of_its_own(tiny):
+    grammar = LlamaGrammar.from_string('root ::= "ok"')
+    assert whole(tiny, grammar=grammar) == "ok"
+    if not (pid := os.fork()):
+        try:
+            tiny.close() if whole(tiny, grammar=grammar) == "ok" else os._exit(1)
+        finally:
+            os._exit(0)
+    assert (os.waitpid(pid, 0)[1], whole(tiny, grammar=grammar)) == (0, "ok")
+
+
+def test_sigterm_ends_the_server_in_the_middle_of_a_grammar(tiny_path):
+    command = [sys.executable, "-m", "pykls", "serve", tiny_path, "-t", "1", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        url = re.search(r"http://\S+/v1", process.stderr.readline())[0]
+        client = openai.OpenAI(base_url=url, api_key="any", max_retries=0)
+        ask(client, extra_body={"grammar": 'root ::= "ok"'})
+        with ThreadPoolExecutor(1) as pool:
+            stuck = pool.submit(ask, client, extra_body={"grammar": LEFT_RECURSIVE})
+            time.sleep(0.3)
+            process.send_signal(signal.SIGTERM)
+        assert stuck.exception().status_code == 503
+        assert "Traceback" not in process.stderr.read()

@@ -40,21 +40,21 @@ class _Gbnf:
         self.tokens += more
 
     def allowed(self) -> tuple[bytes, bool]:
-        mask = _allowed(self._sampler, np.arange(self._vocab.n_tokens))
+        mask = allowed_by(self._sampler, np.arange(self._vocab.n_tokens))
         bits = np.packbits(mask, bitorder="little").tobytes()
         return bits, bool(mask[self._vocab.end_tokens[:1]].any())
 
     def among(self, trial: list[int], candidates: list[int]) -> tuple[list[int], bool] | None:
         sampler = self._sampler.clone()
         for token in trial:
-            if not _allowed(sampler, [token]).any():  # to accept it would abort
+            if not allowed_by(sampler, [token]).any():  # to accept it would abort
                 return None
             HOST.sampler_accept(sampler.handle, token)
-        allowed = np.compress(_allowed(sampler, candidates), candidates).tolist()
-        return allowed, bool(_allowed(sampler, self._vocab.end_tokens[:1]).any())
+        allowed = np.compress(allowed_by(sampler, candidates), candidates).tolist()
+        return allowed, bool(allowed_by(sampler, self._vocab.end_tokens[:1]).any())
 
 
-def _allowed(sampler: Sampler, tokens: Any) -> Any:
+def allowed_by(sampler: Sampler, tokens: Any) -> Any:
     candidates = np.zeros(len(tokens), CANDIDATE)
     candidates["id"] = tokens
     data = ffi.cast("pykls_candidate *", candidates.ctypes.data)

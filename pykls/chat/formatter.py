@@ -38,6 +38,7 @@ class Caps:
     reasoning_field: str = "reasoning_content"
     needs_reasoning: bool = False  # in every answer, if only an empty one
     reasons_beside_content: bool = True  # in an answer with calls
+    thinking: bool = True  # the default of enable_thinking
 
 
 class Formatter:
@@ -55,7 +56,7 @@ class Formatter:
         add_generation_prompt: bool = True,
     ) -> str:
         """A template may change the messages and tools that it is given."""
-        given = _with_aliases(variables) | self._tokens
+        given = _with_aliases(variables, self.caps.thinking) | self._tokens
         given |= {"tools": tools} if tools and self.caps.tools else {}
         given["messages"] = self._adapted(messages, tools, variables)
         text = self._render(given | {"add_generation_prompt": add_generation_prompt})
@@ -117,6 +118,8 @@ class Formatter:
         full = assistant(probes.CONTENT, probes.REASONING, arguments)
         if reasons and writes_calls and not self.probe(user, full, tools=True):
             self.caps = replace(self.caps, reasons_beside_content=False)
+        if not reasons and self.after_question() == self.after_question(enable_thinking=False):
+            self.caps = replace(self.caps, thinking=False)
 
     def _adapted(
         self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any]
@@ -166,11 +169,11 @@ def _as_parts(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _with_aliases(variables: Mapping[str, Any]) -> Json:
+def _with_aliases(variables: Mapping[str, Any], thinking: bool) -> Json:
     """With the defaults and the other spellings that llama-server adds."""
     now, effort = datetime.now(), variables.get("reasoning_effort")
     given: Json = {"date_string": f"{now:%d %b %Y}", "datetime": f"{now:%b %d %Y}"}
-    given["enable_thinking"] = effort != "none"
+    given["enable_thinking"] = thinking and effort != "none"
     if effort:
         given["reasoning_strength"] = effort
     if isinstance(preserves := variables.get("preserve_reasoning"), bool):

@@ -72,7 +72,8 @@ def compiled(source: str, origin: str) -> Render:
         undefined=_Missing,
         extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
     )
-    environment.filters |= {"tojson": _to_json, "looped": _looped}
+    # Jinja's own `safe` would escape, as for HTML, whatever is added to its result.
+    environment.filters |= {"tojson": _to_json, "safe": str, "looped": _looped}
     environment.globals |= {
         "raise_exception": _raise,
         "strftime_now": lambda form: datetime.now().strftime(form),

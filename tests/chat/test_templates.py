@@ -39,6 +39,7 @@ def calls(body):
         ("{% set a = [] %}" + each("{{ a.append(m.content) or '' }}") + "{{ a[0] }}", [USER], "U"),
         ("{% for t in tools %}x{% endfor %}{% for t in none %}x{% endfor %}", [USER], ""),
         ("{{ 'a' + absent.deeper }}{{ tools is defined }}", [USER], "aFalse"),
+        ("{{ ('<' | safe) + '>' }}", [USER], "<>"),
         (each("{{ m.content }}"), [PARTS], "a\nb"),
         (each("{% for p in m.content %}<{{ p.text }}>{% endfor %}"), [USER, PARTS], "<U><a><b>"),
         (each("{{ m.thinking }}{{ m.content }}"), [USER, THINKING], "URA"),
@@ -67,10 +68,11 @@ def test_arguments_come_as_an_object_or_as_the_clients_text(body, expected):
 
 
 def test_llama_servers_variables_have_their_other_spellings():
-    formatter = Formatter("{{ enable_thinking }} {{ reasoning_strength }} {{ clear_thinking }}")
-    assert formatter.render([USER]) == "True  "
+    source = "{{ enable_thinking }} {{ reasoning_strength }} {{ clear_thinking }}"
+    formatter = Formatter(each("{{ m.content }}") + source)
+    assert (formatter.render([USER]), Formatter(source).render([USER])) == ("UTrue  ", "False  ")
     variables = {"reasoning_effort": "none", "preserve_reasoning": True}
-    assert formatter.render([USER], (), variables) == "False none False"
+    assert formatter.render([USER], (), variables) == "UFalse none False"
 
 
 def test_a_template_that_never_ends_is_stopped(monkeypatch):

@@ -1,13 +1,17 @@
 """JSON schemas, through llguidance."""
 
+import re
+from typing import Any
+
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 from llguidance.llamacpp import lltokenizer_from_vocab
 
 from pykls.backend.vocab import Vocab
 
-# JSON allows any amount of space, and some models would never stop.
-_MOST_SPACES, _MOST_LINE_FEEDS = 64, 2
+# JSON allows any amount of space and of digits, and some models would never stop.
+_ENOUGH = re.compile(rb"(?:\s{64}|\n\s*\n\s*|(?P<digits>\d{20}))\Z")
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*"')
 # Time and memory have limits of their own, so these need only be above what people bring.
 _LIMITS = LLParserLimits(
     max_items_in_row=50_000,
@@ -22,8 +26,7 @@ _LIMITS = LLParserLimits(
 
 class SchemaMatcher:
     def __init__(self, matcher: LLMatcher, compiler: "SchemaCompiler") -> None:
-        self._matcher, self._vocab = matcher, compiler.vocab
-        self._silent, self._blank, self._ends = compiler.silent, compiler.blank, compiler.ends
+        self._matcher, self._compiler, self._ends = matcher, compiler, compiler.ends
         self._tokens: list[int] = []
         self._check()
 
@@ -45,15 +48,19 @@ class SchemaMatcher:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         mask = np.unpackbits(bits, bitorder="little")
-        mask[self._silent] = False
-        if self._has_had_its_space() and (may_end or mask.sum() > mask[self._blank].sum()):
-            mask[self._blank] = False
+        mask[self._compiler.silent] = False
+        spent = self._spent()
+        if may_end or mask.sum() > mask[spent].sum():
+            mask[spent] = False
         return np.packbits(mask, bitorder="little").tobytes(), may_end
 
-    def _has_had_its_space(self) -> bool:
-        text = b"".join(map(self._vocab.piece, self._tokens[-_MOST_SPACES:]))
-        space = text[len(text.rstrip()) :]
-        return len(space) >= _MOST_SPACES or space.count(b"\n") >= _MOST_LINE_FEEDS
+    def _spent(self) -> Any:
+        """The tokens that would lengthen a run, outside a string, that is long enough."""
+        piece, compiler = self._compiler.vocab.piece, self._compiler
+        run = _ENOUGH.search(b"".join(map(piece, self._tokens[-64:]))[-128:])
+        if not run or b'"' in _STRING.sub(b"", b"".join(map(piece, self._tokens))):
+            return []
+        return compiler.digits if run["digits"] else compiler.blank
 
     def among(self, trial: list[int], candidates: list[int]) -> tuple[list[int], bool] | None:
         matcher = self._matcher.deep_copy()
@@ -71,6 +78,7 @@ class SchemaCompiler:
         # The grammar would count text that the reader never gets.
         self.silent = np.flatnonzero([not piece for piece in pieces])
         self.blank = np.flatnonzero([piece.isspace() for piece in pieces])
+        self.digits = np.flatnonzero([piece[:1].isdigit() for piece in pieces])
 
     def fault(self, schema: str) -> str:
         grammar = LLMatcher.grammar_from_json_schema(schema)

@@ -21,7 +21,7 @@ from tests.helpers.scripts import following, says
 from tests.helpers.serving import ask, joined, serving
 from tests.helpers.templates import HARMONY, HARMONY_CONTROLS, template
 from tests.helpers.tiny_models import END, write_model
-from tools.studies.common.random_schemas import RandomSchemas
+from tools.studies.common.random_schemas import FORMATS, RandomSchemas
 
 B = {"type": "boolean"}
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
@@ -99,7 +99,7 @@ def test_what_is_sampled_under_random_schemas_is_valid(client):
     pairs = [(value, schema) for schema in schemas for value in sampled(client, schema, 0)]
     assert len(pairs) > 40
     for value, schema in pairs:
-        jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
+        jsonschema.validate(value, schema, format_checker=FORMATS)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +160,13 @@ def test_a_model_cannot_fill_its_answer_with_space_or_raw_line_feeds(client, scr
     script(lambda _: {ord("\n"): 0, ord(" "): -1, END: 1})
     text = ask(client, **under(holding({"type": "string", "maxLength": 1})), max_tokens=99)
     assert json.loads(text.choices[0].message.content) == {"a": " "}
+
+
+def test_a_number_has_an_end_but_a_string_of_digits_need_not(client, script):
+    script(lambda _: {ord("1"): 0, END: -1, ord('"'): -1})
+    schemas = [{"type": "integer"}, {"type": "string", "maxLength": 30}]
+    texts = [ask(client, **under(each)).choices[0].message.content for each in schemas]
+    assert texts == ["1" * 20, f'"{"1" * 30}"']
 
 
 def test_each_tool_keeps_its_own_definitions(client, script):

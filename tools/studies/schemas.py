@@ -30,7 +30,7 @@ from pykls.backend.vocab import Vocab
 from pykls.server.json_schema import schema_grammar
 from tools.bench.serving import server
 from tools.dev import manifest
-from tools.studies.common.random_schemas import Json, RandomSchemas
+from tools.studies.common.random_schemas import FORMATS, Json, RandomSchemas
 
 _FIRST_SEED = 1000  # the tests use those from 0
 
@@ -52,12 +52,13 @@ def sampled(client: openai.OpenAI, schema: Json, seed: int) -> tuple[str, str]:
         return "refused", ""
     text = choice.message.content or ""
     if choice.finish_reason != "stop":
-        return "unfinished", text
+        print(f"unfinished: {text[-60:]!r}")
+        return "unfinished", ""
     try:
-        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+        jsonschema.validate(json.loads(text), schema, format_checker=FORMATS)
     except (ValueError, jsonschema.ValidationError) as error:
         print(f"invalid: {json.dumps(schema)}: {text!r}: {error!s:.200}")
-        return "invalid", text
+        return "invalid", ""
     return "valid", text
 
 
@@ -71,6 +72,7 @@ def costs(vocab: Vocab, schema: Json, text: str) -> list[tuple[float, float, flo
         return []
     theirs, everything = Sampler.grammar(vocab, gbnf, "root"), np.arange(vocab.n_tokens)
     ours = Matcher(vocab.grammars, schema_grammar(vocab.grammars, schema), vocab.end_tokens)
+    text = json.dumps(json.loads(text), ensure_ascii=False)  # that grammar allows no line feed
     tokens, rows = vocab.tokenize(text.encode(), add_special=False), []
     for at, token in enumerate(tokens):
         began = time.perf_counter()

@@ -3,8 +3,11 @@
 import random
 from typing import Any
 
+from jsonschema import Draft202012Validator
+
 Json = dict[str, Any]
 
+FORMATS = Draft202012Validator.FORMAT_CHECKER  # the default has an old draft's idea of a time
 _NAMES = ["name", "id", "city", "tags", "ok", "size", "when", "a b", 'q"x', "😀", "größe", "a/b"]
 _PATTERNS = [r"^\d{3}-\d{2}$", r"^[a-c]+$", r"[A-Z]{2}\d", r"^(red|green)\w{0,3}$", r"^\S{1,5}@.$"]
 _PATTERNS += [r"^[^\s\"]{2,6}$", r"^\"\\\d\n$", r"^[\w-]{1,8}\.(?:x|y)$", r"z$"]

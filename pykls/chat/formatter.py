@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -124,7 +124,10 @@ class Formatter:
     def _adapted(
         self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any]
     ) -> list[Json]:
-        caps, said = self.caps, [self._message(each) for each in messages]
+        caps = self.caps
+        if not (caps.tools or caps.tool_calls):
+            messages = list(_without_tools(messages))
+        said = [self._message(each) for each in messages]
         if tools and not caps.tools:
             said = _with_instructions(said, tools)
         if not caps.system_role and len(said) > 1 and said[0]["role"] == "system":
@@ -144,8 +147,6 @@ class Formatter:
             message["role"] = "system"
         if not caps.typed_content:
             message["content"] = text_of(message)
-        if not (caps.tools or caps.tool_calls):
-            message = _without_tools(message)
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [_call(each, caps.object_arguments) for each in calls]
             if caps.null_content:
@@ -195,17 +196,25 @@ def _with_instructions(messages: list[Json], tools: Sequence[Json]) -> list[Json
     listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools)
     example = f'{CALL_OPENING}{{"name": ..., "arguments": {{...}}}}{CALL_CLOSING}'
     text = f"You can call these functions:\n{listed}\nTo call one, write {example}"
+    text += "\nOnce you have the results that you need, answer in plain words."
     if messages and messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{text_of(messages[0])}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
 
 
-def _without_tools(message: Json) -> Json:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"The function returned:\n{text_of(message)}"}
-    calls = [
-        json.dumps(_call(call, as_object=True)["function"], ensure_ascii=False)
-        for call in message.pop("tool_calls", ())
-    ]
-    parts = [text_of(message), *(f"{CALL_OPENING}{call}{CALL_CLOSING}" for call in calls)]
-    return message | {"content": "\n".join(filter(None, parts))} if calls else message
+def _without_tools(messages: Sequence[Json]) -> Iterator[Json]:
+    """Calls and results as plain text. A small model loses its way unless a result is named."""
+    names: dict[str, str] = {}  # by the call's id
+    for message in messages:
+        calls = [_call(each, as_object=True) for each in message.get("tool_calls", ())]
+        names |= {call.get("id", ""): call["function"]["name"] for call in calls}
+        if message["role"] == "tool":
+            name = message.get("name") or names.get(message.get("tool_call_id", ""), "The function")
+            yield {"role": "user", "content": f"{name} returned:\n{text_of(message)}"}
+        elif calls:
+            spelled = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
+            parts = [text_of(message), *(CALL_OPENING + each + CALL_CLOSING for each in spelled)]
+            others = {key: value for key, value in message.items() if key != "tool_calls"}
+            yield others | {"content": "\n".join(filter(None, parts))}
+        else:
+            yield message

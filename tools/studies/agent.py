@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,42 +19,74 @@ import pykls
 from tools.bench.serving import server
 
 _MOST_TURNS = 4
-# A customer, the id of their order, and the town in which it is.
-_ORDERS = [("Maria", "A-417", "Lyon"), ("Kenji", "K-902", "Porto"), ("Amara", "T-268", "Ghent")]
 
 
-def _tool(name: str, description: str, argument: str) -> dict[str, Any]:
-    properties = {argument: {"type": "string"}}
-    parameters = {"type": "object", "properties": properties, "required": [argument]}
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
+@dataclass(frozen=True)
+class Task:
+    """The first function maps the first of the values to the second, and the other on."""
+
+    request: str
+    functions: tuple[tuple[str, str], tuple[str, str]]  # their names and descriptions
+    keys: tuple[str, str, str]
+    values: tuple[str, str, str]
+
+    @property
+    def tools(self) -> list[Any]:
+        def tool(name: str, description: str, key: str) -> dict[str, Any]:
+            schema = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
+            function = {"name": name, "description": description, "parameters": schema}
+            return {"type": "function", "function": function}
+
+        return [tool(*self.functions[step], self.keys[step]) for step in range(2)]
+
+    def result(self, name: str, arguments: str) -> str:
+        for step, (known, _) in enumerate(self.functions):
+            if (name, json.loads(arguments)) == (known, {self.keys[step]: self.values[step]}):
+                return json.dumps({self.keys[step + 1]: self.values[step + 1]})
+        return json.dumps({"error": "not found"})
 
 
-_TOOLS = [
-    _tool("find_order", "Gives the id of a customer's order.", "customer"),
-    _tool("track_order", "Gives the town in which an order is now.", "order_id"),
+# The wording of our instructions was chosen on the first, and on none of the others.
+_TASKS = [
+    Task(
+        "Find the order of the customer Maria. Then track it, and tell me its town.",
+        (
+            ("find_order", "Gives the id of a customer's order."),
+            ("track_order", "Gives the town in which an order is now."),
+        ),
+        ("customer", "order_id", "town"),
+        ("Maria", "A-417", "Lyon"),
+    ),
+    Task(
+        "Look up the ISBN of the book Dune. Then find its shelf, and tell me which it is.",
+        (("get_isbn", "Gives a book's ISBN."), ("get_shelf", "Gives the shelf for an ISBN.")),
+        ("title", "isbn", "shelf"),
+        ("Dune", "978-0441", "F12"),
+    ),
+    Task(
+        "Get the city where Priya lives. Then get the weather there, and tell me what it is.",
+        (("get_city", "Gives a person's city."), ("get_weather", "Gives a city's weather.")),
+        ("person", "city", "weather"),
+        ("Priya", "Tartu", "hail"),
+    ),
+    Task(
+        "Find out who owns the server atlas. Then get their phone number, and give it to me.",
+        (("get_owner", "Gives a server's owner."), ("get_phone", "Gives a person's number.")),
+        ("server", "person", "phone"),
+        ("atlas", "Noor", "555-0182"),
+    ),
 ]
 
 
-def _result(name: str, arguments: str) -> dict[str, str]:
-    given = json.loads(arguments)
-    for customer, order, town in _ORDERS:
-        if (name, given) == ("find_order", {"customer": customer}):
-            return {"order_id": order}
-        if (name, given) == ("track_order", {"order_id": order}):
-            return {"town": town}
-    return {"error": "not found"}
-
-
-def conversation(turn: Callable[[list[Any]], Any], customer: str) -> list[Any]:
-    task = f"Find the order of the customer {customer}. Then track it, and tell me its town."
-    messages: list[Any] = [{"role": "user", "content": task}]
+def conversation(turn: Callable[..., Any], task: Task) -> list[Any]:
+    messages: list[Any] = [{"role": "user", "content": task.request}]
     for _ in range(_MOST_TURNS):
-        message = turn(messages).choices[0].message
+        reply = turn(messages=messages, tools=task.tools, temperature=0, max_tokens=120)
+        message = reply.choices[0].message
         fields = {"role": True, "content": True, "tool_calls": True}
         messages.append(message.model_dump(include=fields, exclude_none=True))
         for call in message.tool_calls or ():
-            result = json.dumps(_result(call.function.name, call.function.arguments))
+            result = task.result(call.function.name, call.function.arguments)
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
         if not message.tool_calls:
             break
@@ -67,33 +100,30 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # which it would otherwise download
     litellm = importlib.import_module("litellm")
-    shared: dict[str, Any] = {"tools": _TOOLS, "temperature": 0, "max_tokens": 120}
     with server("pykls", "serve", pykls.resolve(options.model), "-t", 2) as client:
-        whole = partial(client.chat.completions.create, model="any", **shared)
         address = {"api_base": str(client.base_url), "api_key": "unused"}
-        through = partial(litellm.completion, model="openai/any", **address, **shared)
+        through = partial(litellm.completion, model="openai/any", **address)
 
-        def streamed(messages: list[Any]) -> Any:
-            with client.chat.completions.stream(model="any", messages=messages, **shared) as stream:
+        def streamed(**fields: Any) -> Any:
+            with client.chat.completions.stream(model="any", **fields) as stream:
                 return stream.get_final_completion()
 
-        ways: dict[str, Callable[[list[Any]], Any]] = {
-            "openai": lambda messages: whole(messages=messages),
+        ways: dict[str, Callable[..., Any]] = {
+            "openai": partial(client.chat.completions.create, model="any"),
             "openai, streamed": streamed,
-            "LiteLLM": lambda messages: through(messages=messages),
-            "LiteLLM, streamed": lambda messages: litellm.stream_chunk_builder(
-                list(through(messages=messages, stream=True))
+            "LiteLLM": through,
+            "LiteLLM, streamed": lambda **fields: litellm.stream_chunk_builder(
+                list(through(stream=True, **fields))
             ),
         }
         for way, turn in ways.items():
-            done = 0
-            for customer, _, town in _ORDERS:
-                messages = conversation(turn, customer)
-                last = messages[-1]
-                done += last["role"] == "assistant" and town in last.get("content", "")
+            done = []
+            for task in _TASKS:
+                *earlier, last = conversation(turn, task)
+                done.append(last["role"] != "tool" and task.values[2] in last.get("content", ""))
                 if options.verbose:
-                    print(*messages, sep="\n")
-            print(f"{way}: {done} of {len(_ORDERS)} tasks done", flush=True)
+                    print(*earlier, last, sep="\n")
+            print(f"{way}: {sum(done)} of {len(done)} tasks done {done}", flush=True)
 
 
 if __name__ == "__main__":

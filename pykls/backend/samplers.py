@@ -48,6 +48,7 @@ class Sampler:
 
     @classmethod
     def dry(cls, vocab: Vocab, numbers: Sequence[float], breakers: Sequence[str]) -> "Sampler":
+        breakers = [each for each in breakers if each]
         texts = (ctypes.c_char_p * len(breakers))(*(each.encode() for each in breakers))
         return cls.builtin(dry=(vocab.pointer, *numbers, texts, len(breakers)))
 

@@ -1,6 +1,7 @@
 """JSON schemas, through llguidance."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from llguidance.llamacpp import lltokenizer_from_vocab
 from pykls.backend.vocab import Vocab
 
 # JSON allows any amount of space and of digits, and some models would never stop.
-_ENOUGH = re.compile(rb"(?:\s{64}|\n\s*\n\s*|(?P<digits>\d{20}))\Z")
+_ENOUGH = re.compile(rb"(?:\s{64}|\S[^\S\n]|(?P<digits>\d{20}))\Z")
+_ODD_LINE_END = re.compile(rb"\n\s*[\n,:]|:\s*\n")
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*"')
 # Time and memory have limits of their own, so these need only be above what people bring.
 _LIMITS = LLParserLimits(
@@ -49,15 +51,22 @@ class SchemaMatcher:
         self._check()
         mask = np.unpackbits(bits, bitorder="little")
         mask[self._compiler.silent] = False
-        spent = self._spent()
-        if may_end or mask.sum() > mask[spent].sum():
-            mask[spent] = False
+        tail = b"".join(map(self._compiler.vocab.piece, self._tokens[-64:]))[-128:]
+        for unwanted in (self._compiler.odd, self._line_ends(tail, mask), self._spent(tail)):
+            if may_end or np.count_nonzero(mask) > np.count_nonzero(mask[unwanted]):
+                mask[unwanted] = False
         return np.packbits(mask, bitorder="little").tobytes(), may_end
 
-    def _spent(self) -> Any:
+    def _line_ends(self, tail: bytes, mask: Any) -> Any:
+        """Unless a line may end here, as in JSON that is laid out for people."""
+        solid = tail.rstrip()
+        is_place = solid.endswith((b"{", b"[", b",")) or mask[self._compiler.closers].any()
+        return [] if is_place and b"\n" not in tail[len(solid) :] else self._compiler.line_ends
+
+    def _spent(self, tail: bytes) -> Any:
         """The tokens that would lengthen a run, outside a string, that is long enough."""
         piece, compiler = self._compiler.vocab.piece, self._compiler
-        run = _ENOUGH.search(b"".join(map(piece, self._tokens[-64:]))[-128:])
+        run = _ENOUGH.search(tail)
         if not run or b'"' in _STRING.sub(b"", b"".join(map(piece, self._tokens))):
             return []
         return compiler.digits if run["digits"] else compiler.blank
@@ -75,10 +84,15 @@ class SchemaCompiler:
         self.vocab, self.ends = vocab, set(vocab.end_tokens)
         self._tokenizer = lltokenizer_from_vocab(vocab.pointer, eos_token=min(self.ends, default=0))
         pieces = [vocab.piece(token) for token in range(vocab.n_tokens)]
-        # The grammar would count text that the reader never gets.
-        self.silent = np.flatnonzero([not piece for piece in pieces])
-        self.blank = np.flatnonzero([piece.isspace() for piece in pieces])
-        self.digits = np.flatnonzero([piece[:1].isdigit() for piece in pieces])
+
+        def where(test: Callable[[bytes], object]) -> Any:
+            return np.flatnonzero([bool(test(piece)) for piece in pieces])
+
+        self.silent = where(lambda piece: not piece)  # the grammar would count text that none sees
+        self.blank, self.digits = where(bytes.isspace), where(lambda piece: piece[:1].isdigit())
+        self.closers = where(lambda piece: piece in (b"}", b"]"))
+        self.line_ends = where(lambda piece: piece.lstrip(b" \t")[:1] in (b"\n", b"\r"))
+        self.odd = where(_ODD_LINE_END.search)
 
     def fault(self, schema: str) -> str:
         grammar = LLMatcher.grammar_from_json_schema(schema)

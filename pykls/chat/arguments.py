@@ -1,6 +1,6 @@
 """Reads arguments that stand between tags, where only the function's schema tells 7 from "7"."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import regex
@@ -26,29 +26,34 @@ def read_tagged(
         kinds, separator = _types(schema, key), ", "
         if syntax.string_hint:
             kinds = {"string" if found["hint"] == syntax.string_hint else "other"}
+        value = partial(_value, scanner, syntax, key, schema)
         if kinds == {"string"}:
             write('"')
-            found = yield from _value(scanner, syntax, key, lambda text: write(as_json(text)))
+            found = yield from value(lambda text: write(as_json(text)))
             write('"')
         else:
             parts: list[str] = []
-            found = yield from _value(scanner, syntax, key, parts.append)
+            found = yield from value(parts.append)
             write(_typed("".join(parts), kinds))
     write("}")
 
 
 def _value(
-    scanner: Scanner, syntax: TaggedArguments, key: str, passed: Callable[[str], object]
+    scanner: Scanner, syntax: TaggedArguments, key: str, schema: Any, passed: Write
 ) -> Parsing[Match[str]]:
     """Gives what ends it."""
     if syntax.starts_on_a_line:
         yield from scanner.take(_LINE)
     if syntax.has_cdata and (yield from scanner.take(_CDATA)):
         yield from scanner.take_through([_CDATA_END], passed)
-    while found := (yield from scanner.take_through([syntax.last, syntax.following], passed)):
-        if found.groupdict().get("closed") in (None, key):
+    ends = [syntax.last, syntax.following, syntax.unclosed]
+    while found := (yield from scanner.take_through(ends, passed)):
+        if found.re is syntax.unclosed:
+            if found["key"] != key and _member(schema, "properties", found["key"]) is not None:
+                return found
+        elif found.groupdict().get("closed") in (None, key):
             return found
-        passed(found[0][:1])  # it closes an element within the value
+        passed(found[0][:1])  # it is a tag within the value
         scanner.at = found.start() + 1
     raise MalformedError
 

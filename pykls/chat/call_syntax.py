@@ -41,6 +41,7 @@ class TaggedArguments:
 
     following: Pattern[str]  # with the next key
     last: Pattern[str]
+    unclosed: Pattern[str]  # the next key on a line of its own, where the model forgot a tag
     string_hint: str | None  # the word by which the tags mark a string
     starts_on_a_line: bool
     has_cdata: bool
@@ -144,9 +145,17 @@ def _tagged(
     no_key, found, _ = after_name.partition(end.strip() or closers.strip())
     empty = f"|{pattern_of(no_key + found)}" if found else ""
     line = r"\n?" if separator.startswith("\n") else ""
+    # Models forget the value's closing tag, or the one after it.
+    ends = [line + pattern_of(same + end)]
+    if after := pattern_of("".join(_solid(closers[len(same + end) :])[:1])):
+        ends += [
+            f"{start}(?={SPACE}{after})"
+            for start in (line + pattern_of(same), rf"\n{pattern_of(end)}")
+        ]
     tagged = TaggedArguments(
         following=regex.compile(f"{line}{pattern_of(separator)}{SPACE}{key}"),
-        last=regex.compile(line + pattern_of(same + end)),
+        last=regex.compile("|".join(ends)),
+        unclosed=regex.compile(rf"\n{pattern_of(probes.beyond(separator, same))}{SPACE}{key}"),
         string_hint=hint,
         starts_on_a_line=to_value.endswith("\n"),
         has_cdata="<![CDATA[" in write(assistant(calls=[{KEY: "<\n&"}])),

@@ -9,7 +9,7 @@ import regex
 from pykls.chat.call_syntax import NAME_PATTERN, CallSyntax, learn_syntax
 from pykls.chat.formatter import CALL_CLOSING, CALL_OPENING
 from pykls.chat.literals import SPACE
-from pykls.chat.probes import Json
+from pykls.chat.probes import CONTENT, Json
 
 
 def _as_json(call: Json, member: str = "arguments") -> str:
@@ -21,16 +21,23 @@ def _as_xml(call: Json) -> str:
     return f"\n<function={call['name']}>\n{''.join(parts)}</function>\n"
 
 
+def _as_function(call: Json) -> str:
+    return f"<function={call['name']}>{json.dumps(call['arguments'])}</function>"
+
+
 def _as_python(call: Json) -> str:
     parts = (f"{key}={value!r}" for key, value in call["arguments"].items())
     return f"{call['name']}({', '.join(parts)})"
 
 
-# How a call is spelled, and what stands before, between and after them.
+# How a call is spelled, and what stands before, between and after them. One that begins with
+# neither a tag nor CONTENT counts only at the start of an answer.
 _TAGGED = (CALL_OPENING, CALL_CLOSING + CALL_OPENING, CALL_CLOSING)
 _SAMPLES: list[tuple[Callable[[Json], str], str, str, str]] = [
     (_as_json, *_TAGGED),
     (_as_xml, *_TAGGED),
+    (_as_xml, CONTENT, "", CALL_CLOSING),
+    (_as_function, CONTENT, "", ""),
     (_as_python, "<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
     (_as_json, "", "\n", ""),
     (functools.partial(_as_json, member="parameters"), "", "\n", ""),
@@ -42,15 +49,16 @@ _HARMONY_HEAD = SPACE.join(
     [
         r"(?:<\|start\|>\s*assistant\s*)?<\|channel\|>",
         r"\w{1,16}+",
-        rf"to=functions\.{NAME_PATTERN}(?=[\s<])(?:[\w ]|<\|constrain\|>){{0,40}}+<\|message\|>",
+        rf"to=functions\.{NAME_PATTERN}(?=[\s<])"
+        r"(?:[\w ]|<\|constrain\|>|<\|channel\|>){0,48}+<\|message\|>",
         r"(?=\{)",
     ]
 )
 HARMONY = CallSyntax((), (regex.compile(_HARMONY_HEAD),), None, ("<|end|>",), ())
-HARMONY_HEADERS = [
-    f"{start}<|channel|>{channel}<|message|>"
-    for start in ("<|start|>assistant", "")
-    for channel in ("commentary", "final")
+HARMONY_MARKUP = [
+    r"<\|channel\|>\s?(?:final|commentary)(?:[\w ]|<\|constrain\|>){0,48}+<\|message\|>",
+    r"<\|start\|>\s?assistant",
+    r"<\|end\|>",
 ]
 
 
@@ -61,6 +69,7 @@ def common_syntaxes() -> tuple[CallSyntax, ...]:
 
 def _learned(spell: Callable[[Json], str], before: str, gap: str, after: str) -> CallSyntax | None:
     def write(message: Json) -> str:
-        return before + gap.join(spell(call["function"]) for call in message["tool_calls"]) + after
+        start = message["content"] if before == CONTENT else before
+        return start + gap.join(spell(call["function"]) for call in message["tool_calls"]) + after
 
     return learn_syntax(write)

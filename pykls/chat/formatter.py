@@ -29,7 +29,6 @@ class Caps:
     """What a template can read."""
 
     string_content: bool = True
-    typed_content: bool = False
     system_role: bool = True
     tools: bool = True
     tool_calls: bool = True
@@ -56,10 +55,18 @@ class Formatter:
         add_generation_prompt: bool = True,
     ) -> str:
         """A template may change the messages and tools that it is given."""
-        given = _with_aliases(variables, self.caps.thinking) | self._tokens
+        given: Json = _with_aliases(variables, self.caps.thinking) | self._tokens
         given |= {"tools": tools} if tools and self.caps.tools else {}
-        given["messages"] = self._adapted(messages, tools, variables)
-        text = self._render(given | {"add_generation_prompt": add_generation_prompt})
+        given["messages"] = said = self._adapted(messages, tools, variables)
+        try:
+            text = self._render(given | {"add_generation_prompt": add_generation_prompt})
+        except ValueError as error:
+            calls = (call for each in said for call in each.get("tool_calls", ()))
+            for function in (call["function"] for call in calls if self.caps.object_arguments):
+                if not isinstance(function["arguments"], dict):
+                    cause = f"the arguments of a call of {function['name']} are no JSON object"
+                    raise ValueError(f"{cause}, so {error}") from None
+            raise
         # Gemma 4's opens no turn after a result that a message of its own has closed.
         is_unopened = add_generation_prompt and text.endswith("<turn|>\n")
         return text + "<|turn>model\n" if is_unopened else text
@@ -77,7 +84,7 @@ class Formatter:
             return ""
 
     def after_question(self, *messages: Json, **options: Any) -> str:
-        return self.probe(probes.user(), *messages, **options).partition(probes.QUESTION)[2]
+        return self.probe(probes.user(), *messages, **options).split(probes.QUESTION, 1)[-1]
 
     def _learn_caps(self) -> None:
         def shows(word: str, *messages: Json, tools: bool = False, **changes: Any) -> bool:
@@ -93,7 +100,6 @@ class Formatter:
         user, assistant, question = probes.user(), probes.assistant, probes.QUESTION
         if not shows(question, user):
             shows(question, user, string_content=False)
-        shows(question, user | {"content": _as_parts(question)}, typed_content=True)
         if not shows(probes.SYSTEM, {"role": "system", "content": probes.SYSTEM}, user):
             self.caps = replace(self.caps, system_role=False)
         if not shows(probes.CONTENT, user, assistant(probes.CONTENT)):
@@ -124,12 +130,12 @@ class Formatter:
     def _adapted(
         self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any]
     ) -> list[Json]:
-        caps = self.caps
+        caps, has_results = self.caps, any(each["role"] == "tool" for each in messages)
         if not (caps.tools or caps.tool_calls):
             messages = list(_without_tools(messages))
         said = [self._message(each) for each in messages]
         if tools and not caps.tools:
-            said = _with_instructions(said, tools)
+            said = _with_instructions(said, tools, has_results)
         if not caps.system_role and len(said) > 1 and said[0]["role"] == "system":
             system, first, *rest = said
             said = [first | {"content": f"{text_of(system)}\n{text_of(first)}"}, *rest]
@@ -145,7 +151,7 @@ class Formatter:
         caps, message = self.caps, dict(given)
         if message["role"] == "developer" and "<|channel|>" not in self.source:
             message["role"] = "system"
-        if not caps.typed_content:
+        if caps.string_content:
             message["content"] = text_of(message)
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [_call(each, caps.object_arguments) for each in calls]
@@ -192,11 +198,14 @@ def _call(call: Json, as_object: bool) -> Json:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _with_instructions(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
+def _with_instructions(
+    messages: list[Json], tools: Sequence[Json], has_results: bool
+) -> list[Json]:
     listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools)
     example = f'{CALL_OPENING}{{"name": ..., "arguments": {{...}}}}{CALL_CLOSING}'
     text = f"You can call these functions:\n{listed}\nTo call one, write {example}"
-    text += "\nOnce you have the results that you need, answer in plain words."
+    if has_results:  # said any earlier, it makes a small model invent them
+        text += "\nOnce you have the results that you need, answer in plain words."
     if messages and messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{text_of(messages[0])}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]

@@ -13,11 +13,13 @@ SPACE = r"\s{0,1024}+"  # bounded, since a match that is still open is tried aga
 _WORDS = {"true": "true", "false": "false", "null": "null"}
 _WORDS |= {"True": "true", "False": "false", "None": "null"}
 _NUMBER = r"-?(?:0|[1-9][0-9]{0,400}+)(?:\.[0-9]{1,400}+)?(?:[eE][-+]?[0-9]{1,3}+)?"
-_SCALAR = regex.compile(rf"{SPACE}({_NUMBER}|{'|'.join(_WORDS)})(?=[\s,\])}}])")
+_SCALAR = regex.compile(rf"{SPACE}({_NUMBER}|{'|'.join(_WORDS)})(?=[\s,\])}}<])")
 _BRACKET = regex.compile(rf"{SPACE}([\[{{(])")
 _BARE_KEY = regex.compile(rf"{SPACE}([^\s:=,'\"(){{}}\[\]][^\n:=,(){{}}\[\]]{{0,255}}+)(?=[:=])")
 _COLON, _COMMA = regex.compile(rf"{SPACE}[:=]"), regex.compile(rf"{SPACE},")
 _CLOSERS = {pair[0]: regex.compile(rf"{SPACE}\{pair[1]}") for pair in ("[]", "{}", "()")}
+_TAG_AHEAD = regex.compile(rf"(?={SPACE}<[/|\w])")
+_BARE_STRING = regex.compile(rf"{SPACE}(\w[^,:<\]}}]{{0,255}}+)(?=[,\]}}])")
 _ESCAPE = regex.compile(r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|[^uxU])")
 _SINGLE, _DOUBLE = regex.compile("'"), regex.compile('"')
 # Templates that write Python may leave quotes unescaped, so there a string ends only where it can.
@@ -51,7 +53,7 @@ class LiteralReader:
         self._scanner, self._write = scanner, write
         quotes = "|".join(map(regex.escape, filter(None, (quote, '"', "'"))))
         self._quote = regex.compile(f"{SPACE}({quotes})")
-        self._is_python = False
+        self._has_own_quote, self._is_python = bool(quote), False
 
     def value(self, depth: int = 0) -> Parsing[None]:
         scanner = self._scanner
@@ -63,9 +65,12 @@ class LiteralReader:
             is_arguments = bracket[1] == "(" and not depth
             self._is_python |= is_arguments
             yield from self._items(bracket[1], is_arguments or bracket[1] == "{", depth)
+        elif word := (yield from scanner.take(_SCALAR)):
+            self._write(_WORDS.get(word[1], word[1]))
+        elif self._has_own_quote:  # which models forget around a word
+            self._write(f'"{as_json((yield from scanner.expect(_BARE_STRING))[1].strip())}"')
         else:
-            word = (yield from scanner.expect(_SCALAR))[1]
-            self._write(_WORDS.get(word, word))
+            raise MalformedError
 
     def _items(self, bracket: str, has_keys: bool, depth: int) -> Parsing[None]:
         scanner, closer, separator = self._scanner, _CLOSERS[bracket], ""
@@ -77,7 +82,8 @@ class LiteralReader:
             yield from self.value(depth + 1)
             separator = ", "
             if not (yield from scanner.take(_COMMA)):
-                yield from scanner.expect(closer)
+                if not (yield from scanner.take(closer)):
+                    yield from scanner.expect(_TAG_AHEAD)  # which ends the call, and so the value
                 break
         self._write("}" if has_keys else "]")
 

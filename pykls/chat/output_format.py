@@ -8,7 +8,7 @@ from regex import Pattern
 
 from pykls.chat import probes
 from pykls.chat.call_syntax import CallSyntax, learn_syntax, pattern_of
-from pykls.chat.common_syntaxes import HARMONY, HARMONY_HEADERS, common_syntaxes
+from pykls.chat.common_syntaxes import HARMONY, HARMONY_MARKUP, common_syntaxes
 from pykls.chat.formatter import Formatter
 from pykls.chat.literals import SPACE
 from pykls.chat.probes import CONTENT, KEY, REASONING, VALUE, Json, assistant, atoms
@@ -37,7 +37,6 @@ def learn_format(formatter: Formatter, delimiters: tuple[Delimiters, ...]) -> Ou
     headers += [text.partition(CONTENT)[0] for text in map(write, answers) if CONTENT in text]
     headers += [each.way_out.partition(each.closing)[2].decode() for each in delimiters]
     is_harmony = "<|channel|>" in formatter.source
-    headers += HARMONY_HEADERS if is_harmony else []
     headers = [each for each in dict.fromkeys(headers) if each.strip() and KEY not in each]
     headers.sort(key=len, reverse=True)
 
@@ -47,6 +46,7 @@ def learn_format(formatter: Formatter, delimiters: tuple[Delimiters, ...]) -> Ou
     # Some close a block that they never opened, to say that they will not reason.
     leads += [SPACE + regex.escape(each.closing.decode()) for each in delimiters]
     markup = [pattern_of(each) for each in headers if probes.is_tag(atoms(each.strip())[0])]
+    markup += HARMONY_MARKUP if is_harmony else []
     if ending := _optional_steps(trailer):
         markup.append(rf"{ending}{SPACE}\Z")
     own = [syntax] if syntax else []

@@ -26,6 +26,7 @@ _ANY_JSON = CallSyntax(
     tail=(),
 )
 _MEMBER = regex.compile(rf'{SPACE},{SPACE}"\w{{1,32}}+"{SPACE}:{SPACE}"[^"]{{0,256}}+"')
+_SEMICOLON = regex.compile(rf"{SPACE};")
 _END = regex.compile(rf"{SPACE}\Z")
 _MORE = regex.compile(rf"(?={SPACE}\S)")
 
@@ -57,7 +58,10 @@ class _Passage:
 
 
 class OutputParser:
-    """`reasoning`, `content` and `calls` only grow. A call that breaks off is content too."""
+    """`reasoning`, `content` and `calls` only grow.
+
+    A call that breaks off is content too, unless a stream has sent it already.
+    """
 
     def __init__(
         self,
@@ -66,9 +70,10 @@ class OutputParser:
         opened: Delimiters | None = None,
         may_reason: bool = True,
         is_continued: bool = False,
+        is_streamed: bool = False,
     ) -> None:
         """`functions` has the schema for each name. `opened` is a block that the prompt began."""
-        self._form, self._functions = form, functions
+        self._form, self._functions, self._is_streamed = form, functions, is_streamed
         self._reasoning = _Passage(strips_start=not is_continued, holds_space=True)
         self._content = _Passage(strips_start=False, holds_space=bool(functions))
         self.reasoning, self.content = self._reasoning.parts, self._content.parts
@@ -102,9 +107,15 @@ class OutputParser:
         if block or not is_continued:
             yield from self._begin()
         marks = [*self._heads, *self._form.markup]
-        while found := (yield from scanner.take_through(marks, content.add)):
+        own = self._form.delimiters[0]
+        # Where reasoning is a message with a header, another may follow.
+        again = [regex.compile(regex.escape(own.opening.decode()))] if own.header else []
+        while found := (yield from scanner.take_through(marks + again, content.add)):
             if syntax := self._heads.get(found.re):
                 yield from self._calls_or_content(syntax, found)
+            elif found.re in again:
+                self._reasoning.space = "\n"
+                yield from self._reason(own.closing.decode())
         if content.space and not any(call.is_whole for call in self.calls):
             content.parts.append(content.space)
 
@@ -143,7 +154,8 @@ class OutputParser:
             for head, syntax in self._firsts.items():
                 found = yield from scanner.take(head)
                 if found and (syntax is _ANY_JSON or found["name"] in self._functions):
-                    yield from self._calls_or_content(syntax, found)
+                    while found and (yield from self._calls_or_content(syntax, found)):
+                        found = yield from self._another(head)
                     return
                 scanner.at = start
             for lead in leads:
@@ -158,6 +170,14 @@ class OutputParser:
                 if (yield from self._is_ahead(marks)) or not scanner.skip_hidden():
                     return
 
+    def _another(self, head: Pattern[str]) -> Parsing[Match[str] | None]:
+        """Models string calls together even where their template allows only one."""
+        start = self.scanner.at
+        yield from self.scanner.take(_SEMICOLON)
+        if not (found := (yield from self.scanner.take(head))):
+            self.scanner.at = start
+        return found
+
     def _is_ahead(self, marks: list[Pattern[str]]) -> Parsing[bool]:
         scanner, start = self.scanner, self.scanner.at
         for mark in marks:
@@ -168,12 +188,15 @@ class OutputParser:
                 return True
         return False
 
-    def _calls_or_content(self, syntax: CallSyntax, head: Match[str]) -> Parsing[None]:
+    def _calls_or_content(self, syntax: CallSyntax, head: Match[str]) -> Parsing[bool]:
+        """True if they were calls."""
         count = len(self.calls)
         broken_from = yield from self._calls(syntax, head, self.calls)
         self._content.strips_start |= any(call.is_whole for call in self.calls[count:])
-        if broken_from is not None:
+        is_sent = self._is_streamed and not all(call.is_whole for call in self.calls[count:])
+        if broken_from is not None and not is_sent:
             self._content.add(self.scanner.visible(broken_from, self.scanner.at))
+        return broken_from is None
 
     def _calls(
         self, syntax: CallSyntax, head: Match[str] | None, calls: list[ParsedCall]

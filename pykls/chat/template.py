@@ -95,9 +95,14 @@ class ChatTemplate:
         is_closed = any(text.rstrip().endswith(each.closing.decode()) for each in self.delimiters)
         content = text_of(messages[-1]) if continues else ""
         reasoning = messages[-1].get("reasoning_content", "") if continues else ""
-        if reasoning and not is_closed and (block := opened or self.reasoning):
-            text += ("" if opened else (block.way_in or block.opening).decode()) + reasoning
-            opened = block
+        block = opened or (None if is_closed else self.reasoning)
+        if block and content.lstrip().startswith(block.opening.decode()):  # spelled out
+            text += content.lstrip()[len(block.opening) :] if opened else content
+            opened = None if block.closing.decode() in content else block
+            return Prompt(self._tokens(text), opened, opened is not None, is_continued=True)
+        if block and not opened and (reasoning or (content and block.way_in)):
+            text, opened = text + (block.way_in or block.opening).decode(), block
+        text += reasoning if opened else ""
         if content:
             header = "" if is_closed else self.output_format(bool(tools)).header
             text += (opened.way_out.decode() if opened else header) + content

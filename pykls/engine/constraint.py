@@ -8,6 +8,7 @@ import numpy as np
 
 from pykls.backend.grammar_host import GrammarSource, Mask, Matcher
 from pykls.engine.answer_context import AnswerContext
+from pykls.engine.request import Request
 from pykls.guard.reasoning import Delimiters
 from pykls.guard.remedy import END
 
@@ -15,10 +16,8 @@ from pykls.guard.remedy import END
 class Constraint:
     """It is also the guard's `Grammar`."""
 
-    def __init__(
-        self, context: AnswerContext, source: GrammarSource, reasoning: Delimiters | None
-    ) -> None:
-        """With `reasoning`, the model may write such a block first, or finish one that is open."""
+    def __init__(self, context: AnswerContext, source: GrammarSource, request: Request) -> None:
+        reasoning, self._prefix = request.reasons_first, list(request.grammar_prefix)
         self._context: AnswerContext = weakref.proxy(context)  # which holds this
         self._answer, self._reasoning = context.answer, reasoning
         self._vocab = vocab = context.answer.vocab
@@ -43,7 +42,7 @@ class Constraint:
             mask = self._to_the_end(opened) if opened else self._at_the_start()
             if mask is not None:
                 return mask
-        return self._matcher.allowed(self._answer.tokens[self._start :])
+        return self._matcher.allowed(self._prefix + self._answer.tokens[self._start :])
 
     def _only(self, *tokens: int) -> Mask:
         mask = np.zeros(self._vocab.n_tokens, np.bool_)
@@ -107,7 +106,7 @@ class Constraint:
         length, trial = self._context.as_tokens(keep, insertion)
         if self._start is None or length < self._start:
             return None
-        tokens = self._answer.tokens[self._start : length]
+        tokens = self._prefix + self._answer.tokens[self._start : length]
         if (found := self._probe.allowed_among(tokens, trial, list(self._characters))) is None:
             return None
         return b"".join(self._characters[token] for token in found[0]) + END * found[1]

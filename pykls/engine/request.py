@@ -26,5 +26,6 @@ class Request:
     stopping_criteria: Callable[[Tokens, Logits], bool] | None = None
     opened: Delimiters | None = None  # a reasoning block in which the prompt ends
     reasons_first: Delimiters | None = None  # a block that may come before the grammar binds
+    grammar_prefix: Sequence[int] = ()  # the prompt's end, which the grammar has to read first
     draft: Callable[[Tokens], Sequence[int]] | None = None  # guesses at the next tokens
     detokenize: Callable[[list[int]], bytes] | None = None  # in place of the vocabulary's

@@ -66,7 +66,7 @@ class Sequence:
         )
         self._context = context = AnswerContext(self.answer, params, self._tokens)
         self._constraint = context.constraint = (
-            Constraint(context, params.grammar, request.reasons_first) if params.grammar else None
+            Constraint(context, params.grammar, request) if params.grammar else None
         )
         self._watcher = watcher = guard.watcher(prompt) if guard.guard else None
         self._policy = guard.policy(watcher, context) if watcher and guard.rewinds else None
@@ -201,7 +201,13 @@ class Sequence:
             self._chain.end_override()
             self._plan = None
         allowed = self._constraint.allowed() if self._constraint else None
-        return self._chain.sample(logits, self.tokens, allowed)
+        try:
+            return self._chain.sample(logits, self.tokens, allowed)
+        except ValueError:
+            ends = self.answer.vocab.end_tokens
+            if allowed is None or not 0 < allowed[ends].sum() == allowed.sum():
+                raise
+            return self._chain.force(ends[0])  # the grammar is complete, whatever forbids an end
 
     def _append(self, token: int) -> Finding | None:
         answer = self.answer

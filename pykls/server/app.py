@@ -5,7 +5,6 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -28,7 +27,7 @@ from pykls.server.worker import Job, Json, Work, Worker
 _Handler = Callable[[Served, Any], Json | Work]
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
-_POSTS: dict[str, tuple[type[BaseModel], _Handler]] = {
+_POSTS: dict[str, tuple[type[requests.Body], _Handler]] = {
     "/v1/chat/completions": (requests.ChatRequest, chat),
     "/v1/completions": (requests.CompletionRequest, complete),
     "/v1/embeddings": (requests.EmbeddingRequest, extras.embed),
@@ -55,10 +54,10 @@ def create_app(served: Served, worker: Worker, access: Access) -> Starlette:
 
         return respond
 
-    def posted(fields: type[BaseModel], handler: _Handler) -> _Endpoint:
+    def posted(fields: type[requests.Body], handler: _Handler) -> _Endpoint:
         def prepare(data: bytes) -> tuple[Json | Work, bool]:
             parsed = fields.model_validate(requests.parse_body(data))
-            served.ignores(parsed.model_extra or ())
+            served.ignores(parsed.unknown_fields)
             return handler(served, parsed), getattr(parsed, "stream", False)
 
         async def respond(request: Request) -> Response:

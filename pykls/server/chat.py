@@ -5,14 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from pykls.backend.grammar_host import Matcher
 from pykls.chat.call_finder import LearnedCalls
+from pykls.chat.formatter import text_of
 from pykls.chat.parser import OutputParser
 from pykls.chat.template import template_variables
 from pykls.guard.calls import stuck_calls
 from pykls.server import requests
 from pykls.server.errors import ApiError
-from pykls.server.generation import Generation, Piece
-from pykls.server.json_schema import call_grammar, schema_grammar
+from pykls.server.generation import Generation, Piece, grammar_of
+from pykls.server.json_schema import call_grammar
 from pykls.server.logprobs import chat_logprobs
 from pykls.server.messages import MessageReader, as_json
 from pykls.server.served import Served
@@ -31,40 +33,47 @@ class _ChatCompletion:
         functions, must_call = _callable_functions(request)
         parts = {"messages": True, "tools": True, "functions": True}
         served.check_length(len(request.model_dump_json(include=parts, exclude_defaults=True)))
-        variables = request.model_dump(include={"reasoning_effort"}, exclude_none=True)
+        effort = request.reasoning_effort
+        variables = {"reasoning_effort": effort} if effort else {}
         variables |= template_variables(request.chat_template_kwargs)
         messages = [as_json(each) for each in request.messages]
+        schemas = {each.name: each.parameters for each in functions}
+        vocab = llm.vocab
+        grammar = (
+            call_grammar(vocab.grammars, schemas) if must_call else grammar_of(served, request)
+        )
+        continues, prefix = _is_continued(request, messages) and not must_call, []
+        if continues and grammar and grammar.is_schema:
+            prefix = vocab.insertable(text_of(messages[-1]).encode())
+            matcher = Matcher(vocab.grammars, grammar, vocab.end_tokens)
+            if matcher.allowed_among([], prefix, []) is None:
+                if request.continue_final_message:
+                    raise ApiError(400, "the message to continue does not fit the JSON schema")
+                continues, prefix = False, []
         prompt = llm.chat_prompt(
             messages,
             [requests.Tool(function=each).model_dump() for each in functions],
             variables,
-            continues=_is_continued(request, messages),
+            continues=continues,
             add_generation_prompt=request.add_generation_prompt,
         )
-
-        self._generation = generation = Generation(served, request, [prompt.tokens], "chatcmpl")
+        generation = Generation(served, request, [prompt.tokens], "chatcmpl", grammar)
+        self._generation = generation
         generation.stop += llm.template.stop
-        schemas = {each.name: each.parameters for each in functions}
-        grammar, wanted = generation.sampling.grammar, request.response_format
-        if must_call:
-            grammar = call_grammar(llm.vocab.grammars, schemas)
-        elif wanted and wanted.type != "text":
-            grammar = schema_grammar(llm.vocab.grammars, (wanted.json_schema or wanted).shape)
-        generation.sampling = replace(generation.sampling, grammar=grammar)
 
         form = llm.template.output_format(has_tools=bool(functions))
         finder = partial(LearnedCalls, form, schemas) if functions and form.own_syntax else None
         generation.guard = replace(
             generation.guard, stuck_calls=stuck_calls(messages), new_call_finder=finder
         )
-        self._options = {"opened": prompt.opened}
+        self._options: Json = {"opened": prompt.opened, "grammar_prefix": prefix}
         if grammar and grammar.is_schema and prompt.may_reason:
             self._options["reasons_first"] = prompt.opened or llm.template.reasoning
         # GBNF spells out the whole answer, so all of that is content.
         is_free = not grammar or grammar.is_schema
         opened = prompt.opened if is_free else None
         self._new_parser = partial(
-            OutputParser, form, schemas, opened, is_free, prompt.is_continued
+            OutputParser, form, schemas, opened, is_free, prompt.is_continued, request.stream
         )
         self._readers: dict[int, MessageReader] = {}
 

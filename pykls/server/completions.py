@@ -6,7 +6,7 @@ from functools import partial
 from pykls.sampling.logprobs import Logprob, completion_logprobs
 from pykls.server import requests
 from pykls.server.errors import ApiError
-from pykls.server.generation import Generation, Piece
+from pykls.server.generation import Generation, Piece, grammar_of
 from pykls.server.logprobs import token_name
 from pykls.server.served import Served
 from pykls.server.worker import Json, Work
@@ -32,7 +32,7 @@ class _Completion:
             limits = f"{requests.MAX_INPUTS:,} choices, and echo {MAX_ECHOED:,} tokens and logprobs"
             raise ApiError(400, f"a request may have {limits}; send fewer prompts at a time")
         self._served, self._request, self._vocab = served, request, served.llm.vocab
-        self._generation = Generation(served, request, prompts, "cmpl")
+        self._generation = Generation(served, request, prompts, "cmpl", grammar_of(served, request))
         self._offsets: dict[int, int] = {}  # where the text of each choice has got to
 
     def results(self) -> Work:
@@ -59,6 +59,9 @@ class _Completion:
     def _choice(self, piece: Piece) -> Json:
         request, vocab, sequence = self._request, self._vocab, piece.sequence
         text, found = piece.text, sequence.answer.logprobs[piece.tokens]
+        if request.echo and piece.report and sequence.answer.at_eos:
+            # lm-evaluation-harness drops the last entry unseen, as that of the one new token.
+            found = found + sequence.answer.logprobs[-1:]
         spelled = [vocab.piece(each.token) for each in found]
         if (offset := self._offsets.get(piece.index)) is None:
             given, tokens = request.prompt[piece.index // request.n], sequence.request.prompt

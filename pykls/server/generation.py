@@ -50,6 +50,7 @@ class Generation:
         request: requests.GenerationRequest,
         prompts: list[list[int]],
         kind: str,
+        grammar: GrammarSource | None,
     ) -> None:
         llm = served.llm
         if (longest := max(map(len, prompts))) >= llm.n_ctx:
@@ -67,7 +68,7 @@ class Generation:
             **served.sampling | given | ({} if llm.settings.exact else inexact),
             seed=secrets.randbits(31) if request.seed == -1 else request.seed,
             logit_bias=self._logit_bias(),
-            grammar=self._grammar(),
+            grammar=grammar,
         )
         self.guard = _guard(request, llm.guard, llm.settings.guard)
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
@@ -75,17 +76,6 @@ class Generation:
         self._id, self._created = f"{kind}-{secrets.token_hex(12)}", int(time.time())
         self._reports: dict[int, Report] = {}
         self._timings = Timings()
-
-    def _grammar(self) -> GrammarSource | None:
-        request, host = self._request, self._served.llm.vocab.grammars
-        if request.json_schema is not None and request.grammar:
-            raise ApiError(400, "a request may have a grammar or a json_schema, but not both")
-        if request.json_schema is not None:
-            return schema_grammar(host, request.json_schema)
-        if not request.grammar:
-            return None
-        host.call("check", source := GrammarSource(request.grammar))
-        return source
 
     def _logit_bias(self) -> dict[int, float]:
         request, vocab, biases = self._request, self._served.llm.vocab, dict[int, float]()
@@ -191,6 +181,20 @@ class Generation:
 
     def usage(self) -> Json:
         return {"usage": self._timings.usage(), "timings": self._timings.as_json()}
+
+
+def grammar_of(served: Served, request: requests.GenerationRequest) -> GrammarSource | None:
+    host, wanted = served.llm.vocab.grammars, request.response_format
+    if wanted and wanted.type != "text":
+        return schema_grammar(host, (wanted.json_schema or wanted).shape)
+    if request.json_schema is not None and request.grammar:
+        raise ApiError(400, "a request may have a grammar or a json_schema, but not both")
+    if request.json_schema is not None:
+        return schema_grammar(host, request.json_schema)
+    if not request.grammar:
+        return None
+    host.call("check", source := GrammarSource(request.grammar))
+    return source
 
 
 def _guard(request: requests.GenerationRequest, usual: GuardConfig, settings: Guard) -> GuardConfig:

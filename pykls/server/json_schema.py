@@ -38,7 +38,16 @@ def call_grammar(host: GrammarHost, functions: Mapping[str, Json]) -> GrammarSou
             options.append({"type": "object", "properties": parts, "required": list(parts)})
         return {"anyOf": [each | {"additionalProperties": False} for each in options]}
 
-    return _checked(host, functions, calls)
+    try:
+        return _checked(host, functions, calls)
+    except OverLimitError:
+        raise
+    except ValueError as error:
+        if len(functions) == 1:
+            raise ValueError(f"in the tool {next(iter(functions))}, {error}") from None
+        for name, parameters in functions.items():  # to find the one at fault
+            call_grammar(host, {name: parameters})
+        raise
 
 
 def _checked(host: GrammarHost, given: Any, build: Callable[[Any], Any]) -> GrammarSource:
@@ -100,6 +109,10 @@ class _Rewriter:
         """One that `is_part` holds beside others, and is narrowed along with them."""
         if isinstance(given := self._counted(given), bool):
             return given
+        if given.get("not") in (True, {}):
+            return False
+        if isinstance(names := given.get("propertyNames"), dict) and names.keys() == {"$ref"}:
+            given = given | {"propertyNames": self._target(_of_type(names, "$ref", str))}
         schema = plain_keywords(given, is_narrow)
         for key in ("properties", "patternProperties"):
             if key in schema:
@@ -120,6 +133,8 @@ class _Rewriter:
         for key in COMBINERS:
             options = [self._schema(o, is_narrow, are_parts) for o in _of_type(given, key, list)]
             if key == "oneOf" and len(options) > 1 and is_narrow == self._is_narrow:
+                if is_narrow and (tags := self._tags(given[key])):
+                    schema["required"] = [*_of_type(schema, "required", list), *tags]
                 shared: Json = {
                     name: schema[name] for name in ("type", "required") if name in schema
                 }
@@ -147,6 +162,19 @@ class _Rewriter:
         is_bounded = keywords & {"minItems", "maxItems", "additionalItems"}
         if isinstance(listed, list) and not (has_more or is_bounded):
             schema |= {"minItems": len(listed), "maxItems": len(listed)}
+
+    def _tags(self, options: list[Any]) -> list[str]:
+        """Properties that are fixed in every option. Written out, they tell the options apart."""
+
+        def fixed(option: Any) -> set[str]:
+            return {
+                name
+                for each in self._group(option)
+                for name, inner in _of_type(each, "properties", dict).items()
+                if isinstance(inner, dict) and inner.keys() & {"const", "enum"}
+            }
+
+        return sorted(set.intersection(*map(fixed, options)))
 
     def _group(self, given: Json) -> Iterator[Json]:
         """All schemas that speak of the same value."""

@@ -37,7 +37,7 @@ _Window = Annotated[
     int, Field(ge=-1, le=INT32_MAX), AfterValidator(lambda size: INT32_MAX if size < 0 else size)
 ]
 _Breakers = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=40)]],
+    list[Annotated[str, Field(max_length=40)]],
     Field(max_length=32),
     # Some clients send the list as JSON in a string.
     BeforeValidator(lambda given: parse_json(given) if isinstance(given, str) else given),
@@ -109,6 +109,14 @@ class Body(_Fields):
 
     model: Any = None  # there is only one
 
+    @property
+    def unknown_fields(self) -> list[str]:
+        aliases = (field.validation_alias for field in type(self).model_fields.values())
+        known = [
+            name for each in aliases if isinstance(each, AliasChoices) for name in each.choices
+        ]
+        return [name for name in self.model_extra or () if name not in known]
+
 
 class GuardSettings(_Fields):
     model_config = ConfigDict(extra="forbid")
@@ -120,6 +128,15 @@ class GuardSettings(_Fields):
 
 class StreamOptions(_Fields):
     include_usage: bool = False
+
+
+class NamedSchema(_Fields):
+    shape: dict[str, Any] = Field(default_factory=dict, alias="schema")
+
+
+class ResponseFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
 
 
 class Sampling(_Fields):
@@ -166,6 +183,7 @@ class GenerationRequest(Body, Sampling, InexactSampling):
     logit_bias_type: Literal["input_ids", "tokens"] = "input_ids"
     grammar: Annotated[str, Field(max_length=2**20)] | None = None
     json_schema: dict[str, Any] | None = None
+    response_format: ResponseFormat | None = None
     n: Annotated[int, Field(ge=1, le=128)] = _spelled("n", "n_cmpl", default=1)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -226,15 +244,6 @@ class ChosenTool(_Fields):
     function: Named
 
 
-class NamedSchema(_Fields):
-    shape: dict[str, Any] = Field(default_factory=dict, alias="schema")
-
-
-class ResponseFormat(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-
 class ChatRequest(GenerationRequest):
     messages: Annotated[list[Message], Field(min_length=1, max_length=16384, fail_fast=True)]
     max_completion_tokens: _Count | None = None
@@ -243,12 +252,11 @@ class ChatRequest(GenerationRequest):
     functions: Annotated[list[Function], Field(max_length=512)] = Field(default_factory=list)
     function_call: Literal["none", "auto"] | Named | None = None
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=100)] = 0
     continue_final_message: bool | None = None
     add_generation_prompt: bool = True
-    reasoning_effort: _Name | None = None
+    reasoning_effort: Annotated[str, Field(max_length=256)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 

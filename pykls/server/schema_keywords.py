@@ -37,7 +37,8 @@ _MEMBER = re.compile(r"\\.|[\[&~]|(?<=-)-", re.DOTALL)
 # llguidance's classes hold all of Unicode's digits, letters and spaces, and JSON Schema's do not.
 _CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_", r"\s": r" \t\n\r"}
 _ALL_SPACE = r"\s\x1c-\x1f\uFEFF"
-_OTHERS = {".": r"[^\n\r\u2028\u2029]", r"\S": f"[^{_ALL_SPACE}]", "{": r"\{", r"\Z": "$"}
+_OTHERS = {".": r"[^\n\r\u2028\u2029]", r"\S": f"[^{_ALL_SPACE}]", "{": r"\{"}
+_OTHERS |= {r"\Z": "$", r"\<": "<", r"\>": ">"}
 
 
 def plain_keywords(given: Json, is_narrow: bool) -> Json:
@@ -99,10 +100,11 @@ def _part(part: str) -> str:
         classes = {r"\s": _ALL_SPACE} if part[1] == "^" else _CLASSES
 
         def member(found: re.Match[str]) -> str:
-            return classes.get(found[0], found[0] if len(found[0]) > 1 else "\\" + found[0])
+            text = found[0] if len(found[0]) > 1 else "\\" + found[0]
+            return classes.get(text, text[1] if text[1] in "<>" else text)
 
         # A hyphen beside a class is no range.
-        inside = re.sub(r"(\\[dws])-", r"\1\\-", part[1:-1])
+        inside = re.sub(r"(?<=\\[dws])-|(?<!\\)-(?=\\[dws])", r"\\-", part[1:-1])
         return f"[{_MEMBER.sub(member, inside)}]"
     if part.startswith("{,"):
         return "{0" + part[1:]

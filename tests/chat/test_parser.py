@@ -91,6 +91,7 @@ def test_a_call_counts_by_where_it_stands(text, expected):
         " to=functions.f<|channel|>commentary json<|message|>",
         "<|channel|>commentary to=functions.f <|constrain|>json<|message|>",
         "<|channel|>analysis to=functions.f<|message|>",
+        "<|channel|>commentary to=functions.f<|channel|>commentary<|message|>",
     ],
 )
 @pytest.mark.parametrize("reasoning", ["", "Hm."])
@@ -98,6 +99,41 @@ def test_harmony_has_the_function_before_or_after_the_channel(head, reasoning):
     block = f"<|channel|>analysis<|message|>{reasoning}<|end|><|start|>assistant" * bool(reasoning)
     expected = [{"name": "f", "arguments": {"a": "b"}}]
     assert parsed(HARMONY, block + head + '{"a":"b"}') == (reasoning, "", expected)
+
+
+def test_harmonys_messages_may_come_in_any_order():
+    parts = ["analysis<|message|>A", "commentary<|message|>B ", "analysis<|message|>C"]
+    parts += ["final <|constrain|>json<|message|>{}"]
+    text = "<|end|><|start|>assistant".join(f"<|channel|>{part}" for part in parts)
+    assert parsed(HARMONY, text) == parsed(HARMONY, text, {}) == ("A\nC", "B {}", [])
+
+
+XML = "<call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n<parameter=b>\n3\n</parameter>\n"
+XML += "</function>\n</call>"
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text", "count"),
+    [
+        ("xml on lines", XML.replace("x\n</parameter>", "x"), 1),
+        ("xml on lines", XML.replace("3\n</parameter>", "3"), 1),
+        ("xml on lines", XML.replace("</function>\n", ""), 1),
+        ("xml on lines", XML.removeprefix("<call>").removesuffix("</call>"), 1),
+        ("json in tags", '<call>{"name": "f", "arguments": {"a": "x", "b": 3\n</call>', 1),
+        ("json in tags", "; ".join(['{"name": "f", "parameters": {"a": "x", "b": 3}}'] * 2), 2),
+        ("own quotes", "<|call>call:f{a:x,b:3}<call|>", 1),
+    ],
+)
+def test_the_usual_slips_give_the_call_that_was_meant(syntax, text, count):
+    functions = {"f": {"properties": {"a": {"type": "string"}, "b": {}}}}
+    meant = {"name": "f", "arguments": {"a": "x", "b": 3}}
+    assert parsed(template(syntax), text, functions) == ("", "", [meant] * count)
+
+
+def test_a_tag_within_a_value_is_text():
+    text = XML.replace("x", "x\n<parameter=z>\n</function>")
+    (found,) = parsed(template("xml on lines"), text)[2]
+    assert found["arguments"]["a"] == "x\n<parameter=z>\n</function>"
 
 
 def test_the_markup_around_the_content_is_dropped():

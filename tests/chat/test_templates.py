@@ -41,6 +41,7 @@ def calls(body):
         ("{{ 'a' + absent.deeper }}{{ tools is defined }}", [USER], "aFalse"),
         ("{{ ('<' | safe) + '>' }}", [USER], "<>"),
         (each("{{ m.content }}"), [PARTS], "a\nb"),
+        (each("{{ m.content if m.content is string else m.content[0].text }}"), [PARTS], "a\nb"),
         (each("{% for p in m.content %}<{{ p.text }}>{% endfor %}"), [USER, PARTS], "<U><a><b>"),
         (each("{{ m.thinking }}{{ m.content }}"), [USER, THINKING], "URA"),
         ("{{ messages | map(attribute='content') | tojson }}", [USER], '["U"]'),
@@ -67,10 +68,17 @@ def test_arguments_come_as_an_object_or_as_the_clients_text(body, expected):
     assert Formatter(calls(body)).render([USER, CALLING], TOOLS) == f"f;U{expected}"
 
 
+def test_arguments_that_are_no_json_are_named_as_the_cause():
+    broken = CALLING | {"tool_calls": [call("f", '{"a":')]}
+    with pytest.raises(ValueError, match="call of f are no JSON object"):
+        Formatter(template("keys and values")).render([USER, broken], TOOLS)
+
+
 def test_llama_servers_variables_have_their_other_spellings():
     source = "{{ enable_thinking }} {{ reasoning_strength }} {{ clear_thinking }}"
     formatter = Formatter(each("{{ m.content }}") + source)
-    assert (formatter.render([USER]), Formatter(source).render([USER])) == ("UTrue  ", "False  ")
+    assert formatter.render([USER]) == "UTrue  "
+    assert Formatter(source + each("{{ m.content }}")).render([USER]) == "False  U"  # no switch
     variables = {"reasoning_effort": "none", "preserve_reasoning": True}
     assert formatter.render([USER], (), variables) == "UFalse none False"
 
@@ -118,7 +126,9 @@ def test_a_model_that_wants_a_start_token_gets_one(tmp_path, start):
 @pytest.mark.parametrize(
     ("source", "last", "ending"),
     [
-        (template(), {"content": "It is"}, "assistant\nIt is"),
+        (template(), {"content": "It is"}, "assistant\n<mull></mull>It is"),
+        (template(), {"content": "<mull>So"}, "assistant\n<mull>So"),
+        (TEMPLATE + ":", {"content": "It is"}, "assistant\n:It is"),
         (template(), THINKING, "assistant\n<mull>R</mull>A"),
         (template(), THINKING | {"content": ""}, "assistant\n<mull>R"),
         (template(prompt_end="<mull>"), {"content": "It is"}, "assistant\n<mull></mull>It is"),

@@ -32,6 +32,8 @@ def leaning(answer):
         ({"temperature": 9, "top_n_sigma": 0.01}, "aaaaaa"),
         ({"temperature": 0.01, "xtc_probability": 1, "top_p": 1}, "cccccc"),
         ({"json_schema": {"const": 7}}, "7"),
+        ({"json_schema": {"const": 7}, "ignore_eos": True, "reasoning_effort": ""}, "7"),
+        ({"grammar": 'root ::= "y"', "min_tokens": 5}, "y"),
     ],
 )
 def test_llama_servers_fields_take_effect(serve, fields, expected):
@@ -49,7 +51,7 @@ def test_a_field_that_is_ignored_is_logged_once(tiny_path):
     lines = []
     with serving(chat_model(tiny_path, exact=True), lines.append) as client:
         for _ in range(2):
-            text_of(client, n_predict=1, id_slot=1, dry_multiplier=1)
+            text_of(client, max_tokens=1, n_predict=1, id_slot=1, dry_multiplier=1)
     assert [line for line in lines if "ignored" in line] == [
         "[the request field 'id_slot' is ignored]",
         "[the request field 'dry_multiplier' is ignored in exact mode]",
@@ -72,7 +74,7 @@ def test_tokens_that_the_file_suppresses_are_never_sampled(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("last", "fields", "read", "expected"),
     [
-        ({"content": "It is"}, {}, "assistant\nIt is", (None, " so</mull>")),
+        ({"content": "It is"}, {}, "</mull>It is", (None, " so</mull>")),
         ({"reasoning_content": "Hm,"}, {}, "<mull>Hm,", (" so", "")),
         ({"content": "Hi"}, {"continue_final_message": False}, "assistant\n", (None, " so</mull>")),
     ],
@@ -97,6 +99,22 @@ def test_a_call_between_control_tokens_streams_as_deltas(serve, tmp_path):
     assert (made.function.name, made.function.arguments) == ("weather", '{"city": "Zürich"}')
     assert (joined(chunks, "reasoning_content"), joined(chunks)) == ("Hm.", "")
     assert sum(bool(chunk.choices[0].delta.tool_calls) for chunk in chunks) > 8
+
+
+def test_a_call_that_breaks_off_is_delivered_once(serve):
+    text = '<tool_call>{"name": "weather", "arguments": {"city": "Ro'
+    client, _ = serve(says(text.encode()))
+    chunks = list(ask(client, tools=TOOLS, stream=True))
+    assert (joined(chunks), joined_calls(chunks)) == ("", [("weather", '{"city": "Ro')])
+    message = ask(client, tools=TOOLS).choices[0].message
+    assert (message.content, message.tool_calls) == (text, None)
+
+
+def test_an_echo_scores_the_token_that_ends_the_answer(serve):
+    client, _ = serve(says(b""))
+    fields = {"prompt": [97, 98], "echo": True, "logprobs": 1, "max_tokens": 1}
+    (choice,) = post(client, fields, "/v1/completions")[1]["choices"]
+    assert (choice["text"], choice["logprobs"]["tokens"]) == ("ab", ["a", "b", "<|im_end|>"])
 
 
 def in_own_syntax(city):

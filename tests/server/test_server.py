@@ -327,7 +327,7 @@ def test_a_full_queue_and_a_bad_request_are_refused_while_the_model_is_busy(serv
         ({"chat_template_kwargs": {"messages": 1}}, "cannot set"),
         ({"tool_choice": {"function": {"name": "absent"}}}, "absent"),
         ({"logit_bias": [[1]]}, "logit_bias"),
-        ({"dry_sequence_breakers": [""]}, "dry_sequence_breakers"),
+        ({"dry_sequence_breakers": ["a"] * 99}, "dry_sequence_breakers"),
         ({"continue_final_message": True}, "from the assistant"),
         ({"grammar": 'root ::= "a"', "json_schema": {}}, "not both"),
     ],

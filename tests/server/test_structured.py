@@ -81,6 +81,11 @@ def sampled(client, schema, seed):
         holding(B, "😀"),
         holding(B, 'a"b'),
         holding(B, minProperties=2),
+        {"oneOf": [{"properties": {"t": {"const": each}, each: B}} for each in "ab"]},
+        {"anyOf": [{"not": {}}, B]},
+        {"propertyNames": {"$ref": "#/$defs/k"}, "additionalProperties": B}
+        | named(k={"enum": ["a"]}),
+        {"type": "string", "pattern": r"^\<[\>a]\>$"},
         {"$ref": "#/$defs/d0", "$defs": DOUBLING},
         {"type": "number", "maximum": 1.7976931348623157e308, "minimum": 3},
         {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": B},
@@ -158,7 +163,7 @@ def test_a_schema_that_cannot_be_honoured_is_refused_by_its_keyword(client, sche
 
 def test_a_model_cannot_fill_its_answer_with_space_or_raw_line_feeds(client, script):
     script(lambda _: {ord("\n"): 0, ord(" "): -1, END: 1})
-    text = ask(client, **under(holding({"type": "string", "maxLength": 1})), max_tokens=99)
+    text = ask(client, **under(holding({"type": "string", "maxLength": 1})), max_tokens=199)
     assert json.loads(text.choices[0].message.content) == {"a": " "}
 
 
@@ -167,6 +172,26 @@ def test_a_number_has_an_end_but_a_string_of_digits_need_not(client, script):
     schemas = [{"type": "integer"}, {"type": "string", "maxLength": 30}]
     texts = [ask(client, **under(each)).choices[0].message.content for each in schemas]
     assert texts == ["1" * 20, f'"{"1" * 30}"']
+
+
+def test_lines_end_only_where_people_end_them(client, script):
+    script(lambda _: {ord(each): -place for place, each in enumerate('\n}{":t')} | {END: 1})
+    text = ask(client, **under(holding(B))).choices[0].message.content
+    assert text == '{\n"a":true\n}'
+
+
+@pytest.mark.parametrize(("start", "rest"), [('{"a": t', "rue}"), ("Prose.", '{"a":true}')])
+def test_a_schema_reads_the_start_of_its_answer_or_begins_anew(client, script, start, rest):
+    script(lambda _: {ord(each): -place for place, each in enumerate('}{":t')} | {END: 1})
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": start}]
+    assert ask(client, messages=messages, **under(holding(B))).choices[0].message.content == rest
+
+
+def test_a_refusal_names_the_tool(client):
+    shapes = {"fine": holding(B), "odd": holding({"uniqueItems": True})}
+    tools = [{"function": {"name": name, "parameters": each}} for name, each in shapes.items()]
+    with pytest.raises(openai.BadRequestError, match=r"tool odd.*uniqueItems"):
+        ask(client, tools=tools, tool_choice="required")
 
 
 def test_each_tool_keeps_its_own_definitions(client, script):

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
 import pykls
 from tools.bench.serving import server
 
@@ -81,7 +83,7 @@ _TASKS = [
 def conversation(turn: Callable[..., Any], task: Task) -> list[Any]:
     messages: list[Any] = [{"role": "user", "content": task.request}]
     for _ in range(_MOST_TURNS):
-        reply = turn(messages=messages, tools=task.tools, temperature=0, max_tokens=120)
+        reply = turn(messages=messages, tools=task.tools, temperature=0, max_tokens=200)
         message = reply.choices[0].message
         fields = {"role": True, "content": True, "tool_calls": True}
         messages.append(message.model_dump(include=fields, exclude_none=True))
@@ -105,8 +107,10 @@ def main() -> None:
         through = partial(litellm.completion, model="openai/any", **address)
 
         def streamed(**fields: Any) -> Any:
-            with client.chat.completions.stream(model="any", **fields) as stream:
-                return stream.get_final_completion()
+            state = ChatCompletionStreamState[Any]()
+            for chunk in client.chat.completions.create(model="any", stream=True, **fields):
+                state.handle_chunk(chunk)
+            return state.current_completion_snapshot
 
         ways: dict[str, Callable[..., Any]] = {
             "openai": partial(client.chat.completions.create, model="any"),

@@ -79,8 +79,7 @@ static const char *rope(const ggml_tensor *node, pykls_translation *to) {
     const int32_t n_dims = node->op_params[1], mode = node->op_params[2];
     REQUIRE(mode == GGML_ROPE_TYPE_NORMAL || mode == GGML_ROPE_TYPE_NEOX, "this kind of RoPE");
     // llama.cpp derives YaRN's factors with libm.
-    REQUIRE(op_param_f32(node, 7) == 0 && op_param_f32(node, 8) == 1,
-            "YaRN or other scaled RoPE");
+    REQUIRE(op_param_f32(node, 7) == 0 && op_param_f32(node, 8) == 1, "YaRN or other scaled RoPE");
     REQUIRE(node->op_params[15] == 0 && n_dims > 0 && n_dims % 2 == 0 && n_dims <= node->ne[0] &&
                 step->src[1].type == PYKLS_I32 &&
                 (!node->src[2] || holds(&step->src[2], PYKLS_F32)),

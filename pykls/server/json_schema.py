@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from pykls.backend.grammar_host import GrammarHost, GrammarSource, OverLimitError
-from pykls.server.schema_keywords import COMBINERS, IMPLYING, plain_keywords
+from pykls.server.schema_keywords import CALENDAR_PATTERNS, COMBINERS, IMPLYING, plain_keywords
 from pykls.server.worker import Json
 
 MAX_CHARS = 2**20
@@ -128,6 +128,8 @@ class _Rewriter:
         conditions = has_own + sum(key in given for key in ("$ref", "anyOf", "oneOf"))
         are_parts = is_part or conditions + len(_of_type(given, "allOf", list)) > 1
         parts = []
+        if is_narrow and schema.get("format") in CALENDAR_PATTERNS:
+            parts.append({"pattern": CALENDAR_PATTERNS[schema["format"]]})
         if "$ref" in given:
             parts.append(self._reference(_of_type(given, "$ref", str), is_narrow, are_parts))
         for key in COMBINERS:

@@ -30,6 +30,14 @@ _FORMATS = {
     *("date-time", "date", "time", "duration"),
     *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
 }
+_BY_FOUR = "(?:0[48]|[2468][048]|[13579][26])"
+_DAY = (
+    "(?:(?:[1-9]...|.[1-9]..|..[1-9].|...[1-9])-(?:(?:1.|0[^2])-..|02-(?:[01].|2[0-8]))"
+    f"|(?:..{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+)
+_CLOCK = "..:..:[0-5]"
+# llguidance allows year 0, 29 February of any year and second 60, which parsers refuse.
+CALENDAR_PATTERNS = {"date": f"^{_DAY}$", "time": f"^{_CLOCK}", "date-time": f"^{_DAY}.{_CLOCK}"}
 _LARGEST = 2**53 - 1  # llguidance holds numbers as doubles
 
 _PART = re.compile(r"\[\^?(?:\\.|[^]\\])+\]|\\[pPxu]\{\w+\}|\\.|\{(?:\d+,?\d*|,\d+)\}|.", re.DOTALL)

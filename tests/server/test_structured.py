@@ -107,6 +107,15 @@ def test_what_is_sampled_under_random_schemas_is_valid(client):
         jsonschema.validate(value, schema, format_checker=FORMATS)
 
 
+@pytest.mark.parametrize("name", ["date", "time", "date-time", "email", "ipv4", "ipv6", "uuid"])
+def test_what_is_sampled_under_a_format_is_valid(client, name):
+    schema = {"type": "string", "format": name}
+    values = [value for seed in range(8) for value in sampled(client, schema, seed)]
+    assert values
+    for value in values:
+        FORMATS.check(value, name)
+
+
 @pytest.mark.parametrize(
     ("shape", "right", "wrong"),
     [
@@ -127,13 +136,22 @@ def test_what_is_sampled_under_random_schemas_is_valid(client):
         (holding({"pattern": r"[^\s@]+?@.*"}), "é@b", "a b@c"),
         (holding({"pattern": r"^a{,2}{[[&&\d-z]$"}), "a{-", "a{b"),
         (holding({"type": "string", "maxLength": 5000, "format": "binary"}), "b", 7),
+        (holding({"format": "date"}), "0001-01-31", "0000-01-31"),
+        (holding({"format": "date"}), "2024-02-29", "2023-02-29"),
+        (holding({"format": "date"}), "2000-02-29", "1900-02-29"),
+        (holding({"format": "date", "pattern": "^20"}), "2024-04-30", "2024-04-31"),
+        (holding({"format": "date", "pattern": "^20"}), "2024-04-30", "1924-04-30"),
+        (holding({"format": "time"}), "23:59:59Z", "12:00:60Z"),
+        (holding({"format": "date-time"}), "2024-02-29T23:59:59Z", "0000-01-01T00:00:00Z"),
+        (holding({"format": "date-time"}), "0400-02-29T23:59:59Z", "2024-01-01T00:00:60Z"),
+        (holding({"format": "ipv4"}), "10.0.0.1", "10.0.0.01"),
     ],
 )
 def test_schemas_as_libraries_write_them(client, script, shape, right, wrong):
     for value in (right, wrong)[: 1 + (wrong is not None)]:
         text = json.dumps({"a": value}, ensure_ascii=False)
         script(says(text.encode()))
-        written = ask(client, **under(shape), max_tokens=30).choices[0].message.content
+        written = ask(client, **under(shape), max_tokens=40).choices[0].message.content
         assert (written == text) == (value is right)
 
 

@@ -32,7 +32,7 @@ from tools.bench.serving import server
 from tools.dev import manifest
 from tools.studies.common.random_schemas import FORMATS, Json, RandomSchemas
 
-_FIRST_SEED = 1000  # the tests use those from 0
+_FIRST_SEED = 2000  # lower ones served in development, and the tests use those from 0
 
 
 def sampled(client: openai.OpenAI, schema: Json, seed: int) -> tuple[str, str]:

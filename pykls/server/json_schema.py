@@ -127,7 +127,7 @@ class _Rewriter:
         has_own = bool(schema.keys() - {"type"})
         conditions = has_own + sum(key in given for key in ("$ref", "anyOf", "oneOf"))
         are_parts = is_part or conditions + len(_of_type(given, "allOf", list)) > 1
-        parts = []
+        parts: list[Any] = []
         if is_narrow and schema.get("format") in CALENDAR_PATTERNS:
             parts.append({"pattern": CALENDAR_PATTERNS[schema["format"]]})
         if "$ref" in given:

@@ -64,7 +64,7 @@ def allowed_by(sampler: Sampler, tokens: Any) -> Any:
     return np.isfinite(candidates["logit"])
 
 
-class _Worker:
+class _Grammars:
     def __init__(self) -> None:
         self.matchers: dict[int, Any] = {}
 
@@ -133,7 +133,7 @@ def main() -> None:
     # Whatever a library prints must not get into the replies.
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    worker = _Worker()
+    worker = _Grammars()
     with quiet_log():
         while requests.peek(1):
             name, arguments, seconds, unused = pickle.load(requests)

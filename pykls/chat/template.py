@@ -111,6 +111,8 @@ class ChatTemplate:
         return Prompt(self._tokens(text), opened, not (is_closed or content), is_continued)
 
     def _tokens(self, text: str) -> list[int]:
+        if not text:
+            raise ValueError("the chat template wrote nothing for these messages")
         vocab = self._vocab
         first, *others = (part.encode() for part in text.split(_SEAM))
         tokens = vocab.tokenize(first, add_special=not self.source, special=True)

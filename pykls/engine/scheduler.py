@@ -19,7 +19,7 @@ _PROMPT_TAIL = 4
 _SPARE_CELLS = 256
 
 
-class _Prompt(NamedTuple):
+class _SlotPrompt(NamedTuple):
     """A slot's latest."""
 
     tokens: Tokens
@@ -40,7 +40,7 @@ class Scheduler:
         self._context = context
         self._idle = slots  # the least recently used first
         self._cache_bytes = cache_bytes
-        self._prompts = dict.fromkeys(slots, _Prompt(np.empty(0, dtype=np.intc), [], None))
+        self._prompts = dict.fromkeys(slots, _SlotPrompt(np.empty(0, dtype=np.intc), [], None))
         self._peak_cells = 0
 
     def remove(self, sequence: Sequence) -> None:
@@ -110,7 +110,7 @@ class Scheduler:
         )
         if request.prompt_logprobs and request.logprobs == earlier.n_top and not scored:
             scored += earlier.logprobs[: max(shared_length(earlier.tokens, prompt) - 1, 0)]
-        self._prompts[slot] = _Prompt(prompt, scored, request.logprobs)
+        self._prompts[slot] = _SlotPrompt(prompt, scored, request.logprobs)
         sequence.trace.started = sequence.trace.started or time.perf_counter()
 
     def _park(self, cells: int) -> None:

@@ -153,7 +153,11 @@ def test_a_node_that_ggml_keeps_is_an_error(tiny_path, monkeypatch):
         ("llama", {"embedding": True}, "embeddings"),
         ("llama", {"attention_type": 1}, "causal"),
         ("llama", {"kv_overrides": {"llama.attention.causal": False}}, "causal"),
-        ("llama", {"kv_overrides": {"llama.expert_count": 2}}, "experts"),
+        (
+            "llama",
+            {"kv_overrides": {"llama.expert_count": 2, "llama.expert_used_count": 1}},
+            "experts",
+        ),
         ("llama", {"kv_overrides": {"general.architecture": "granite"}}, "is granite"),
         ("llama", {"rope_scaling_type": 2, "rope_freq_scale": 0.25}, r"YaRN.*\(ROPE, in "),
     ],

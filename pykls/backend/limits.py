@@ -1,5 +1,6 @@
 """Checks before llama.cpp loads a model, since it answers some bad settings by aborting."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,10 @@ from pykls.gguf.shards import ModelFile
 
 MAX_CONTEXT = 2**24
 MAX_THREADS = 512  # ggml's own limit
+
+# llama.cpp rebuilds its system info in one static string. The stock constructor reads that too,
+# and it redirects stdout and stderr, restoring whatever it found there.
+loading_lock = threading.RLock()
 
 _CACHE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL")
 
@@ -47,7 +52,9 @@ def reads_both_ways(arguments: Mapping[str, Any], model: ModelFile) -> bool:
 
 def must_avoid_amx() -> bool:
     """Also raises if this CPU cannot run the installed build at all."""
-    return check_build(llama_cpp.llama_print_system_info().decode(), llama_cpp.__version__)
+    with loading_lock:
+        system_info = llama_cpp.llama_print_system_info().decode()
+    return check_build(system_info, llama_cpp.__version__)
 
 
 def position_limit(model: ModelFile) -> int:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -27,9 +26,6 @@ from pykls.exact.device import choose_device
 from pykls.gguf.shards import ModelFile
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-
-# The stock constructor redirects stdout and stderr, and restores whatever it found there.
-_loading = threading.RLock()
 
 
 def _while_open(method: _Method) -> _Method:
@@ -103,7 +99,7 @@ class CheckedLlama(ConstructorHooks):
             self.tokenizer_ = self.tokenizer()
 
     def _load(self, path: str, kwargs: dict[str, Any], verbose: bool) -> None:
-        with _loading, nullcontext() if verbose else quiet_log():
+        with limits.loading_lock, nullcontext() if verbose else quiet_log():
             try:
                 super().__init__(path, **kwargs)
             except ValueError as error:

@@ -138,6 +138,18 @@ for number in range(40):
     run(program, tiny_path)
 
 
+def test_threads_that_load_at_once_each_read_the_whole_system_info(tiny_path):
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+from pykls.backend import limits
+limits.check_build = lambda info, _: info
+with ThreadPoolExecutor(4) as pool:
+    read = pool.map(lambda _: {limits.must_avoid_amx() for _ in range(10_000)}, range(4))
+assert set().union(*read) == {llama_cpp.llama_print_system_info().decode()}
+"""
+    run(program, tiny_path)
+
+
 def test_loading_in_several_threads_leaves_the_output_alone(tiny_path):
     program = """
 threads = [threading.Thread(target=lambda: [load() for _ in range(5)]) for _ in range(4)]

@@ -227,6 +227,7 @@ enum {
     PYKLS_Q5_K = 13,
     PYKLS_Q6_K = 14,
     PYKLS_IQ4_NL = 20,
+    PYKLS_IQ4_XS = 23,
     PYKLS_BF16 = 30,
 };
 
@@ -258,6 +259,32 @@ typedef struct {
 pykls_status pykls_requantize(const pykls_requantize_job *job, pykls_squares *squares);
 // Whether each d, and each dmin of a k-quant, is zero or a power of two of either sign.
 bool pykls_scales_are_powers_of_two(pykls_weights weights, size_t bytes);
+
+// ---- Rounding with error feedback. Any number of threads may call these at once. ----
+
+// How many weights of this type share a step, or 0 if we cannot write it.
+int32_t pykls_group_length(int32_t type);
+// The d and dmin of each block of 256 weights of a k-quant.
+void pykls_choose_block_scales(int32_t type, bool pow2, const float *weights, int64_t blocks,
+                               float *d, float *dmin);
+
+// One group of columns. Each array but `factor` has a value for every row, or a run of such values
+// for every column. A weight is step * level - offset.
+typedef struct {
+    int32_t type;
+    bool pow2;
+    int64_t rows;
+    const float *factor;   // lower triangular, by rows: errors e cost |e factor|^2
+    const float *d, *dmin; // of a k-quant's block
+    float *weights;        // replaced by their rounded values
+    int8_t *levels;
+    float *steps, *offsets;
+} pykls_group;
+
+void pykls_round_group(const pykls_group *group);
+// `count` levels in the file's order, with a step and offset by group and d and dmin by block.
+void pykls_pack_levels(int32_t type, int64_t count, const int8_t *levels, const float *steps,
+                       const float *offsets, const float *d, const float *dmin, void *output);
 
 // ---- Exact mode. ----
 

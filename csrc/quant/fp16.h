@@ -63,6 +63,14 @@ PYKLS_SHARED uint16_t pykls_fp32_to_fp16(float value) {
     return (uint16_t)((bits >> 16 & 0x8000) | half);
 }
 
+// The least power of two that is at least `value`, as far as half precision goes. Zero stays.
+PYKLS_SHARED float pykls_power_above(float value) {
+    float held = value > PYKLS_FP16_TRUE_MIN ? value : PYKLS_FP16_TRUE_MIN;
+    held = held < PYKLS_FP16_MAX_POWER ? held : PYKLS_FP16_MAX_POWER;
+    const uint32_t bits = (pykls_fp32_to_bits(held) + 0x7fffff) & 0x7f800000;
+    return pykls_fp32_from_bits(value > 0 ? bits : 0);
+}
+
 PYKLS_SHARED bool pykls_fp16_is_finite(uint16_t half) {
     return (half & 0x7c00) != 0x7c00;
 }

@@ -30,6 +30,11 @@ static const pykls_layout LAYOUTS[] = {
      .levels = {{0, 4, 64}, {128, 2, 32}, 32}, .scales = {{192, 8, 16}, NONE, 0}},
 };
 
+static const pykls_layout IQ4_XS[] = {
+    {PYKLS_IQ4_XS, K_QUANT(136, 32), LEVELS(-127, 113), SCALES(-32, 31), .is_nonlinear = true,
+     .levels = {{8, 4, 16}, NONE, 0}, .scales = {{4, 4, 1}, {2, 2, 1}, 32}},
+};
+
 enum { SIX_BIT_SCALES_AT = 4 };
 
 const pykls_layout *pykls_layout_of(int32_t type) {
@@ -39,6 +44,10 @@ const pykls_layout *pykls_layout_of(int32_t type) {
         }
     }
     return NULL;
+}
+
+const pykls_layout *pykls_written_layout_of(int32_t type) {
+    return type == PYKLS_IQ4_XS ? IQ4_XS : pykls_layout_of(type);
 }
 
 // ---- Bit planes. A constant `run` lets the compiler unroll and vectorise each copy. ----
@@ -69,7 +78,7 @@ static inline void write_runs(uint8_t *restrict bytes, int bits, int run, int co
 
 #define FOR_PLANE(action, block, plane, count, shift, values)                                      \
     do {                                                                                           \
-        if (plane.run == 1) {                                                                      \
+        if (plane.run == 1 && plane.bits == 1) {                                                   \
             action(block + plane.at, 1, 1, count, shift, values);                                  \
         } else if (plane.run == 16 && plane.bits == 4) {                                           \
             action(block + plane.at, 4, 16, count, shift, values);                                 \
@@ -126,7 +135,8 @@ static void write_scales(const pykls_layout *layout, const pykls_tile *tile, uin
         int8_t both[2 * PYKLS_MAX_GROUPS];
         memcpy(both, tile->scales, PYKLS_MAX_GROUPS);
         memcpy(both + PYKLS_MAX_GROUPS, tile->mins, PYKLS_MAX_GROUPS);
-        write_field(layout->scales, block, PYKLS_MAX_GROUPS << layout->has_mins, both);
+        const int groups = PYKLS_TILE / layout->group_length;
+        write_field(layout->scales, block, groups << layout->has_mins, both);
         return;
     }
     uint8_t *bytes = block + SIX_BIT_SCALES_AT;

@@ -53,6 +53,8 @@ typedef struct {
 
 // NULL for a type that has no encoder.
 const pykls_layout *pykls_layout_of(int32_t type);
+// The same, and types that are only ever packed.
+const pykls_layout *pykls_written_layout_of(int32_t type);
 
 PYKLS_SHARED bool pykls_is_flat(const pykls_layout *layout) {
     return layout->blck_size == PYKLS_FLAT_BLOCK;

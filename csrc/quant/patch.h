@@ -7,9 +7,7 @@
 
 #include <math.h>
 
-#include "../cpu/simd.h"
-#include "../elementary.h"
-#include "layouts.h"
+#include "levels.h"
 
 enum { LANES = PYKLS_MAX_GROUPS, HALF_LANES = LANES / 2, ROWS = PYKLS_TILE / LANES };
 
@@ -68,23 +66,6 @@ PYKLS_INLINE void clear_fit(fit *f) {
         f->grid.step[l] = f->grid.offset[l] = 0;
         f->error[l] = INFINITY;
     }
-}
-
-PYKLS_INLINE float inverse_of(float value) {
-    return 1 / (value + (value == 0));
-}
-
-PYKLS_INLINE float nearest_integer(float place, float lowest, float highest) {
-    return pykls_round(pykls_min(pykls_max(place, lowest), highest));
-}
-
-PYKLS_INLINE float nearest_nonlinear(float place) {
-    float level = PYKLS_KVALUES_IQ4NL[0];
-    for (int i = 1; i < PYKLS_IQ4NL_LEVELS; i++) {
-        const float border = 0.5f * (float)(PYKLS_KVALUES_IQ4NL[i - 1] + PYKLS_KVALUES_IQ4NL[i]);
-        level = place > border ? PYKLS_KVALUES_IQ4NL[i] : level;
-    }
-    return level;
 }
 
 // Nearly all of the time goes here. `is_nonlinear` is a constant, and so is whether `levels` is

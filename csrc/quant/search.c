@@ -43,13 +43,6 @@ static reach reach_of(int32_t type, bool has_imatrix) {
 
 static const reach NEAR_ORIGIN = {1, 1, 1, 1.1f, true};
 
-// The least power of two that is at least `value`, as far as half precision goes. Zero stays.
-PYKLS_INLINE float power_above(float value) {
-    const float held = pykls_min(pykls_max(value, PYKLS_FP16_TRUE_MIN), PYKLS_FP16_MAX_POWER);
-    const uint32_t bits = (pykls_fp32_to_bits(held) + 0x7fffff) & 0x7f800000;
-    return pykls_fp32_from_bits(value > 0 ? bits : 0);
-}
-
 PYKLS_INLINE float halved(float power) {
     return power > PYKLS_FP16_TRUE_MIN ? 0.5f * power : power;
 }
@@ -118,7 +111,7 @@ PYKLS_INLINE void search_flat(const patch *p, bool is_nonlinear, pykls_tile *til
     fit best;
     aim_at_range(p, &a);
     clear_fit(&best);
-    EACH_LANE g.step[l] = power_above(fabsf(a.step[l]));
+    EACH_LANE g.step[l] = pykls_power_above(fabsf(a.step[l]));
     const bool is_symmetric = layout->lowest == -layout->highest;
     EACH_LANE g.step[l] = a.step[l] < 0 && !is_symmetric ? -g.step[l] : g.step[l];
     for (int clips = 0; clips < 2; clips++) {
@@ -185,7 +178,7 @@ PYKLS_INLINE void mirror(aim *a) {
 }
 
 PYKLS_INLINE int count_powers(float needed, reach r) {
-    const float power = power_above(needed);
+    const float power = pykls_power_above(needed);
     return 1 + (halved(power) < power && needed < r.squeeze * halved(power));
 }
 
@@ -200,8 +193,8 @@ PYKLS_INLINE void try_powers(const patch *p, aim *a, reach r, float sign, choice
     needed_dmin *= layout->has_mins;
     for (int i = 0; i < count_powers(needed_d, r); i++) {
         for (int j = 0; j < count_powers(needed_dmin, r); j++) {
-            const float d = power_above(needed_d) / (float)(1 + i);
-            const float dmin = sign * power_above(needed_dmin) / (float)(1 + j);
+            const float d = pykls_power_above(needed_d) / (float)(1 + i);
+            const float dmin = sign * pykls_power_above(needed_dmin) / (float)(1 + j);
             fit found;
             clear_fit(&found);
             // Without mins, each group has a sign of its own. Mirroring twice restores the aim.

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tokens = NDArray[np.intc]
-Logits = NDArray[np.float32]
+Floats = NDArray[np.float32]
+Logits = Floats
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 

@@ -1,24 +1,19 @@
 """The text of a calibration, split by document into the parts that fit, tune and judge."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from pykls.backend.limits import trained_context
 from pykls.evaluation.documents import Document
 from pykls.evaluation.generation import generate_windows
 from pykls.evaluation.runner import Runner, Window, count_targets
-from pykls.evaluation.windows import document_windows
+from pykls.evaluation.windows import sample_windows
 
 FEWEST_TOKENS = 4096
 FEWEST_DOCUMENTS = 16
 
 _WINDOW_TOKENS = 256
-_WINDOWS_PER_DOCUMENT = 64
 _SEED = 0
-# Windows whose scored text starts alike, as under a licence header, count as copies.
-_OPENING_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -46,7 +41,7 @@ def build_corpus(runner: Runner, documents: Sequence[Document] | None, tokens: i
     if documents is None:
         windows = generate_windows(runner, tokens, length, _SEED)
     else:
-        windows = _sample(runner, documents, tokens, length)
+        windows = sample_windows(runner, documents, tokens, length)
     by_document: dict[int, list[Window]] = {}
     for window in windows:
         by_document.setdefault(window.document, []).append(window)
@@ -79,24 +74,3 @@ def _take(documents: list[list[Window]], part: _Part, total: int) -> list[Window
         taken.append(documents.pop()[:windows_each])
         wanted -= count_targets(taken[-1])
     return [window for each in taken for window in each]
-
-
-def _sample(
-    runner: Runner, documents: Sequence[Document], tokens: int, length: int
-) -> list[Window]:
-    """The first window of documents in random order, then the second, and so on."""
-    order = np.random.default_rng(_SEED).permutation(len(documents)).tolist()
-    sources: list[Iterator[Window]] = [
-        document_windows(runner, documents[number], number, length, _WINDOWS_PER_DOCUMENT)
-        for number in order[: 2 * tokens]
-    ]
-    windows: dict[bytes, Window] = {}
-    while sources and tokens > 0:
-        unfinished = []
-        for source in sources:
-            if tokens > 0 and (window := next(source, None)):
-                unfinished.append(source)
-                if windows.setdefault(window.targets[:_OPENING_TOKENS].tobytes(), window) is window:
-                    tokens -= len(window.targets)
-        sources = unfinished
-    return list(windows.values())

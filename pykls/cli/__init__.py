@@ -17,6 +17,7 @@ _COMMANDS = {
     "chat": ("chat", "Chat with a model."),
     "serve": ("serve", "Serve a model through OpenAI's API."),
     "convert": ("convert", "Turn safetensors into a GGUF."),
+    "quantize": ("quantize", "Quantize a model, and compensate its rounding errors."),
     "requantize": ("requantize", "Give a quantized model scales that are powers of two."),
     "calibrate": ("calibrate", "Fit a logit filter, and write a copy of the model that holds it."),
     "eval": ("evaluate", "Measure perplexity, and KL to a reference."),
@@ -60,6 +61,10 @@ def cli() -> None:
     \b
     Make a GGUF from safetensors:
         pykls convert openai-community/gpt2 -o gpt2.gguf --type Q8_0
+
+    \b
+    Make a small file that stays close to F16:
+        pykls quantize model-F16.gguf --type Q4_K_M -o model-Q4_K_M.gguf
 
     \b
     Bring a quantized file closer to F16, and measure it:

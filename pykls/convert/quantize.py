@@ -1,13 +1,20 @@
 """Stock quantization, by the installed ggml."""
 
+import json
 import os
+import re
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from gguf import LlamaFileType
 
+from pykls.backend.arrays import Floats
 from pykls.backend.binding import PACKAGE_FOLDER
+from pykls.gguf.header import TYPE_NAMES
 
 FLOAT_TYPES = ("F32", "F16")
 # The types that ggml makes without an importance matrix.
@@ -16,22 +23,34 @@ QUANTIZED_TYPES = (
     *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
 )
 TYPES = (*FLOAT_TYPES, "BF16", *QUANTIZED_TYPES)
-_POW2_TYPES = tuple(name for name in QUANTIZED_TYPES if name != "IQ4_XS")
+POW2_TYPES = tuple(name for name in QUANTIZED_TYPES if name != "IQ4_XS")
+# Those that it makes only with one, or badly without.
+SMALLEST_TYPES = (
+    *("Q2_K_S", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS"),
+    *("IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"),
+)
 
 _QUANTIZER = """
-import ctypes, os, sys, threading
+import ctypes, json, os, sys, threading
 # The input ends only when the parent is gone, however it went.
 threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-import llama_cpp
-source, target, file_type = map(os.fsencode, sys.argv[1:])
+import llama_cpp, numpy
+source, target, importance = map(os.fsencode, sys.argv[1:4])
 settings = llama_cpp.llama_model_quantize_default_params()
-settings.ftype = int(file_type)
+for name, value in json.loads(sys.argv[4]).items():
+    setattr(settings, name, value)
+if importance:
+    arrays = dict(numpy.load(importance))
+    floats = ctypes.POINTER(ctypes.c_float)
+    entries = [(name.encode(), a.ctypes.data_as(floats), a.size) for name, a in arrays.items()]
+    settings.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
 sys.exit(llama_cpp.llama_model_quantize(source, target, ctypes.byref(settings)))
 """
+_PLANNED = re.compile(r"^\[ *\d+/ *\d+\] (.+?) +- \[.* -> .* \((\w+)\)$", re.MULTILINE)
 
 
 def checked_type(name: str, pow2: bool = False) -> str:
-    types, how = (_POW2_TYPES, " with --pow2") if pow2 else (TYPES, "")
+    types, how = (POW2_TYPES, " with --pow2") if pow2 else (TYPES, "")
     if name.upper() not in types:
         raise ValueError(f"cannot convert to {name}{how}; the types are {', '.join(types)}")
     return name.upper()
@@ -41,9 +60,36 @@ def file_type(name: str) -> LlamaFileType:
     return LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
 
 
-def quantize(source: Path, target: Path, type_name: str) -> None:
-    """Runs in a child process, since nothing can interrupt ggml's one long call."""
-    arguments = [str(source.absolute()), str(target.absolute()), str(int(file_type(type_name)))]
+def quantize(
+    source: Path,
+    target: Path,
+    type_name: str,
+    importance: Mapping[str, Floats] | None = None,
+    threads: int = 0,
+) -> None:
+    _run(source, target, type_name, importance, nthread=threads)
+
+
+def planned_types(source: Path, scratch: Path, type_name: str) -> dict[str, int]:
+    """The new type of each tensor that gets one. The mix is that for an importance matrix."""
+    log = _run(source, scratch, type_name, {}, dry_run=True)
+    numbers = {name.upper(): number for number, name in TYPE_NAMES.items()}
+    return {name: numbers[kind.upper()] for name, kind in _PLANNED.findall(log)}
+
+
+def _run(
+    source: Path,
+    target: Path,
+    type_name: str,
+    importance: Mapping[str, Any] | None,
+    **settings: int,
+) -> str:
+    """In a child process, since nothing can interrupt ggml's one long call. Returns its log."""
+    settings |= {"ftype": int(file_type(type_name)), "allow_requantize": True}
+    arrays = ""
+    if importance is not None:
+        np.savez(arrays := f"{target.absolute()}.npz", **importance)
+    arguments = [str(source.absolute()), str(target.absolute()), arrays, json.dumps(settings)]
     lifeline = os.pipe()
     try:
         result = subprocess.run(
@@ -59,9 +105,12 @@ def quantize(source: Path, target: Path, type_name: str) -> None:
     finally:
         for end in lifeline:
             os.close(end)
+        if arrays:
+            Path(arrays).unlink()
     if result.returncode:
         # ggml does not say why a write failed. If the disk is to blame, this fails too, and says.
         with target.open("ab") as file:
             file.write(bytes(2**20))
         last_line = ["it was killed", *result.stderr.strip().splitlines()][-1]
         raise RuntimeError(f"ggml could not quantize to {type_name}: {last_line}")
+    return result.stderr

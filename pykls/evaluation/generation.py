@@ -58,6 +58,21 @@ _ARTICLES = (
     "{} {} is a species of",
     "History\n\nThe {} {} Company was",
 )
+_TASKS = (
+    "Write a JavaScript function that has to do with {}.",
+    "Design an SQL schema for data on {}, and give two queries.",
+    "Give facts on {} as JSON, and then as a Markdown table.",
+    "Write a C program about {}, with comments.",
+)
+_SOURCE_FILES = ('"""A module about {}."""\n\nimport', "// Notes on {}\n#include")
+_OTHER_LANGUAGES = (
+    "Die Geschichte der Stadt beginnt im",
+    "Selon les historiens, la ville a été",
+    "El gobierno anunció ayer que",
+    "Недавно учёные обнаружили",
+    "这座城市的历史可以追溯到",
+    "日本の歴史において、",
+)
 _NAME = re.compile(rb" [A-Z][a-z]{3,}")
 _NAMED_PROMPTS = 480
 
@@ -117,8 +132,16 @@ def _prompts(runner: Runner, random: np.random.Generator) -> list[list[int]]:
     return prompts + (chat_prompts(runner) if template_of(runner.file) else [])
 
 
-def chat_prompts(runner: Runner) -> list[list[int]]:
-    questions = [form.format(topic) for form in _QUESTIONS for topic in _topics()]
+def varied_prompts(runner: Runner, seed: int) -> list[list[int]]:
+    """Our usual ones, with more chat and code, and a little of other languages."""
+    openings = [form.format(topic) for form in _SOURCE_FILES for topic in _topics()]
+    prompts = [runner.vocab.tokenize(each.encode()) for each in openings + 10 * [*_OTHER_LANGUAGES]]
+    chats = chat_prompts(runner, _QUESTIONS + _TASKS) if template_of(runner.file) else []
+    return _prompts(runner, np.random.default_rng(seed)) + prompts + chats
+
+
+def chat_prompts(runner: Runner, forms: Sequence[str] = _QUESTIONS) -> list[list[int]]:
+    questions = [form.format(topic) for form in forms for topic in _topics()]
     return [runner.template.prompt([{"role": "user", "content": each}]) for each in questions]
 
 

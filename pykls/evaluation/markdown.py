@@ -22,15 +22,15 @@ def to_markdown(evaluation: Evaluation) -> str:
     rows.append(["---"] * len(rows[0]))
     remarks = []
     for result in evaluation.models:
-        name, size = _escaped(result.path), f"{result.size_bytes / 1e6:,.1f}"
+        name, size = escaped(result.path), f"{result.size_bytes / 1e6:,.1f}"
         rows.append([name, size, "none", *_cells(result.unfiltered, columns)])
         if result.filtered and result.change:
             state = "on" if result.filter_is_on else "stored, but off"
             rows.append([name, size, state, *_cells(result.filtered, columns)])
             remarks.append(f"- The filter in {name} changes {describe_change(result.change)}.")
 
-    text = _escaped(evaluation.text) if evaluation.text else "text that the model wrote"
-    against = f" KL is to {_escaped(evaluation.reference)}." if evaluation.reference else ""
+    text = escaped(evaluation.text) if evaluation.text else "text that the model wrote"
+    against = f" KL is to {escaped(evaluation.reference)}." if evaluation.reference else ""
     method = f"- {evaluation.tokens:,} tokens of {text}, in {evaluation.chunks} chunks.{against}"
     table = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join([*table, "", *remarks, f"{method} Intervals are 95%."])
@@ -49,7 +49,7 @@ def _cells(figures: Figures, columns: list[str]) -> list[str]:
     return [interval(getattr(figures, column), _COLUMNS[column][1]) for column in columns]
 
 
-def _escaped(path: str) -> str:
+def escaped(path: str) -> str:
     """The file's name, as text. An underscore inside a word is no markup."""
     name = " ".join(Path(path).name.split())
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", name)

@@ -1,6 +1,6 @@
 """Cuts text into the windows that a model is run on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from pykls.evaluation.runner import Runner, Window
 _MOST_CHARS_PER_TOKEN = 16
 # A model's first prediction has next to no context, and is unlike all later ones.
 _UNSCORED_START = 2
+_WINDOWS_PER_DOCUMENT = 64
+# Windows whose scored text starts alike, as under a licence header, count as copies.
+_OPENING_TOKENS = 32
 
 
 def stream_windows(vocab: Vocab, text: str, length: int, limit: int) -> list[Window]:
@@ -43,6 +46,27 @@ def document_windows(
     for part, first in parts:
         if 0 < first < len(part):
             yield Window(np.array(part[:length], dtype=np.intc), first, number)
+
+
+def sample_windows(
+    runner: Runner, documents: Sequence[Document], tokens: int, length: int
+) -> list[Window]:
+    """The first window of documents in random order, then the second, and so on."""
+    order = np.random.default_rng(0).permutation(len(documents)).tolist()
+    sources: list[Iterator[Window]] = [
+        document_windows(runner, documents[number], number, length, _WINDOWS_PER_DOCUMENT)
+        for number in order[: 2 * tokens]
+    ]
+    windows: dict[bytes, Window] = {}
+    while sources and tokens > 0:
+        unfinished = []
+        for source in sources:
+            if tokens > 0 and (window := next(source, None)):
+                unfinished.append(source)
+                if windows.setdefault(window.targets[:_OPENING_TOKENS].tobytes(), window) is window:
+                    tokens -= len(window.targets)
+        sources = unfinished
+    return list(windows.values())
 
 
 def shortened(vocab: Vocab, prompt: list[int], length: int) -> list[int]:

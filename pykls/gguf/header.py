@@ -39,7 +39,7 @@ SCALAR_FORMATS: dict[int, str] = {
 # Weights and bytes in a block. The `gguf` package lacks two types, and oversizes Q8_1.
 BLOCKS = {int(kind): block for kind, block in GGML_QUANT_SIZES.items()}
 BLOCKS |= {int(GGMLQuantizationType.Q8_1): (32, 36), 42: (64, 18), 43: (1, 1)}
-_TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType} | {42: "Q2_0", 43: "F8_E4M3"}
+TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType} | {42: "Q2_0", 43: "F8_E4M3"}
 _TRUNCATED = "is truncated or damaged"
 _REFETCH = "download or convert it again"
 
@@ -85,7 +85,7 @@ class Tensor:
 
 
 def type_name(ggml_type: int) -> str:
-    return _TYPE_NAMES.get(ggml_type, f"type {ggml_type}")
+    return TYPE_NAMES.get(ggml_type, f"type {ggml_type}")
 
 
 def data_bytes(ggml_type: int, elements: int) -> int:

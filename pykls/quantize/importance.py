@@ -1,14 +1,17 @@
 """llama-imatrix's files, in its GGUF format and its older one. Values are read when needed."""
 
 import struct
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from gguf import GGMLQuantizationType
+from gguf import GGMLQuantizationType, GGUFWriter
 from numpy.typing import NDArray
 
+from pykls.gguf.atomic import atomic_output
 from pykls.gguf.header import MAX_ENTRIES, Tensor
 from pykls.gguf.shards import open_model
 
@@ -44,6 +47,46 @@ class Importance:
             return None
         shares: NDArray[np.float32] = np.maximum(sums / sums.max(), np.float32(_LEAST_SHARE))
         return shares
+
+
+@dataclass(frozen=True)
+class Moments:
+    """What llama-imatrix collects for a tensor. Each array has a row for each of its matrices."""
+
+    sums: NDArray[np.float64]  # of the squares of each column's inputs
+    counts: NDArray[np.int64]  # of the tokens
+
+    @classmethod
+    def of(cls, inputs: Sequence[NDArray[np.float32]]) -> "Moments":
+        sums = [np.einsum("tc,tc->c", each, each) for each in inputs]
+        return cls(np.array(sums, np.float64), np.array([[len(each)] for each in inputs]))
+
+    @classmethod
+    def total(cls, parts: Sequence["Moments"]) -> "Moments":
+        return cls(np.sum([p.sums for p in parts], 0), np.sum([p.counts for p in parts], 0))
+
+    def means(self) -> NDArray[np.float32]:
+        """As llama-quantize uses them, but positive. An expert that never ran gets ones."""
+        means = self.sums / np.maximum(self.counts, 1)
+        largest = means.max(axis=1, keepdims=True)
+        return np.where(largest, np.maximum(means, _LEAST_SHARE * largest), 1).astype(np.float32)
+
+
+def write_importance(
+    path: Path, entries: Mapping[str, Moments], dataset: str, chunks: int, chunk_size: int
+) -> None:
+    with atomic_output(path) as pending, closing(GGUFWriter(pending, "")) as writer:
+        writer.kv_data[0].clear()  # of the architecture, which such a file does not name
+        writer.add_type("imatrix")
+        writer.add_array("imatrix.datasets", [dataset])
+        writer.add_uint32("imatrix.chunk_count", chunks)
+        writer.add_uint32("imatrix.chunk_size", chunk_size)
+        for name, moments in sorted(entries.items()):
+            writer.add_tensor(name + _SUMS, moments.sums.astype(np.float32))
+            writer.add_tensor(f"{name}.counts", moments.counts.astype(np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
 
 
 def read_importance(path: Path) -> dict[str, Importance]:

@@ -1,0 +1,38 @@
+"""ggml's own rounding of weights, and its way back to floats. Both release the GIL."""
+
+import ctypes
+
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from pykls.backend.arrays import Floats
+from pykls.backend.binding import ggml, row_decoder
+from pykls.gguf.header import data_bytes
+
+_POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
+_DECODER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, _POINTER, _COUNT)
+
+
+def quantize_rows(weights: Floats, ggml_type: int, importance: Floats | None) -> bytes:
+    """The weights must be finite, and any importance positive."""
+    if importance is None and ggml("quantize_requires_imatrix", ctypes.c_bool, ctypes.c_int)(
+        ggml_type
+    ):
+        importance = np.ones(weights.shape[1], np.float32)  # or ggml would abort
+    weights = np.ascontiguousarray(weights, np.float32)
+    output = ctypes.create_string_buffer(data_bytes(ggml_type, weights.size))
+    shares = None if importance is None else np.ascontiguousarray(importance, np.float32)
+    arguments = (ctypes.c_int, _POINTER, _POINTER, _COUNT, _COUNT, _COUNT, _POINTER)
+    ggml("quantize_chunk", ctypes.c_size_t, *arguments)(
+        *(ggml_type, weights.ctypes.data, output, 0, *weights.shape),
+        None if shares is None else shares.ctypes.data,
+    )
+    return output.raw
+
+
+def dequantize_rows(data: bytes, ggml_type: int, columns: int) -> Floats:
+    if ggml_type == GGMLQuantizationType.F32:
+        return np.frombuffer(data, np.float32).reshape(-1, columns)
+    weights = np.empty((len(data) // data_bytes(ggml_type, columns), columns), np.float32)
+    _DECODER(row_decoder(ggml_type))(data, weights.ctypes.data, weights.size)
+    return weights

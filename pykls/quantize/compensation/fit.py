@@ -1,0 +1,194 @@
+"""What the inputs of some matrices say about how to round them.
+
+A row's errors e cost e H e, where H holds the inputs' second moments. A few thousand tokens give a
+poor H for a wide matrix, so it is shrunk towards its diagonal by as much as held-out tokens ask.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import blas, lapack
+
+from pykls.backend.arrays import Floats
+
+Order = NDArray[np.intp]
+
+# In columns for each token, which is how the sampling error of H grows.
+_SHRINKAGES = (1.5, 5)
+# For text unlike ours: no direction is taken to be unused, or any column.
+_LEAST_SHRINKAGE = 0.1
+_RIDGE = 0.05  # of the median column's moment
+_LEAST_MOMENT = 1e-30
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Floats  # in the model as quantized so far
+    weights: Floats  # of the tokens
+    # The source's inputs, or the outputs to aim at. None if only the rounding is to be made up for.
+    targets: Floats | None
+
+    def moments(self) -> Floats:
+        return np.asarray(self.weights**2 @ np.square(self.inputs))
+
+
+@dataclass(frozen=True)
+class Samples:
+    fit: list[Batch]
+    tune: list[Batch]
+    aims_at_outputs: bool
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(batch.inputs) for batch in self.fit)
+
+    def arranged(self, batch: Batch, order: Order) -> tuple[Floats, Floats | None]:
+        """Weighted, with columns in `order`: the inputs, and the outputs or the inputs' errors."""
+        weights = batch.weights[:, None]
+        inputs = batch.inputs.take(order, axis=1)
+        inputs *= weights
+        if batch.targets is None:
+            return inputs, None
+        if self.aims_at_outputs:
+            return inputs, batch.targets * weights
+        return inputs, batch.targets.take(order, axis=1) * weights - inputs
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Some rows of the matrices, on which choices are judged."""
+
+    rows: Order  # their numbers, if there is only one matrix
+    weights: Floats
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Columns are in `order` throughout, which puts those that matter most last."""
+
+    order: Order
+    factor: Floats  # lower triangular; H is this times its transpose
+    drift: Floats | None  # to be added to the weights, to undo the errors of earlier layers
+    aims_at_outputs: bool
+    loss: Callable[[slice, Floats], float]  # held out, if these rows of the probe had these weights
+
+    def wanted(self, rows: range, weights: Floats) -> Floats:
+        """The weights to come close to, with a row for each column."""
+        columns = np.ascontiguousarray(weights.T[self.order])
+        if self.drift is None:
+            return columns
+        columns += (
+            self.drift[:, rows.start : rows.stop] if self.aims_at_outputs else self.drift @ columns
+        )
+        return columns
+
+
+def fit(
+    samples: Samples,
+    probe: Probe,
+    whole: Callable[[], Floats],
+    group_lengths: Collection[int],
+    ridge: float = 0,
+) -> Fit | None:
+    """None if the inputs tell nothing. `ridge`, of the mean moment, favours small errors."""
+    moments = np.sum([batch.moments() for batch in samples.fit], axis=0)
+    if not (np.isfinite(moments).all() and moments.mean() > _LEAST_MOMENT):
+        return None
+    order, scale = _order(moments, group_lengths), 1 / float(moments.mean())
+    hessian, cross = _sums((samples.arranged(batch, order) for batch in samples.fit), scale)
+    held_out = _HeldOut(samples, probe, order, hessian, cross)
+
+    diagonal = hessian.diagonal().copy()
+    floor = _LEAST_SHRINKAGE * diagonal + _RIDGE * np.median(diagonal) + max(ridge, 1e-6)
+    trials = []
+    for shrinkage in _SHRINKAGES:
+        damping = diagonal * (shrinkage * len(order) / samples.tokens) + floor
+        factor = hessian if shrinkage == _SHRINKAGES[-1] else hessian.copy(order="F")
+        np.fill_diagonal(factor, diagonal + damping)
+        factor, failed = lapack.spotrf(factor, lower=True, overwrite_a=True)
+        if not failed:
+            trials.append(held_out.judge(factor, damping))
+    if not trials:
+        return None
+
+    best, drift = max(trials, key=lambda trial: trial.drift_gain), None
+    if cross is not None and best.drift_gain > 0:
+        # With outputs as targets this is a ridge regression that leans to the present weights.
+        present = whole().take(order, axis=1).T if samples.aims_at_outputs else np.float32(0)
+        cross += best.damping[:, None] * present
+        drift = lapack.spotrs(best.factor, cross, lower=True, overwrite_b=True)[0]
+        drift -= present
+        drift *= best.drift_share
+    factor = min(trials, key=lambda trial: trial.noise).factor
+    return Fit(order, factor, drift, samples.aims_at_outputs, held_out.loss)
+
+
+@dataclass(frozen=True)
+class _Damped:
+    factor: Floats
+    damping: Floats
+    noise: float  # that rounding with this factor leaves in the outputs
+    drift_share: float = 0  # how much of the drift to apply
+    drift_gain: float = 0
+
+
+class _HeldOut:
+    """The probe's outputs on the tuning tokens."""
+
+    def __init__(
+        self, samples: Samples, probe: Probe, order: Order, hessian: Floats, cross: Floats | None
+    ) -> None:
+        tuned = [samples.arranged(batch, order) for batch in samples.tune]
+        self._order, self._weights = order, probe.weights.take(order, axis=1)
+        self._inputs = np.concatenate([inputs for inputs, _ in tuned])
+        # What the outputs lack before any rounding, and how that went with the fitted inputs.
+        self._missing = np.zeros((len(self._inputs), len(self._weights)), np.float32)
+        self._cross = None
+        if cross is None:
+            return
+        targets = np.concatenate([each for _, each in tuned if each is not None])
+        if samples.aims_at_outputs:
+            self._missing = targets[:, probe.rows] - self._inputs @ self._weights.T
+            self._cross = cross[:, probe.rows] - blas.ssymm(1, hessian, self._weights.T, lower=True)
+        else:
+            self._missing, self._cross = targets @ self._weights.T, cross @ self._weights.T
+
+    def judge(self, factor: Floats, damping: Floats) -> _Damped:
+        whitened = blas.strsm(1, factor, self._inputs.T, lower=True)
+        # Feedback passes each column's own rounding noise through the inverse of the factor.
+        noise = float(np.einsum("ct,ct->c", whitened, whitened) @ factor.diagonal() ** 2)
+        if self._cross is None:
+            return _Damped(factor, damping, noise)
+        change = whitened.T @ blas.strsm(1, factor, self._cross, lower=True)
+        agreement, size = float(np.vdot(change, self._missing)), float(np.vdot(change, change))
+        share = min(max(agreement / size, 0), 1) if size else 0
+        return _Damped(factor, damping, noise, share, share * (2 * agreement - share * size))
+
+    def loss(self, rows: slice, weights: Floats) -> float:
+        change = weights.take(self._order, axis=1) - self._weights[rows]
+        errors = self._inputs @ change.T - self._missing[:, rows]
+        return float(np.vdot(errors, errors))
+
+
+def _order(moments: Floats, group_lengths: Collection[int]) -> Order:
+    """By rising moment, as far as keeping each group together allows."""
+    keys: list[NDArray[np.floating] | Order] = [moments]
+    for length in sorted(group_lengths):
+        totals = moments.reshape(-1, length).sum(axis=1)
+        keys += [np.arange(len(moments)) // length, np.repeat(totals, length)]
+    return np.lexsort(keys)
+
+
+def _sums(
+    batches: Iterable[tuple[Floats, Floats | None]], scale: float
+) -> tuple[Floats, Floats | None]:
+    """Of the inputs' products with themselves, in the lower triangle, and with the targets."""
+    hessian = cross = None
+    for inputs, targets in batches:
+        hessian = blas.ssyrk(scale, inputs.T, 1, hessian, lower=True, overwrite_c=True)
+        if targets is not None:
+            cross = blas.sgemm(scale, inputs.T, targets.T, 1, cross, trans_b=True, overwrite_c=True)
+    assert hessian is not None
+    return hessian, cross

@@ -1,0 +1,72 @@
+"""A folder in the cache that outlives an interrupted run, for the same command to find."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from pykls.evaluation.runner import Window
+from pykls.gguf.atomic import atomic_output
+from pykls.hub.cache import cache_folder
+from pykls.quantize.text import Calibration
+
+# Part of each folder's name, so that no release takes up work that it would misread.
+_LAYOUT_VERSION = 1
+_TEXT = "text"  # the first thing that is worth keeping
+
+
+@contextmanager
+def work_folder(
+    inputs: Iterable[Path], settings: object, say: Callable[[str], None]
+) -> Iterator[Path]:
+    """Removed at the end, unless the work was interrupted, or ran out of disk or memory."""
+    stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
+    versions = (_LAYOUT_VERSION, version("pykls"), version("llama-cpp-python"))
+    key = hashlib.sha256(ascii((versions, stamps, settings)).encode()).hexdigest()[:16]
+    folder = cache_folder() / "quantize" / key
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / "lock", blocking=False))
+        except Timeout:
+            raise OSError("another process is running the same quantization") from None
+        for killed in folder.rglob(".pykls-*"):
+            shutil.rmtree(killed, ignore_errors=True)
+        is_kept = False
+        try:
+            if (folder / _TEXT).exists():
+                say("Going on from an interrupted run.")
+            yield folder
+        except BaseException as error:
+            # After a ValueError, the same inputs would fail again.
+            if is_kept := (folder / _TEXT).exists() and not isinstance(error, ValueError):
+                say(f"The same command will go on from here. The work so far is in {folder}.")
+            raise
+        finally:
+            stack.close()
+            if not is_kept:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def save_text(folder: Path, text: Calibration) -> None:
+    parts = [[window.tolist() for window in part] for part in (text.fit, text.tune)]
+    judge = [(window.tokens.tolist(), window.first) for window in text.judge]
+    with atomic_output(folder / _TEXT) as pending:
+        pending.write_text(json.dumps([*parts, judge]), encoding="ascii")
+
+
+def load_text(folder: Path) -> Calibration | None:
+    if not (path := folder / _TEXT).exists():
+        return None
+    fit, tune, judge = json.loads(path.read_bytes())
+    return Calibration(
+        list(np.array(fit, np.intc)),
+        list(np.array(tune, np.intc)),
+        [Window(np.array(each, np.intc), first, at) for at, (each, first) in enumerate(judge)],
+    )

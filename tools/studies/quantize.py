@@ -1,0 +1,216 @@
+"""Sets a file from `pykls quantize` beside llama-quantize's, given the same text.
+
+    python -m tools.studies.quantize F16.gguf DATA --work FOLDER --type Q4_0 [--tokens N] [--pow2]
+        [--own-text] [--llama-imatrix] [--llama-perplexity] [--chunks N]
+
+DATA holds text/wikipedia_calib.txt, text/c4_web.txt and answers/arena_hard_gpt4.jsonl to fit on,
+and text/wiki.test.raw, answers/arena_hard_o3_mini.jsonl and answers/ko_arena_hard_gemma3.jsonl to
+test on. llama.cpp's programs must be on the PATH. The peer gets the importance matrix that
+`pykls quantize` saved, or with --llama-imatrix one that llama-imatrix makes from the same tokens.
+Intervals are 95%, and those of the ratios are paired. What FOLDER holds is not done again.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from pykls._text import read_text
+from pykls.evaluation.documents import Document, split_documents
+from pykls.evaluation.intervals import Bootstrap
+from pykls.evaluation.markdown import interval
+from pykls.evaluation.recording import Recording
+from pykls.evaluation.reference import record
+from pykls.evaluation.runner import Machine, Runner, Window
+from pykls.evaluation.scores import Values, score
+from pykls.evaluation.windows import document_windows, stream_windows
+from pykls.gguf.atomic import atomic_output
+from pykls.gguf.shards import open_model
+from pykls.quantize.check import kl_of
+from pykls.quantize.quantizer import Recipe
+from pykls.quantize.text import WINDOW_TOKENS, gather
+
+_DOCUMENTS_EACH = 150
+_REPLY_TOKENS = 320
+_LONGEST_PROMPT = 300  # in characters, so that most of a window is the reply
+_COMPARED_CHUNKS = 4
+
+
+def chats(path: Path) -> list[Document]:
+    records = map(json.loads, path.read_bytes().splitlines())
+    return [Document(each["answer"], (("user", each["prompt"]),)) for each in records]
+
+
+def fitted_documents(data: Path) -> list[Document]:
+    """Encyclopedia, web and chat, in equal numbers."""
+    choose, documents = random.Random(0).sample, []
+    for path in (data / "text/wikipedia_calib.txt", data / "text/c4_web.txt"):
+        documents += choose(split_documents(path, read_text(path)), _DOCUMENTS_EACH)
+    return documents + chats(data / "answers/arena_hard_gpt4.jsonl")[:_DOCUMENTS_EACH]
+
+
+def as_record(document: Document) -> dict[str, object]:
+    messages = [*document.prompt, ("assistant", document.text)]
+    if not document.prompt:
+        return {"text": document.text}
+    return {"messages": [{"role": role, "content": content} for role, content in messages]}
+
+
+def test_texts(runner: Runner, data: Path, chunks: int) -> dict[str, list[Window]]:
+    wiki = stream_windows(runner.vocab, read_text(data / "text/wiki.test.raw"), WINDOW_TOKENS, 512)
+    texts = {"WikiText-2": wiki[:: len(wiki) // chunks][:chunks]}
+    fitted = {document.prompt for document in fitted_documents(data)}
+    for name, file, count in (
+        ("chat replies", "arena_hard_o3_mini", chunks),
+        ("Korean", "ko_arena_hard_gemma3", chunks // 2),
+    ):
+        unseen = (
+            each for each in chats(data / f"answers/{file}.jsonl") if each.prompt not in fitted
+        )
+        short = [each for each in unseen if len(each.prompt[0][1].encode()) <= _LONGEST_PROMPT]
+        texts[name] = [
+            replace(next(document_windows(runner, each, 0, _REPLY_TOKENS, 1)), document=number)
+            for number, each in enumerate(short[:count])
+        ]
+    return texts
+
+
+def run(*command: object) -> str:
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace"
+    )
+    if result.returncode:
+        raise SystemExit(f"{command[0]} failed: {result.stderr[-500:]}")
+    return result.stdout + result.stderr
+
+
+def make_ours(options: argparse.Namespace, output: Path, text: Path) -> dict[str, float]:
+    """What it cost."""
+    costs = output.with_suffix(".json")
+    if not costs.exists():
+        command = [sys.executable, "-m", "pykls", "quantize", options.reference, "-o", output]
+        command += ["--type", options.type, "--save-imatrix", output.with_suffix(".imatrix")]
+        command += ["--tokens", options.tokens] * bool(options.tokens) + ["--pow2"] * options.pow2
+        command += ["--json"] + ["--text", text] * (not options.own_text)
+        start = time.monotonic()
+        with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
+            assert process.stdout
+            printed = json.loads(process.stdout.read())
+            usage = os.wait4(process.pid, 0)[2]
+        printed["minutes"] = (time.monotonic() - start) / 60
+        printed["cpu_minutes"] = (usage.ru_utime + usage.ru_stime) / 60
+        costs.write_text(json.dumps(printed | {"gigabytes": usage.ru_maxrss * 1024 / 1e9}))
+    found: dict[str, float] = json.loads(costs.read_bytes())
+    return found
+
+
+def make_peer(
+    options: argparse.Namespace, runner: Runner, ours: Path, text: Path, tokens: int
+) -> Path:
+    origin = "llama-imatrix" if options.llama_imatrix else "own" if options.own_text else "saved"
+    peer: Path = (
+        options.work / f"{options.reference.stem}-{options.type}-{tokens}-peer-{origin}.gguf"
+    )
+    if peer.exists():
+        return peer
+    with atomic_output(peer) as pending:
+        imatrix = ours.with_suffix(".imatrix")
+        if options.llama_imatrix:
+            documents = split_documents(text, read_text(text))
+            seen = gather(runner, documents, tokens, Recipe.judged_tokens, WINDOW_TOKENS)
+            spelled = runner.vocab.detokenize(np.concatenate(seen.tune + seen.fit), special=True)
+            (plain := pending.with_name("text")).write_text(
+                spelled.decode(errors="replace"), "utf-8"
+            )
+            imatrix = pending.with_name("imatrix.gguf")
+            flags = ("-c", WINDOW_TOKENS, "--parse-special", "--no-ppl", "--no-escape")
+            run("llama-imatrix", "-m", options.reference, "-f", plain, "-o", imatrix, *flags)
+        run("llama-quantize", "--imatrix", imatrix, options.reference, pending, options.type)
+    return peer
+
+
+def measure(path: Path, name: str, windows: list[Window], logits: Path, work: Path) -> Values:
+    """Each token's document, surprise and KL."""
+    kept = work / f"{path.stem}-{name}-{len(windows)}.npy"
+    if not kept.exists():
+        with closing(Runner(open_model(path), Machine())) as runner, logits.open("rb") as file:
+            (scores,) = score(runner, windows, [], Recording(file, runner.n_vocab))
+        np.save(kept, [scores.documents, scores.surprise, kl_of(scores)])
+    values: Values = np.load(kept)
+    return values
+
+
+def compare_perplexity(path: Path, wiki: Path) -> str:
+    flags = ("-c", WINDOW_TOKENS, "-b", WINDOW_TOKENS, "--chunks", _COMPARED_CHUNKS)
+    theirs = re.findall(r"PPL = ([\d.]+)", run("llama-perplexity", "-m", path, "-f", wiki, *flags))
+    with closing(Runner(open_model(path), Machine())) as runner:
+        windows = stream_windows(runner.vocab, read_text(wiki), WINDOW_TOKENS, _COMPARED_CHUNKS)
+        ours = np.exp(score(runner, windows, [], None)[0].surprise.mean())
+    return (
+        f"Perplexity on {_COMPARED_CHUNKS} chunks: ours {ours:.3f}, llama-perplexity's {theirs[-1]}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reference", type=Path)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--type", required=True)
+    parser.add_argument("--tokens", type=int)
+    parser.add_argument("--chunks", type=int, default=16)
+    for flag in ("--pow2", "--own-text", "--llama-imatrix", "--llama-perplexity"):
+        parser.add_argument(flag, action="store_true")
+    options = parser.parse_args()
+    if options.own_text and options.llama_imatrix:
+        parser.error("--llama-imatrix needs text from DATA")
+    work, stem = options.work, options.reference.stem
+    work.mkdir(exist_ok=True)
+    text = work / "fitted.jsonl"
+    text.write_text(
+        "".join(json.dumps(as_record(d)) + "\n" for d in fitted_documents(options.data))
+    )
+    variant = f"{options.tokens or 'usual'}{'-pow2' * options.pow2}{'-own' * options.own_text}"
+    ours = work / f"{stem}-{options.type}-{variant}.gguf"
+    costs = make_ours(options, ours, text)
+    print(
+        f"{ours.name}: {costs['tokens']:,} tokens, {costs['minutes']:.1f} minutes "
+        f"({costs['cpu_minutes']:.1f} of CPU), {costs['gigabytes']:.2f} GB with mapped files",
+        flush=True,
+    )
+
+    with closing(Runner(open_model(options.reference), Machine())) as runner:
+        peer = make_peer(options, runner, ours, text, int(costs["tokens"]))
+        texts = test_texts(runner, options.data, options.chunks)
+        logits = {name: work / f"{stem}-{name}-{len(each)}.logits" for name, each in texts.items()}
+        for name in [name for name in texts if not logits[name].exists()]:
+            with atomic_output(logits[name]) as pending, pending.open("wb") as file:
+                record(runner, texts[name], Recording(file, runner.n_vocab))
+    print(f"{ours.stat().st_size / 1e6:.2f} MB; the peer's is {peer.stat().st_size / 1e6:.2f} MB")
+    for name, windows in texts.items():
+        (documents, surprise, kl), (_, peer_surprise, peer_kl) = (
+            measure(path, name, windows, logits[name], work) for path in (ours, peer)
+        )
+        bootstrap = Bootstrap(documents.astype(np.int64))
+        perplexity = bootstrap.mean(surprise - peer_surprise).through(np.exp)
+        print(
+            f"{name}, {len(kl):,} tokens: KL {kl.mean():.4f}, the peer's {peer_kl.mean():.4f}, "
+            f"ratio {interval(bootstrap.ratio(kl, peer_kl), '.2f')}; "
+            f"perplexity {np.exp(surprise.mean()):.2f}, ratio {interval(perplexity, '.3f')}",
+            flush=True,
+        )
+    if options.llama_perplexity:
+        print(compare_perplexity(ours, options.data / "text/wiki.test.raw"))
+
+
+if __name__ == "__main__":
+    main()

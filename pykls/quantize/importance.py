@@ -50,19 +50,19 @@ class Importance:
 
 
 @dataclass(frozen=True)
-class Moments:
+class InputSums:
     """What llama-imatrix collects for a tensor. Each array has a row for each of its matrices."""
 
     sums: NDArray[np.float64]  # of the squares of each column's inputs
     counts: NDArray[np.int64]  # of the tokens
 
     @classmethod
-    def of(cls, inputs: Sequence[NDArray[np.float32]]) -> "Moments":
+    def of(cls, inputs: Sequence[NDArray[np.float32]]) -> "InputSums":
         sums = [np.einsum("tc,tc->c", each, each) for each in inputs]
         return cls(np.array(sums, np.float64), np.array([[len(each)] for each in inputs]))
 
     @classmethod
-    def total(cls, parts: Sequence["Moments"]) -> "Moments":
+    def total(cls, parts: Sequence["InputSums"]) -> "InputSums":
         return cls(np.sum([p.sums for p in parts], 0), np.sum([p.counts for p in parts], 0))
 
     def means(self) -> NDArray[np.float32]:
@@ -73,7 +73,7 @@ class Moments:
 
 
 def write_importance(
-    path: Path, entries: Mapping[str, Moments], dataset: str, chunks: int, chunk_size: int
+    path: Path, entries: Mapping[str, InputSums], dataset: str, chunks: int, chunk_size: int
 ) -> None:
     with atomic_output(path) as pending, closing(GGUFWriter(pending, "")) as writer:
         writer.kv_data[0].clear()  # of the architecture, which such a file does not name

@@ -27,7 +27,7 @@ from pykls.quantize.check import Closeness, Judge, closeness, kl_of, new_judge
 from pykls.quantize.compensation.store import Store
 from pykls.quantize.compensation.threads import Threads
 from pykls.quantize.compensation.walk import Target, Walk
-from pykls.quantize.importance import Moments, write_importance
+from pykls.quantize.importance import InputSums, write_importance
 from pykls.quantize.plan import make_plan
 from pykls.quantize.scales import is_quantized
 from pykls.quantize.text import WINDOW_TOKENS, Calibration, gather
@@ -70,7 +70,7 @@ class Quantizer:
         self._memory = needs.memory(source, self._stages, self._length, recipe.threads)
         self._weights = sum(ref.tensor.elements for ref in source.tensors.values())
         self._stack = ExitStack()
-        self._moments: dict[str, Moments] = {}
+        self._moments: dict[str, InputSums] = {}
 
     def close(self) -> None:
         self._stack.close()

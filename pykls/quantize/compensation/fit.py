@@ -20,6 +20,8 @@ _SHRINKAGES = (1.5, 5)
 # For text unlike ours: no direction is taken to be unused, or any column.
 _LEAST_SHRINKAGE = 0.1
 _RIDGE = 0.05  # of the median column's moment
+# Later stages get their turn at the same errors, and a whole step harms text unlike ours.
+_DRIFT_STEP = 0.5
 _LEAST_MOMENT = 1e-30
 
 
@@ -120,7 +122,7 @@ def fit(
         cross += best.damping[:, None] * present
         drift = lapack.spotrs(best.factor, cross, lower=True, overwrite_b=True)[0]
         drift -= present
-        drift *= best.drift_share
+        drift *= _DRIFT_STEP * best.drift_share
     factor = min(trials, key=lambda trial: trial.noise).factor
     return Fit(order, factor, drift, samples.aims_at_outputs, held_out.loss)
 

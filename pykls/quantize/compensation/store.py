@@ -12,14 +12,14 @@ from pykls.backend.stages import State
 from pykls.gguf.atomic import atomic_output
 from pykls.gguf.shards import TensorRef
 from pykls.quantize.compensation.stage import Rounded
-from pykls.quantize.importance import Moments
+from pykls.quantize.importance import InputSums
 
 
 @dataclass(frozen=True)
 class Waypoint:
     stage: int  # that comes next
     states: list[list[State]]  # of each stream and window
-    moments: dict[str, Moments]
+    moments: dict[str, InputSums]
 
 
 class Store:
@@ -63,5 +63,5 @@ class Store:
         with self._checkpoint.open("rb") as file:
             stage, keys, names = json.loads(str(np.load(file)))
             states = [[{key: np.load(file) for key in state} for state in each] for each in keys]
-            moments = {name: Moments(np.load(file), np.load(file)) for name in names}
+            moments = {name: InputSums(np.load(file), np.load(file)) for name in names}
         return Waypoint(stage, states, moments)

@@ -19,7 +19,7 @@ from pykls.quantize.compensation.matrices import Matrix, round_plainly
 from pykls.quantize.compensation.stage import Assignment, round_stage
 from pykls.quantize.compensation.store import Store, Waypoint
 from pykls.quantize.compensation.threads import Threads
-from pykls.quantize.importance import Moments
+from pykls.quantize.importance import InputSums
 from pykls.quantize.text import Calibration
 
 CHECKPOINT_SECONDS = 120
@@ -38,7 +38,7 @@ class Target:
 class _Visit:
     """What one window showed at a stage."""
 
-    moments: Moments | None
+    moments: InputSums | None
     batch: Batch | None = None  # if the stage is dense
 
 
@@ -63,7 +63,7 @@ class Walk:
         self._looked_up = {n for each in stages.all if each.op == LOOKUP for n in each.names}
         self._multiplied = {n for each in stages.all if each.op != LOOKUP for n in each.names}
 
-    def run(self) -> dict[str, Moments]:
+    def run(self) -> dict[str, InputSums]:
         """Saves each rounded matrix, and returns the source's importance matrix."""
         stages, windows = self._stages, [*self._text.tune, *self._text.fit]
         point = self._store.checkpoint() or Waypoint(
@@ -110,7 +110,7 @@ class Walk:
         if stage.op == LOOKUP:
             return _Visit(None)
         experts = range(self._file.tensors[stage.names[0]].tensor.matrices)
-        moments = Moments.of([inputs_of(stage, source, expert) for expert in experts])
+        moments = InputSums.of([inputs_of(stage, source, expert) for expert in experts])
         if not np.isfinite(moments.sums).all():
             raise ValueError(f"{self._file.path} gives NaN or infinity before {stage.names[0]}")
         if stage.op != DENSE:
@@ -129,8 +129,8 @@ class Walk:
             self._source.advance(window, index, [outputs])
         return _Visit(moments, Batch(inputs, weights, targets))
 
-    def _round(self, stage: Stage, visits: list[_Visit], all_moments: dict[str, Moments]) -> None:
-        moments = Moments.total([visit.moments for visit in visits if visit.moments])
+    def _round(self, stage: Stage, visits: list[_Visit], all_moments: dict[str, InputSums]) -> None:
+        moments = InputSums.total([visit.moments for visit in visits if visit.moments])
         # Those that llama-imatrix collects.
         all_moments |= {name: moments for name in stage.names if name.startswith("blk.")}
         names = [name for name in stage.names if name in self._target.types]

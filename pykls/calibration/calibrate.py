@@ -1,7 +1,7 @@
-"""One calibration: a pass over the reference, then a fit and a verdict for each model."""
+"""One calibration: a pass over the reference, then fits and verdicts for each model."""
 
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +9,14 @@ from pykls._progress import progress_bar
 from pykls.calibration.corpus import Corpus, build_corpus
 from pykls.calibration.gate import judge
 from pykls.calibration.moments import Moments, MomentSettings
-from pykls.calibration.paired import fit_paired, reference_logits
+from pykls.calibration.paired import ReferenceLogits, fit_paired, reference_logits
+from pykls.calibration.runners import Runners
 from pykls.evaluation.documents import Document
-from pykls.evaluation.recording import new_recording
+from pykls.evaluation.recording import Recording, new_recording
 from pykls.evaluation.reference import check_same_model, record
 from pykls.evaluation.runner import Machine, Runner, count_targets
 from pykls.evaluation.scores import score
+from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.gains import Gain, KalmanGain
 from pykls.gguf.shards import ModelFile
 from pykls.gguf.tables import Table, fingerprint
@@ -36,11 +38,17 @@ def calibrate(
     reference: ModelFile | None,
     documents: Sequence[Document] | None,
     plan: CalibrationPlan,
-) -> Generator[list[Table], None, None]:
-    """For each model, a table by each method. Only one file is loaded at a time."""
+) -> Generator[list[list[Table]], None, None]:
+    """For each model and each method, a table for each arithmetic that it was fitted under.
+
+    `worth_storing` picks among those. Only one file is loaded at a time.
+    """
     _check(models, reference, plan)
     with ExitStack() as stack:
-        with closing(Runner(reference or models[0], plan.machine)) as runner:
+        with (
+            Runners(reference or models[0], plan.machine) as runners,
+            runners.open(_first_arithmetic(runners, is_reference=bool(reference))) as runner,
+        ):
             corpus = build_corpus(runner, documents, plan.tokens)
             expected = paired = None
             if reference:
@@ -50,32 +58,56 @@ def calibrate(
                     paired = stack.enter_context(reference_logits(runner, corpus))
                 record(runner, corpus.judge, expected)
 
+        fitter = _Fitter(corpus, plan, reference, paired, expected)
         for model in models:
-            with closing(Runner(model, plan.machine)) as runner:
-                fits: list[tuple[Gain, dict[str, Any]]] = [
-                    fit_paired(runner, corpus, paired)
-                    if paired and method == "paired"
-                    else _fit_moments(runner, corpus, plan.moments)
-                    for method in plan.methods
-                ]
-                if expected:
-                    expected.rewind()
-                # The gate judges the very filter that will run.
-                filters = [Filter(settings_for(gain, model)) for gain, _ in fits]
-                plain, *filtered = score(runner, corpus.judge, filters, expected)
-            origin = {
-                "fitted_tokens": count_targets(corpus.fit + corpus.tune),
-                "reference": reference and reference.path.name,
-            }
-            yield [
-                Table(
-                    gain,
-                    *judge(plain, scores, corpus.is_generated),
-                    diagnostics | origin,
-                    plan.machine.exact,
-                )
-                for (gain, diagnostics), scores in zip(fits, filtered, strict=True)
-            ]
+            with Runners(model, plan.machine) as runners:
+                tables = fitter.tables(runners)
+            yield tables
+
+
+def _first_arithmetic(runners: Runners, is_reference: bool) -> Arithmetic:
+    """Floats for a reference, or else tables would learn how its own activations are rounded."""
+    return runners.requested or (runners.kinds[0] if is_reference else Arithmetic.INT8)
+
+
+@dataclass(frozen=True)
+class _Fitter:
+    corpus: Corpus
+    plan: CalibrationPlan
+    reference: ModelFile | None
+    paired: ReferenceLogits | None
+    expected: Recording | None  # the reference's logits for the judging text
+
+    def tables(self, runners: Runners) -> list[list[Table]]:
+        tables = []
+        for kind in [runners.requested] if runners.requested else runners.kinds:
+            with runners.open(kind) as runner:
+                tables += [self._fit(runner, kind, method) for method in self.plan.methods]
+        # The gate judges the very filter that will run.
+        filters = [Filter(settings_for(table.gain, runners.model)) for table in tables]
+        for kind in runners.kinds:
+            if self.expected:
+                self.expected.rewind()
+            with runners.open(kind) as runner:
+                plain, *filtered = score(runner, self.corpus.judge, filters, self.expected)
+            for table, scores in zip(tables, filtered, strict=True):
+                table.verdicts[kind] = judge(plain, scores, self.corpus.is_generated)
+        return [
+            [table for table in tables if method == table.gain.METHOD]
+            for method in self.plan.methods
+        ]
+
+    def _fit(self, runner: Runner, kind: Arithmetic, method: str) -> Table:
+        gain: Gain
+        if self.paired and method == "paired":
+            gain, diagnostics = fit_paired(runner, self.corpus, self.paired)
+        else:
+            gain, diagnostics = _fit_moments(runner, self.corpus, self.plan.moments)
+        origin = {
+            "fitted_tokens": count_targets(self.corpus.fit + self.corpus.tune),
+            "reference": self.reference and self.reference.path.name,
+        }
+        return Table(gain, kind, {}, diagnostics | origin, self.plan.machine.exact)
 
 
 def _check(models: Sequence[ModelFile], reference: ModelFile | None, plan: CalibrationPlan) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pykls.backend.devices import arithmetic_of
 from pykls.backend.hparams import check_hparams
 from pykls.backend.limits import position_limit, trained_context
 from pykls.backend.model import MEAN_POOLING, Model, Placement
@@ -85,7 +86,7 @@ class ChatModel:
             self.template.delimiters,
             settings.reasoning_budget,
         )
-        kls = stored_filter(file, exact=settings.exact) if settings.kls else None
+        kls = stored_filter(file, arithmetic_of(on_gpu, settings.exact)) if settings.kls else None
         self.kls = fresh_state(kls, self.vocab.n_tokens) if kls else None
 
         n_ctx = settings.context_for(file) or model.n_ctx_train

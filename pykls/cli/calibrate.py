@@ -10,15 +10,18 @@ from typing import Any
 import click
 
 from pykls._text import read_text
+from pykls.backend.devices import arithmetic_of
 from pykls.backend.log import quiet_log
 from pykls.calibration.calibrate import CalibrationPlan
 from pykls.calibration.calibrate import calibrate as fit_tables
 from pykls.calibration.corpus import FEWEST_TOKENS
+from pykls.calibration.gate import worth_storing
 from pykls.calibration.guard import fit_thresholds, generated_traces, given_traces
 from pykls.calibration.moments import MomentSettings
 from pykls.cli import options
-from pykls.cli.inspect import describe_table, describe_thresholds, table_line, thresholds_line
+from pykls.cli.inspect import describe_thresholds, thresholds_line
 from pykls.cli.models import find_reference, open_distinct
+from pykls.cli.tables import arithmetic_lines, describe_tables, table_line
 from pykls.cli.terminal.printing import printable
 from pykls.evaluation.documents import split_documents
 from pykls.evaluation.reference import check_same_model
@@ -26,7 +29,7 @@ from pykls.evaluation.runner import Machine
 from pykls.gguf.atomic import check_free_space
 from pykls.gguf.rewrite import output_paths
 from pykls.gguf.shards import ModelFile, open_model
-from pykls.gguf.tables import write_table
+from pykls.gguf.tables import write_tables
 from pykls.gguf.thresholds import write_thresholds
 
 _MOST_TOKENS = 10_000_000
@@ -122,8 +125,9 @@ def calibrate(
 ) -> None:
     """Fit a logit filter, and write a copy of the model that holds it.
 
-    The filter is switched on only if it helps on held-out text. Several quantizations of one model
-    share one pass over the reference.
+    The filter is switched on only where it helps on held-out text: with activations rounded to 8
+    bits, as on a CPU; with floats; or with both, as a GPU or BLAS build needs. Several
+    quantizations of one model share one pass over the reference.
     """
     if guard and method:
         raise click.UsageError("--guard fits no filter; run calibrate once for each.")
@@ -161,11 +165,13 @@ def calibrate(
         MomentSettings(bands=None if bands == "token" else int(bands), **moments),
         machine,
     )
-    with quiet_log(), closing(fit_tables(models, closer, documents, plan)) as tables:
-        for model, path, (table,) in zip(models, outputs, tables, strict=True):
-            written = open_model(write_table(model, table, path))
-            facts = describe_table(written)
+    with quiet_log(), closing(fit_tables(models, closer, documents, plan)) as fitted:
+        for model, path, (tables,) in zip(models, outputs, fitted, strict=True):
+            written = open_model(write_tables(model, worth_storing(tables), path))
+            facts = describe_tables(written, arithmetic_of(gpu_layers != 0, exact))
             _print(written, {"filter": facts}, table_line(facts), as_json)
+            for label, line in () if as_json else arithmetic_lines(facts).items():
+                print(printable(f"{label:8} {line}"), flush=True)
 
 
 def _print(written: ModelFile, facts: dict[str, Any], line: str, as_json: bool) -> None:

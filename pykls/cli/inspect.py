@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
+from pykls.backend.devices import arithmetic_of
 from pykls.cli import options
+from pykls.cli.tables import arithmetic_lines, describe_tables, table_line
 from pykls.cli.terminal.printing import counted, printable
 from pykls.convert.resolve import open_named
 from pykls.gguf.header import Value
 from pykls.gguf.shards import ModelFile
-from pykls.gguf.tables import UnusableTableError, read_table, table_bytes
 from pykls.gguf.thresholds import read_thresholds
 from pykls.quantize.scales import survey
 
@@ -37,6 +38,7 @@ def inspect(name: str, as_json: bool) -> None:
         "Tensors": ", ".join(kinds),
         "Scales": _scales_line(facts["scales"]),
         "Filter": table_line(facts["filter"]),
+        **arithmetic_lines(facts["filter"]),
         **{f"  {key}": value for key, value in facts["filter"].get("diagnostics", {}).items()},
         "Guard": thresholds_line(facts["guard"]),
     }
@@ -64,7 +66,7 @@ def _describe(model: ModelFile) -> dict[str, Any]:
         "tensor_types": dict(sorted(types.items(), key=lambda item: -item[1]["parameters"])),
         "power_of_two_scales": scales.powers_of_two > 0 == scales.ordinary + scales.unread,
         "scales": asdict(scales),
-        "filter": describe_table(model),
+        "filter": describe_tables(model, arithmetic_of(may_use_gpu=True)),  # as `chat` would
         "guard": describe_thresholds(model),
     }
 
@@ -81,31 +83,6 @@ def _scales_line(scales: dict[str, int]) -> str:
 
 def _plain(value: Value | None) -> int | str | None:
     return value if isinstance(value, int | str) else None
-
-
-def describe_table(model: ModelFile) -> dict[str, Any]:
-    try:
-        table = read_table(model)
-    except UnusableTableError as error:
-        return {"state": "ignored", "problem": str(error)}
-    if table is None:
-        return {"state": "none"}
-    return {
-        "state": "on" if table.helped else "off",
-        "method": table.gain.METHOD,
-        "exact": table.exact,
-        "bytes": table_bytes(model),
-        "verdict": table.verdict,
-        "diagnostics": table.diagnostics,
-    }
-
-
-def table_line(facts: dict[str, Any]) -> str:
-    if facts["state"] in ("none", "ignored"):
-        return f"ignored: {facts['problem']}" if "problem" in facts else "none"
-    state = "is ON" if facts["state"] == "on" else "did not help, so it is kept but OFF"
-    size = f"{facts['bytes'] / 1e3:,.0f} kB{', for exact mode' if facts['exact'] else ''}"
-    return f"the {facts['method']} filter ({size}) {state}; {facts['verdict'].get('summary')}"
 
 
 def describe_thresholds(model: ModelFile) -> dict[str, Any]:

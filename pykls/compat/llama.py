@@ -18,6 +18,7 @@ import llama_cpp
 
 from pykls._checks import check_integer
 from pykls.backend.arrays import check_tokens
+from pykls.backend.devices import arithmetic_of
 from pykls.backend.grammar_host import Matcher
 from pykls.chat.reasoning import delimiters_of
 from pykls.chat.template import template_variables
@@ -28,12 +29,13 @@ from pykls.compat.memory import StockContext
 from pykls.compat.monitor import Monitor
 from pykls.engine.events import Done, Event, Report, Text, combine
 from pykls.engine.guard_config import GuardConfig, stored_channels
+from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import ModelFile, open_model
 from pykls.guard.calls import stuck_calls
 from pykls.guard.reasoning import ReasoningState
 from pykls.guard.settings import Guard
 from pykls.sampling.chain import Chain
-from pykls.sampling.filter import Filter, fresh_state, stored_filter
+from pykls.sampling.filter import Filter, fresh_state, stored_filter, suited_filter
 
 # Bound once, in case a program later points llama_cpp.Llama at our class.
 _Stock = llama_cpp.Llama
@@ -67,8 +69,8 @@ def _schemas_in(arguments: Arguments) -> list[str]:
     return [each for each in schemas if each != "null"]
 
 
-def _table_filter(model: ModelFile, lora_path: str | None, exact: bool) -> Filter | None:
-    kls = stored_filter(model, exact=exact)
+def _table_filter(model: ModelFile, lora_path: str | None, in_use: Arithmetic) -> Filter | None:
+    kls = stored_filter(model, in_use)
     if kls and lora_path:
         warnings.warn(
             "the filter table was fitted without this LoRA adapter, so it is off", stacklevel=3
@@ -86,7 +88,8 @@ class Llama(EngineLlama):
         model_path: A GGUF file, or any shard of one.
         guard: True, False or a `Guard`. With True, a call that has a `logits_processor` is watched
             but never rewound.
-        kls: True for the file's filter table if it helped, False for none, or a `Filter`.
+        kls: True for the file's filter table if it helped under the arithmetic in use, False for
+            none, or a `Filter`.
         exact: Give the same bits whatever the batch, threads, cache or processor.
         reasoning_budget: The most tokens in a reasoning block, which is then closed.
         chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
@@ -119,7 +122,13 @@ class Llama(EngineLlama):
         self._guard = GuardConfig(guard, stored_channels(model), delimiters, reasoning_budget)
         self._kls = kls
         self._call: ChatCall | None = None
-        chosen = _table_filter(model, self.lora_path, bool(exact)) if kls is True else kls
+        # With op_offload, a GPU gets large batches even if it holds no layer.
+        may_use_gpu = bool(self.model_params.n_gpu_layers or self.context_params.op_offload)
+        in_use = arithmetic_of(may_use_gpu, bool(exact))
+        if isinstance(kls, Filter):
+            chosen: Filter | None = suited_filter(kls, in_use)
+        else:
+            chosen = _table_filter(model, self.lora_path, in_use) if kls else None
         self._filter = fresh_state(chosen, self.n_vocab()) if chosen else None
 
     @property

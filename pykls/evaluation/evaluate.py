@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pykls._text import read_text
+from pykls.backend.devices import arithmetic_of
 from pykls.backend.limits import trained_context
 from pykls.evaluation.documents import is_json_lines, split_documents
 from pykls.evaluation.generation import generate_windows
+from pykls.evaluation.intervals import Estimate
 from pykls.evaluation.recording import Recording, new_recording
 from pykls.evaluation.reference import check_same_model, record
 from pykls.evaluation.runner import Machine, Runner, Window, count_targets
@@ -17,8 +19,9 @@ from pykls.evaluation.scores import score
 from pykls.evaluation.summary import Change, Figures, change, figures
 from pykls.evaluation.windows import document_windows, stream_windows
 from pykls.gguf.shards import ModelFile
-from pykls.gguf.tables import read_table
+from pykls.gguf.tables import read_tables
 from pykls.sampling.filter import Filter
+from pykls.sampling.filter_choice import nearest_table, why_off
 from pykls.sampling.filter_settings import settings_for
 
 FEWEST_WINDOWS = 4
@@ -33,6 +36,7 @@ class Result:
     filter_is_on: bool = False
     filtered: Figures | None = None
     change: Change | None = None
+    why_off: str | None = None  # of a stored filter; it reads on from "the table"
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Evaluation:
     chunks: int
     tokens: int
     models: list[Result]
+    reference_size_bytes: int | None = None
+    reference_perplexity: Estimate | None = None
 
 
 def evaluate(
@@ -64,12 +70,12 @@ def evaluate(
                 windows = text_windows(runner, text_path, text, context, chunks)
             else:
                 windows = generate_windows(runner, chunks * context // 2, context, _GENERATION_SEED)
-            recording = None
+            recording = perplexity = None
             if reference:
                 recording = stack.enter_context(
                     new_recording(count_targets(windows), runner.n_vocab)
                 )
-                record(runner, windows, recording)
+                perplexity = figures(record(runner, windows, recording)).perplexity
         results = [_evaluate_one(model, windows, recording, machine) for model in models]
     return Evaluation(
         str(text_path) if text_path else None,
@@ -77,6 +83,8 @@ def evaluate(
         len(windows),
         count_targets(windows),
         results,
+        reference.size_bytes if reference else None,
+        perplexity,
     )
 
 
@@ -98,8 +106,10 @@ def text_windows(runner: Runner, path: Path, text: str, context: int, limit: int
 def _evaluate_one(
     model: ModelFile, windows: list[Window], recording: Recording | None, machine: Machine
 ) -> Result:
+    in_use = arithmetic_of(machine.gpu_layers != 0, machine.exact)
     try:
-        table = read_table(model)
+        tables = read_tables(model)
+        table = nearest_table(tables, in_use) if tables else None
         filters = [Filter(settings_for(table.gain, model))] if table else []
     except ValueError as error:
         warnings.warn(f"{error}. Measuring without it.", stacklevel=2)
@@ -111,4 +121,6 @@ def _evaluate_one(
     known = (str(model.path), model.size_bytes, figures(plain))
     if table is None:
         return Result(*known)
-    return Result(*known, table.helped, figures(filtered[0]), change(plain, filtered[0]))
+    is_on = table.helps(in_use)
+    cause = None if is_on else why_off(tables, in_use)
+    return Result(*known, is_on, figures(filtered[0]), change(plain, filtered[0]), cause)

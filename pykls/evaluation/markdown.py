@@ -28,6 +28,12 @@ def to_markdown(evaluation: Evaluation) -> str:
             state = "on" if result.filter_is_on else "stored, but off"
             rows.append([name, size, state, *_cells(result.filtered, columns)])
             remarks.append(f"- The filter in {name} changes {describe_change(result.change)}.")
+            remarks[-1] += f" It is off: it {result.why_off}." if result.why_off else ""
+    if evaluation.reference and evaluation.reference_perplexity:
+        name = f"{_escaped(evaluation.reference)} (reference)"
+        size = f"{(evaluation.reference_size_bytes or 0) / 1e6:,.1f}"
+        cells = _cells(Figures(evaluation.reference_perplexity), ["perplexity"])
+        rows.append([name, size, "none", *cells, *["-"] * (len(columns) - 1)])
 
     text = _escaped(evaluation.text) if evaluation.text else "text that the model wrote"
     against = f" KL is to {_escaped(evaluation.reference)}." if evaluation.reference else ""

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from pykls._progress import progress_bar
 from pykls.evaluation.recording import Recording
 from pykls.evaluation.runner import Runner, Window, count_targets
+from pykls.evaluation.scores import Scores, documents_of, log_probabilities
 from pykls.gguf.shards import ModelFile
 
 
@@ -28,8 +31,13 @@ def _identity(model: ModelFile) -> dict[str, object]:
     }
 
 
-def record(runner: Runner, windows: Sequence[Window], recording: Recording) -> None:
+def record(runner: Runner, windows: Sequence[Window], recording: Recording) -> Scores:
+    """Returns the reference's own scores."""
+    surprise: list[float] = []
     with progress_bar(f"Running {runner.file.path.name}", count_targets(windows)) as progress:
-        for _, _, logits in runner.predictions(windows):
+        for window, part, logits in runner.predictions(windows):
             recording.append(logits)
+            for row, target in zip(logits, window.targets[part], strict=True):
+                surprise.append(-float(log_probabilities(row)[target]))
             progress.update(len(logits))
+    return Scores(documents_of(windows), np.array(surprise), None, None)

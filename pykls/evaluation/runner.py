@@ -27,6 +27,7 @@ class Machine:
     threads: int | None = None  # all cores
     gpu_layers: int = 0
     exact: bool = False
+    ubatch: int | None = None  # the most tokens in one matmul; by default, a whole batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +48,19 @@ def count_targets(windows: Sequence[Window]) -> int:
 
 
 class Runner:
-    def __init__(self, model: ModelFile, machine: Machine) -> None:
+    def __init__(
+        self, model: ModelFile, machine: Machine, weights: ModelFile | None = None
+    ) -> None:
+        """`weights` is a copy of the model in another type, to load in its place."""
         self.file = model
+        self._settings = {"n_ubatch": machine.ubatch} if machine.ubatch else {}
         self._threads = machine.threads or usable_cores()
         check_hparams(model)
         if machine.exact:
             check_covered(model, {})
         device = choose_device(machine.gpu_layers) if machine.exact else None
         with quiet_log():
-            self._model = Model(model.path, machine.gpu_layers, device)
+            self._model = Model((weights or model).path, machine.gpu_layers, device)
         self.vocab, self.n_vocab = self._model.vocab, self._model.vocab.n_tokens
 
     @cached_property
@@ -69,7 +74,8 @@ class Runner:
         self, length: int, sequences: int = 1, batch: int = BATCH_TOKENS, **others: Any
     ) -> "closing[Context]":
         """For sequences of up to `length` tokens. `others` are fields of llama_context_params."""
-        settings: dict[str, Any] = {"n_threads": self._threads, "n_seq_max": sequences} | others
+        settings: dict[str, Any] = {"n_threads": self._threads, "n_seq_max": sequences}
+        settings |= self._settings | others
         with quiet_log():
             context = self._model.new_context(length * sequences, batch, **settings)
         context.check_can_generate()

@@ -53,11 +53,16 @@ def score(
                 values[:, :, done] = _measure(variants, int(target), expected)
                 done += 1
             progress.update(len(logits))
-    documents = np.repeat([each.document for each in windows], [len(w.targets) for w in windows])
+    documents = documents_of(windows)
     return [
         Scores(documents, surprise, kl if reference else None, agrees if reference else None)
         for surprise, kl, agrees in values
     ]
+
+
+def documents_of(windows: Sequence[Window]) -> NDArray[np.int64]:
+    """For each scored token."""
+    return np.repeat([each.document for each in windows], [len(each.targets) for each in windows])
 
 
 def _measure(variants: Logits, target: int, expected: Logits | None) -> Values:

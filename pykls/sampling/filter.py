@@ -11,9 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from pykls._checks import check_integer
 from pykls._native import Handle, ffi, lib, owned
 from pykls.backend.arrays import Logits
+from pykls.backend.devices import arithmetic_of
+from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import ModelFile, open_model
-from pykls.gguf.tables import read_table, table_bytes
+from pykls.gguf.tables import Table, read_tables, table_bytes
+from pykls.sampling.filter_choice import choose_table, nearest_table, why_off
 from pykls.sampling.filter_settings import Correction, FilterSettings, Smoothing, settings_for
+
+_Source = tuple[Path, list[tuple[Table, FilterSettings]]]
 
 
 class Filter:
@@ -26,6 +31,7 @@ class Filter:
         # The vocabulary's size may be known only from the first step.
         self._state: Handle = None
         self._n_vocab = 0
+        self._source: _Source | None = None  # the tables that it was chosen from
 
     @classmethod
     def from_gains(
@@ -59,13 +65,23 @@ class Filter:
     def from_gguf(cls, path: str | os.PathLike[str]) -> "Filter":
         """The filter that `pykls calibrate` stored in this model.
 
+        It takes the table for this build, and a `Llama` that is given the filter chooses again for
+        its own arithmetic. A table that was never judged under that is used, with a warning.
+
         If the table did not help, or is damaged, stale or too new, this warns and returns a filter
         that changes nothing. A file with no table at all raises ValueError.
         """
         model = open_model(Path(path))
         if not table_bytes(model):
             raise ValueError(f"{path} has no filter table; make one with `pykls calibrate`")
-        return stored_filter(model, warn_if_off=True) or cls.from_gains(1.0)
+        try:
+            choices = [(each, settings_for(each.gain, model)) for each in read_tables(model)]
+        except ValueError as error:
+            warnings.warn(f"{error}. Running without it.", stacklevel=2)
+            return cls.from_gains(1.0)
+        # A table that knows floats alone is meant for exact mode, which every build has.
+        exact = all(list(table.verdicts) == [Arithmetic.FLOAT] for table, _ in choices)
+        return _requested_filter((model.path, choices), arithmetic_of(True, exact))
 
     def step(self, logits: ArrayLike) -> Logits:
         """Take the next step's logits, and return the filtered ones as a new array."""
@@ -92,6 +108,7 @@ class Filter:
     def clone(self) -> "Filter":
         """An independent copy with the same estimates, for another beam or sequence."""
         copy = type(self)(self._settings)
+        copy._source = self._source
         if self._state is not None:
             copy._state = owned(lib.pykls_filter_clone(self._state), lib.pykls_filter_free)
             copy._n_vocab = self._n_vocab
@@ -115,27 +132,40 @@ def _unpickle(gains: ArrayLike, active: int, warmup: int, centre: bool) -> Filte
     return Filter.from_gains(gains, active or None, warmup=warmup, centre=centre)
 
 
-def stored_filter(
-    model: ModelFile, warn_if_off: bool = False, exact: bool | None = None
-) -> Filter | None:
-    """The file's filter, if it has one that helped. One that cannot be used gets a warning."""
+def stored_filter(model: ModelFile, in_use: Arithmetic) -> Filter | None:
+    """The file's filter, if one helped under this arithmetic. Warns if one is of no use here."""
     try:
-        table = read_table(model)
-        # Much of what a table corrects can be stock's rounding, which exact mode does without.
-        if table and table.helped and exact not in (None, table.exact):
-            raise ValueError(
-                f"the filter table in {model.path} was fitted {'without' if exact else 'in'} exact "
-                f"mode; calibrate again {'with' if exact else 'without'} --exact"
-            )
-        if table and table.helped:
+        tables = read_tables(model)
+        if table := choose_table(tables, in_use):
             return Filter(settings_for(table.gain, model))
-        if table and warn_if_off:
-            warnings.warn(
-                f"the filter table in {model.path} did not help, so it is off", stacklevel=3
-            )
+        if any(each.helped for each in tables):
+            raise ValueError(f"the filter table in {model.path} {why_off(tables, in_use)}")
     except ValueError as error:
         warnings.warn(f"{error}. Running without it.", stacklevel=3)
     return None
+
+
+def suited_filter(kls: Filter, in_use: Arithmetic) -> Filter:
+    """A caller's filter. If it came from a file, then that file's table for this arithmetic."""
+    if kls._source is None:
+        return kls
+    return _requested_filter(kls._source, in_use)
+
+
+def _requested_filter(source: _Source, in_use: Arithmetic) -> Filter:
+    """One who asks for a table gets it, unless the gate refused it under this arithmetic."""
+    path, choices = source
+    tables = [table for table, _ in choices]
+    table = nearest_table(tables, in_use)
+    is_used = table.helped and not table.failed_under(in_use)
+    if not table.helps(in_use):
+        outcome = "Using it as asked" if is_used else "Running without it"
+        cause = why_off(tables, in_use)
+        warnings.warn(f"the filter table in {path} {cause}. {outcome}.", stacklevel=3)
+    settings = next(settings for each, settings in choices if each is table)
+    kls = Filter(settings) if is_used else Filter.from_gains(1.0)
+    kls._source = source if any(each.helped for each in tables) else None
+    return kls
 
 
 def fresh_state(kls: Filter, n_vocab: int) -> Handle:

@@ -1,22 +1,27 @@
 import json
+from itertools import groupby
 
+import llama_cpp
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from pykls import Llama, resolve
-from pykls.calibration import paired
+from pykls.backend import devices
+from pykls.calibration import dequantize, paired, runners
 from pykls.calibration.corpus import build_corpus
-from pykls.calibration.gate import judge
+from pykls.calibration.gate import judge, worth_storing
 from pykls.cli import cli
 from pykls.convert import convert
 from pykls.evaluation.documents import Document
-from pykls.evaluation.runner import Machine, Runner, count_targets
+from pykls.evaluation.runner import Machine, Runner, Window, count_targets
 from pykls.evaluation.scores import Scores
+from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import open_model
-from pykls.gguf.tables import MAX_ARRAY_LENGTH, read_table
+from pykls.gguf.tables import MAX_ARRAY_LENGTH, read_tables
 from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.scripts import prose
+from tests.helpers.tables import table_of
 from tests.helpers.tiny_models import write_model
 from tools.dev import manifest
 
@@ -65,7 +70,8 @@ def test_several_files_share_one_pass_and_are_never_loaded_together(folder, tmp_
     monkeypatch.setattr(Runner, "close", lambda runner: closed.append(runner) or close(runner))
     models = [folder / "Q4_0.gguf", folder / "Q5_0.gguf"]
     tables = calibrate(*models, "--reference", folder / "Q8_0.gguf", "-o", tmp_path)
-    assert [runner.file.path.stem for runner in loaded] == ["Q8_0", "Q4_0", "Q5_0"]
+    names = [name for name, _ in groupby(runner.file.path.stem for runner in loaded)]
+    assert names == ["Q8_0", "Q4_0", "Q5_0"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["Q4_0.gguf", "Q5_0.gguf"]
     assert [table["verdict"]["change"]["kl"]["high"] < 0 for table in tables] == [True, True]
 
@@ -85,7 +91,7 @@ def test_a_models_own_text_never_switches_a_table_on(folder, tmp_path):
     )
     assert "the moments filter" in result.stdout
     assert "kept but OFF; with no reference, a model's own text" in result.stdout
-    assert len(read_table(open_model(output)).gain.gain) == 16
+    assert len(read_tables(open_model(output))[0].gain.gain) == 16
 
     shown = run("inspect", output).stdout
     assert "Q4_0 x 8" in shown
@@ -110,7 +116,7 @@ def test_the_gate(kl, surprise, generated, helped):
     ones = np.ones(100)
     plain = Scores(documents, ones, kl and ones, None)
     filtered = Scores(documents, ones + surprise + noise, kl and ones + kl + noise, None)
-    assert judge(plain, filtered, generated)[0] == helped
+    assert judge(plain, filtered, generated)["helped"] == helped
 
 
 def split(folder, texts, tokens):
@@ -141,7 +147,7 @@ def test_one_long_document_among_scraps_is_refused(folder):
 def test_naming_every_shard_names_one_model(tmp_path):
     write_model(tmp_path / "m.gguf", split_max_tensors=12)
     assert len(calibrate(*tmp_path.glob("*.gguf"), "-o", tmp_path / "out.gguf")) == 1
-    assert read_table(open_model(tmp_path / "out-00002-of-00002.gguf"))
+    assert read_tables(open_model(tmp_path / "out-00002-of-00002.gguf"))
 
 
 @pytest.mark.parametrize(("size", "width"), [(50e6, 640), (250e6, 640), (40e9, 8192)])
@@ -173,11 +179,75 @@ def test_bad_input_is_named_and_writes_nothing(folder, tmp_path, monkeypatch, ar
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("exact", [False, True])
-def test_a_table_is_on_only_in_the_mode_that_fitted_it(folder, tmp_path, exact):
-    output, flags = tmp_path / "better.gguf", ["--exact"] * exact
+@pytest.mark.parametrize("flags", [[], ["--exact"]])
+def test_a_table_is_judged_under_both_kinds_of_arithmetic(folder, tmp_path, flags):
+    output = tmp_path / "better.gguf"
     files = ["--reference", folder / "F32.gguf", "--text", folder / "text.txt", "-o", output]
-    assert calibrate(folder / "Q4_0.gguf", *files, *flags)[0]["exact"] == exact
-    assert Llama(output, exact=exact, verbose=False)._filter
-    with pytest.warns(UserWarning, match="calibrate again with"):
-        assert not Llama(output, exact=not exact, verbose=False)._filter
+    (facts,) = calibrate(folder / "Q4_0.gguf", *files, *flags)
+    found = facts["by_arithmetic"]
+    assert facts["exact"] == bool(flags)
+    assert [each["state"] for each in found.values()] == ["on"] * 3
+    assert found["int8"]["verdict"]["change"] != found["float"]["verdict"]["change"]
+    assert (facts["tables"], found["mixed"]["fitted_on"]) == (1, "float")
+    assert all(Llama(output, exact=exact, verbose=False)._filter for exact in (False, True))
+
+
+@pytest.mark.parametrize(
+    ("float_fit", "int8_fit", "stored"),
+    [
+        ((-0.14, -0.15), (-0.15, -0.15), ["float"]),
+        ((-0.05, -0.3), (-0.4, None), ["float", "int8"]),
+        ((None, -0.01), (-0.01, -0.01), ["int8"]),
+        ((None, None), (-0.4, None), ["int8"]),
+        ((None, None), (None, None), ["float"]),
+    ],
+)
+def test_a_second_table_is_stored_only_if_it_earns_its_bytes(float_fit, int8_fit, stored):
+    """Each fit has its change in KL under int8 and under floats, or None where it failed."""
+    tables = []
+    for fitted_on, changes in (("float", float_fit), ("int8", int8_fit)):
+        tables.append(table_of(None, fitted_on, int8=bool(changes[0]), float=bool(changes[1])))
+        for verdict, value in zip(tables[-1].verdicts.values(), changes, strict=True):
+            verdict["change"] = {"kl": {"value": value}}
+    assert [table.fitted_on.value for table in worth_storing(tables)] == stored
+
+
+def logits_under(kind, path):
+    window = Window(np.arange(40, 100, dtype=np.intc), 1, 0)
+    with runners.Runners(open_model(path), Machine(1)) as each, each.open(kind) as runner:
+        return np.concatenate([rows.copy() for _, _, rows in runner.predictions([window])])
+
+
+@pytest.fixture
+def _beyond_exact_mode(monkeypatch, tmp_path):
+    monkeypatch.setattr("pykls.exact.coverage.ARCHITECTURES", ())
+    monkeypatch.setattr(dequantize, "cache_folder", lambda: tmp_path / "cache")
+
+
+def test_an_f16_copy_gives_floats_where_exact_mode_cannot(folder, tmp_path, request):
+    path = folder / "Q4_0.gguf"
+    exact, rounded = (logits_under(kind, path) for kind in (Arithmetic.FLOAT, Arithmetic.INT8))
+    request.getfixturevalue("_beyond_exact_mode")
+    copied = logits_under(Arithmetic.FLOAT, path)
+    assert 0 < np.std(copied - exact) < np.std(rounded - exact) / 4
+    assert not list((tmp_path / "cache").iterdir())
+
+
+@pytest.mark.usefixtures("_beyond_exact_mode")
+def test_with_no_room_for_that_copy_a_table_is_for_plain_cpus_alone(folder, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr(dequantize, "check_free_space", refuse)
+    files = ["--reference", folder / "F32.gguf", "--text", folder / "text.txt"]
+    with pytest.warns(UserWarning, match="not run under float arithmetic: the disk is full"):
+        (facts,) = calibrate(folder / "Q4_0.gguf", *files, "-o", tmp_path / "m.gguf")
+    states = {kind: each["state"] for kind, each in facts["by_arithmetic"].items()}
+    assert states == {"int8": "on", "float": "off", "mixed": "off"}
+
+
+def test_int8_keeps_its_batches_from_blas(folder, monkeypatch):
+    monkeypatch.setattr(devices, "device_types", lambda: {devices.CPU, devices.ACCELERATOR})
+    each = runners.Runners(open_model(folder / "Q4_0.gguf"), Machine(1))
+    with each.open(Arithmetic.INT8) as runner, runner.context(64) as context:
+        assert llama_cpp.llama_n_ubatch(context.pointer) < 32

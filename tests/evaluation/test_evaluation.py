@@ -68,6 +68,9 @@ def test_the_figures_are_those_of_a_direct_calculation(folder, tmp_path):
             rel=0.02,
         )
     assert result["change"]["kl"]["low"] > 0
+    assert json.loads(printed)["reference_perplexity"]["value"] == pytest.approx(
+        np.exp(-expected[np.arange(len(targets)), targets].mean()), rel=1e-3
+    )
 
 
 def test_the_table_and_the_plot(folder, tmp_path):
@@ -75,7 +78,9 @@ def test_the_table_and_the_plot(folder, tmp_path):
     options = ["--reference", folder / "F32.gguf", "-c", 64, "--plot", tmp_path / "p.svg"]
     rows = [line.split(" | ") for line in run("eval", *models, *options).splitlines()]
     assert [row[2] for row in rows[:5]] == ["Filter", "---", "none", "none", "stored, but off"]
-    assert {len(row) for row in rows[:5]} == {8}
+    assert {len(row) for row in rows[:6]} == {8}
+    assert (rows[5][0], rows[5][4]) == ("| F32.gguf (reference)", "-")
+    assert rows[-2][0].endswith("It is off: it did not help.")
     assert "text that the model wrote" in rows[-1][0]
     assert "tabled.gguf" in (tmp_path / "p.svg").read_text()
 

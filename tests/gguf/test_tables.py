@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pykls import Filter, Llama
+from pykls.backend import devices
 from pykls.convert import convert
 from pykls.convert.quantize import quantize
 from pykls.gguf import tables
@@ -62,7 +63,8 @@ def test_the_matrix_gain_matches_its_twin(typed_model, anchors, rank, active, se
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("v*.gguf")), ids=lambda path: path.stem)
-def test_every_released_version_still_gives_its_logits(path):
+def test_every_released_version_still_gives_its_logits(path, monkeypatch):
+    monkeypatch.setattr(devices, "device_types", lambda: {devices.CPU})
     kls = Filter.from_gguf(path)
     for step in json.loads(path.with_suffix(".json").read_bytes()):
         np.testing.assert_allclose(kls.step(step["in"]), step["out"], atol=1e-5)
@@ -156,7 +158,7 @@ def forged(**changes):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (setting("version", 2), "version 2; upgrade"),
+        (setting("version", 3), "version 3; upgrade"),
         (setting("version", None), "damaged"),
         (setting("info", "[" * 10**5), "damaged"),
         (setting("info", 5), "damaged"),

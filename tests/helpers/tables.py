@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.gains import KalmanGain, MatrixGain, output_width, vocabulary_size
 from pykls.gguf.shards import open_model
-from pykls.gguf.tables import Table, write_table
+from pykls.gguf.tables import Table, write_tables
 
 
 def kalman_gain(model):
@@ -32,6 +33,14 @@ def matrix_gain(model, anchors=11, rank=5, active=8, seed=0):
     )
 
 
+def table_of(gain, fitted_on="float", **helped):
+    """For each kind of arithmetic that it was judged under, whether it helped."""
+    verdicts = {
+        Arithmetic(kind): {"helped": each, "summary": "a test"} for kind, each in helped.items()
+    }
+    return Table(gain, Arithmetic(fitted_on), verdicts, {})
+
+
 def with_table(path, output, make_gain=matrix_gain, helped=True):
     model = open_model(path)
-    return write_table(model, Table(make_gain(model), helped, {"summary": "a test"}, {}), output)
+    return write_tables(model, [table_of(make_gain(model), int8=helped, float=helped)], output)

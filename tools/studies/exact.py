@@ -26,6 +26,7 @@ from pykls.evaluation.readings import Way, fixed_tokens, read
 from pykls.evaluation.runner import Machine, Runner
 from pykls.evaluation.verify import cuda_lack, fingerprint, kernels
 from pykls.exact.engines import cpu_engines, current_cpu_engine
+from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import open_model
 from pykls.sampling.filter import stored_filter
 from tools.dev.remote_engine import remote_engine, using
@@ -37,7 +38,8 @@ _PROMPT = "The valve is open. " * 2 + "The valve is"
 def sampled(options: argparse.Namespace, warm: bool = False, **changes: Any) -> str:
     settings: dict[str, Any] = {"n_threads": 1, "n_threads_batch": 1}
     settings |= {"guard": pykls.Guard(sensitivity=10), **changes}
-    settings["kls"] = stored_filter(open_model(options.model)) or pykls.Filter.from_gains(0.98)
+    stored = stored_filter(open_model(options.model), Arithmetic.FLOAT)
+    settings["kls"] = stored or pykls.Filter.from_gains(0.98)
     with closing(pykls.Llama(options.model, exact=True, verbose=False, **settings)) as llm:
         if warm:
             llm.create_completion(_PROMPT[:40] + " shut", max_tokens=8)

@@ -15,6 +15,7 @@ from typing import Any
 
 from pykls._text import read_text
 from pykls.backend.arrays import Logits
+from pykls.backend.devices import arithmetic_of
 from pykls.backend.log import quiet_log
 from pykls.evaluation.evaluate import text_windows
 from pykls.evaluation.generation import generate_windows
@@ -25,8 +26,9 @@ from pykls.evaluation.runner import Machine, Runner, Window, count_targets
 from pykls.evaluation.scores import Scores, score
 from pykls.evaluation.summary import change, figures
 from pykls.gguf.shards import open_model
-from pykls.gguf.tables import read_table, table_bytes
+from pykls.gguf.tables import read_tables, table_bytes
 from pykls.sampling.filter import Filter
+from pykls.sampling.filter_choice import nearest_table
 from pykls.sampling.filter_settings import settings_for
 from tools.bench.paired import read_questions
 
@@ -84,11 +86,11 @@ def mean_kl(scores: Scores) -> float:
 
 def study(path: Path, texts: Texts, options: argparse.Namespace) -> None:
     model = open_model(path)
-    table = read_table(model)
-    if table is None:
+    tables, in_use = read_tables(model), arithmetic_of(may_use_gpu=False)
+    if not tables:
         raise SystemExit(f"{path} has no table")
-    size = table_bytes(model)
-    state = "on" if table.helped else "off"
+    table, size = nearest_table(tables, in_use), table_bytes(model)
+    state = "on" if table.helps(in_use) else "off"
     print(
         f"{path.name}: {table.gain.METHOD}, {state}, {size:,} bytes, {size / model.size_bytes:.2%}"
     )

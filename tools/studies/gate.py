@@ -11,14 +11,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pykls._text import read_text
+from pykls.backend.devices import arithmetic_of
 from pykls.backend.log import quiet_log
 from pykls.calibration.calibrate import CalibrationPlan, calibrate
+from pykls.calibration.gate import worth_storing
 from pykls.evaluation.documents import split_documents
 from pykls.evaluation.markdown import describe_change
 from pykls.evaluation.runner import Machine
 from pykls.evaluation.summary import change
 from pykls.gguf.shards import open_model
 from pykls.sampling.filter import Filter
+from pykls.sampling.filter_choice import nearest_table
 from pykls.sampling.filter_settings import settings_for
 from tools.studies.filter import add_text_options, mean_kl, prepare_texts, run
 
@@ -33,11 +36,12 @@ def main() -> None:
     models = [open_model(path) for path in options.models]
     documents = split_documents(options.calibration_text, read_text(options.calibration_text))
     plan = CalibrationPlan(["paired", "moments"], options.tokens, machine=Machine(options.threads))
-    harmed = 0
+    harmed, in_use = 0, arithmetic_of(may_use_gpu=False)
     with quiet_log(), ExitStack() as stack:
         texts = prepare_texts(options, stack)
         fitted = calibrate(models, open_model(options.reference), documents, plan)
-        for model, tables in zip(models, fitted, strict=True):
+        for model, by_method in zip(models, fitted, strict=True):
+            tables = [nearest_table(worth_storing(each), in_use) for each in by_method]
             filters = [Filter(settings_for(table.gain, model)) for table in tables]
             for name, (plain, *filtered) in run(
                 model.path, filters, texts, options.threads
@@ -46,8 +50,8 @@ def main() -> None:
                 for table, scores in zip(tables, filtered, strict=True):
                     found = change(plain, scores)
                     is_worse = mean_kl(scores) > mean_kl(plain) or found.perplexity.value > 0
-                    harmed += table.helped and is_worse
-                    state = "on" if table.helped else "off"
+                    harmed += table.helps(in_use) and is_worse
+                    state = "on" if table.helps(in_use) else "off"
                     print(f"  {table.gain.METHOD}, {state}: {describe_change(found)}", flush=True)
     print(f"tables that are on, and worse than no filter: {harmed}")
 

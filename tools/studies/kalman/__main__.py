@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from pykls._text import read_text
+from pykls.backend.devices import arithmetic_of
 from pykls.backend.log import quiet_log
 from pykls.calibration.calibrate import CalibrationPlan, calibrate
 from pykls.calibration.corpus import build_corpus
@@ -29,6 +30,7 @@ from pykls.evaluation.windows import document_windows, stream_windows
 from pykls.gguf.gains import Gain
 from pykls.gguf.shards import ModelFile, open_model
 from pykls.gguf.tables import fingerprint
+from pykls.sampling.filter_choice import nearest_table
 from tools.studies.kalman import decoding, report, tasks
 from tools.studies.kalman.conditions import Fitted, fit_kalman, tune_alpha
 from tools.studies.kalman.work import Work
@@ -68,9 +70,9 @@ class Study:
     @cached_property
     def _paired_gains(self) -> list[Gain]:
         plan = CalibrationPlan(["paired"], self.options.tokens, machine=self.machine)
-        return [
-            table.gain for (table,) in calibrate(self.models, self.reference, self.fitting, plan)
-        ]
+        fitted = calibrate(self.models, self.reference, self.fitting, plan)
+        in_use = arithmetic_of(may_use_gpu=False)
+        return [nearest_table(tables, in_use).gain for (tables,) in fitted]
 
     def fit(self, model: ModelFile) -> Fitted:
         def compute(runner: Runner) -> Fitted:

@@ -30,7 +30,7 @@ def to_markdown(evaluation: Evaluation) -> str:
             remarks.append(f"- The filter in {name} changes {describe_change(result.change)}.")
             remarks[-1] += f" It is off: it {result.why_off}." if result.why_off else ""
     if evaluation.reference and evaluation.reference_perplexity:
-        name = f"{_escaped(evaluation.reference)} (reference)"
+        name = f"{escaped(evaluation.reference)} (reference)"
         size = f"{(evaluation.reference_size_bytes or 0) / 1e6:,.1f}"
         cells = _cells(Figures(evaluation.reference_perplexity), ["perplexity"])
         rows.append([name, size, "none", *cells, *["-"] * (len(columns) - 1)])

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from pykls.cli import cli
 from pykls.convert.quantize import quantize as quantize_plainly
 from pykls.gguf.shards import open_model
-from pykls.gguf.tables import read_table
+from pykls.gguf.tables import read_tables
 from pykls.hub.cache import cache_folder
 from pykls.quantize import needs, quantizer
 from pykls.quantize.compensation import walk
@@ -80,7 +80,7 @@ def test_a_release_has_names_a_licence_a_card_and_an_importance_matrix(tmp_path,
         model = open_model(folder / name)
         assert keys.items() <= model.metadata.items()
         assert survey(model).ordinary == 0 < survey(model).powers_of_two
-        assert read_table(model) is None
+        assert read_tables(model) == []
         assert f"| {name} |" in card
     assert "blk.1.ffn_down.weight" in read_importance(folder / "imatrix.gguf")
     tensors = {each.name: each.data for each in gguf.GGUFReader(folder / "imatrix.gguf").tensors}

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,14 +11,17 @@ import numpy as np
 from tqdm import tqdm
 
 from pykls.backend.model import trial_load
-from pykls.convert.architectures import (
-    USE_UPSTREAM,
-    Architecture,
-    Weights,
-    architecture_of,
+from pykls.convert.architectures import architecture_of
+from pykls.convert.card import write_license, write_name_parts
+from pykls.convert.checkpoint import (
+    MODEL_CARD,
+    Safetensors,
+    read_json,
+    warn_of_pooling,
+    weight_files,
 )
-from pykls.convert.checkpoint import Safetensors, read_json, weight_files
 from pykls.convert.generation import GenerationConfig
+from pykls.convert.plan import PlannedTensor, plan_tensors
 from pykls.convert.quantize import FLOAT_TYPES, checked_type, file_type, quantize
 from pykls.convert.vocabulary import Vocabulary
 from pykls.gguf.atomic import atomic_output, check_free_space, check_output
@@ -28,18 +29,6 @@ from pykls.gguf.rewrite import check_not_input
 from pykls.gguf.shards import SOURCE_KEY
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class _PlannedTensor:
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[np.floating]
-    load: Callable[[], Weights]
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def convert(
@@ -56,26 +45,29 @@ def convert(
     """
     type_name = checked_type(type_name)
     check_output(output)
-    config = read_json(folder / "config.json")
-    architecture = architecture_of(config)
+    architecture = architecture_of(read_json(folder / "config.json"))
+    warn_of_pooling(folder)
     checkpoint = Safetensors.open(folder)
-    inputs = [*folder.glob("*.json"), *folder.glob("*.jinja")]
+    inputs = [*folder.glob("*.json"), *folder.glob("*.jinja"), *folder.glob(MODEL_CARD)]
     check_not_input(output, inputs + [folder / name for name in weight_files(folder)])
 
     # BF16 has a wider range than F16, so it is made from F32.
     float_type = "F32" if type_name in ("F32", "BF16") else "F16"
-    plan = _plan(checkpoint, architecture, float_type, tied=bool(config.get("tie_word_embeddings")))
+    plan = plan_tensors(checkpoint, architecture, float_type)
     float_bytes = sum(tensor.size_bytes for tensor in plan)
     quantized_copies = (type_name not in FLOAT_TYPES) + bool(requantize)
     check_free_space(output, float_bytes + quantized_copies * float_bytes * 3 // 5)
 
-    generation, n_tokens = GenerationConfig(folder), architecture.vocabulary_size
-    vocabulary = Vocabulary(folder, n_tokens, generation.end_tokens(config, n_tokens))
+    generation = GenerationConfig(folder)
+    end_tokens = generation.end_tokens(architecture.config.values, architecture.vocabulary_size)
+    vocabulary = Vocabulary(folder, architecture, end_tokens)
 
     with atomic_output(output) as pending:
         unquantized = pending if type_name in FLOAT_TYPES else pending.with_name("unquantized")
         writer = gguf.GGUFWriter(unquantized, gguf.MODEL_ARCH_NAMES[architecture.kind])
-        writer.add_name(model_name)
+        writer.add_name(vocabulary.fitting_name(model_name))
+        write_name_parts(writer, model_name, sum(math.prod(tensor.shape) for tensor in plan))
+        write_license(writer, folder)
         if repository:
             writer.add_string(SOURCE_KEY, repository)
         writer.add_file_type(file_type(float_type))
@@ -95,36 +87,7 @@ def convert(
     return None
 
 
-def _plan(
-    checkpoint: Safetensors, architecture: Architecture, float_type: str, tied: bool
-) -> list[_PlannedTensor]:
-    def load(source: str, name: str) -> Weights:
-        return architecture.arrange(name, checkpoint.load(source))
-
-    names = gguf.get_tensor_name_map(architecture.kind, architecture.layers)
-    single = np.dtype(np.float32)
-    plan = [
-        _PlannedTensor(name, weights.shape, single, weights.copy)
-        for name, weights in architecture.derived_tensors().items()
-    ]
-    for source, tensor in checkpoint.tensors.items():
-        if source.endswith(architecture.buffers):
-            continue
-        # A model saved without its head lacks the prefix that the name map expects.
-        spellings = (source, f"transformer.{source}", f"model.{source}")
-        name = next(filter(None, (names.get_name(s, (".weight", ".bias")) for s in spellings)), "")
-        if not name:
-            raise ValueError(f"the tensor {source} has no place in this model; {USE_UPSTREAM}")
-        if tied and name == "output.weight":
-            continue
-        shape = architecture.arranged_shape(name, tensor.shape)
-        halved = float_type == "F16" and len(shape) == 2 and name != "position_embd.weight"
-        dtype = np.dtype(np.float16) if halved else single
-        plan.append(_PlannedTensor(name, shape, dtype, partial(load, source, name)))
-    return plan
-
-
-def _write_header(writer: gguf.GGUFWriter, plan: list[_PlannedTensor]) -> None:
+def _write_header(writer: gguf.GGUFWriter, plan: list[PlannedTensor]) -> None:
     for tensor in plan:
         writer.add_tensor_info(tensor.name, tensor.shape, tensor.dtype, tensor.size_bytes)
     with closing(writer):
@@ -133,7 +96,7 @@ def _write_header(writer: gguf.GGUFWriter, plan: list[_PlannedTensor]) -> None:
         writer.write_ti_data_to_file()
 
 
-def _append_tensors(path: Path, plan: list[_PlannedTensor], label: str) -> None:
+def _append_tensors(path: Path, plan: list[PlannedTensor], label: str) -> None:
     """Not by the writer, whose call to NumPy does not tell why a write failed."""
     total = sum(tensor.size_bytes for tensor in plan)
     progress = tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=None)

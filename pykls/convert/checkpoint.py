@@ -1,6 +1,7 @@
 """A folder of safetensors weights, as the Hugging Face hub stores a model."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,20 +11,27 @@ from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 from pykls._text import parse_json
+from pykls.convert.config import USE_UPSTREAM
+
+Weights = NDArray[np.float32]
 
 GENERATION_CONFIG = "generation_config.json"
+MODEL_CARD = "README.md"
 
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_MODULES = "modules.json"
 _SETTINGS_FILES = (
     "config.json",
     GENERATION_CONFIG,
+    MODEL_CARD,
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
     "chat_template.json",
     _INDEX,
+    _MODULES,
 )
 
 
@@ -38,6 +46,15 @@ def settings_files(listing: list[str]) -> list[str]:
 
 def has_weights(listing: list[str]) -> bool:
     return _SINGLE_FILE in listing or _INDEX in listing
+
+
+def warn_of_pooling(folder: Path) -> None:
+    """An embedding model's config.json may be that of a language model."""
+    if (folder / _MODULES).is_file():
+        warnings.warn(
+            f"{_MODULES} marks this as an embedding model; to keep its pooling, {USE_UPSTREAM}",
+            stacklevel=2,
+        )
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -74,7 +91,7 @@ class Safetensors:
             tensors |= _list_tensors(folder / name)
         return cls(folder, tensors)
 
-    def load(self, name: str) -> NDArray[np.float32]:
+    def load(self, name: str) -> Weights:
         tensor = self.tensors[name]
         if tensor.dtype not in _STORED_AS:
             raise ValueError(f"{name} is stored as {tensor.dtype}; convert the unquantized model")

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from pykls.convert import checkpoint, convert
-from pykls.convert.architectures import USE_UPSTREAM, architecture_of
+from pykls.convert.architectures import architecture_of
+from pykls.convert.config import USE_UPSTREAM
 from pykls.convert.quantize import checked_type
 from pykls.gguf.shards import ModelFile, open_model, shard_names
 from pykls.hub import quants

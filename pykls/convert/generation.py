@@ -8,8 +8,8 @@ import gguf
 
 from pykls._checks import check_integer, check_number
 from pykls.convert.checkpoint import GENERATION_CONFIG, read_json
+from pykls.convert.config import FLOAT32_MAX
 
-_FLOAT32_MAX = 3.4e38
 _RENAMED = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 _FLOATS = (
     *(*_RENAMED, "penalty_repeat", "top_p", "min_p"),
@@ -51,7 +51,7 @@ class GenerationConfig:
             key, label = f"general.sampling.{short}", f"{GENERATION_CONFIG}: {name}"
             try:
                 if name in _FLOATS:
-                    writer.add_float32(key, check_number(label, value, 0, _FLOAT32_MAX))
+                    writer.add_float32(key, check_number(label, value, 0, FLOAT32_MAX))
                 elif name in _INTEGERS:
                     whole = int(value) if isinstance(value, float) and value.is_integer() else value
                     writer.add_int32(key, check_integer(label, whole, -1))

@@ -1,8 +1,10 @@
 """The tokenizer of a hub model, as GGUF metadata that gives the same token ids."""
 
 import json
+import logging
 import re
 import tempfile
+import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -15,8 +17,9 @@ import tokenizers
 from pykls._text import decode_text
 from pykls.backend.model import trial_load
 from pykls.backend.vocab import Vocab
-from pykls.convert.architectures import USE_UPSTREAM
+from pykls.convert.architectures.base import Architecture
 from pykls.convert.checkpoint import read_json
+from pykls.convert.config import USE_UPSTREAM
 from pykls.gguf.atomic import naming_full_disk
 
 # llama.cpp knows the rules that split text into words by name only. Rather than recognise a
@@ -45,10 +48,16 @@ _LOOKS_SPECIAL = re.compile(
 )
 # A GGUF can name this many end tokens. llama.cpp knows others by their text.
 _END_ROLES = ("eos", "eot", "eom")
+# Gemma 3's tokenizer has this even where the model has no row for it.
+_IMAGE_TOKEN = "<image_soft_token>"
+# In a model of such a name, llama.cpp strips whitespace after added tokens, and needs these.
+_PHI3_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE)
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 class Vocabulary:
-    def __init__(self, folder: Path, size: int, end_tokens: Sequence[int]) -> None:
+    def __init__(self, folder: Path, architecture: Architecture, end_tokens: Sequence[int]) -> None:
+        self._architecture, size = architecture, architecture.vocabulary_size
         self._tokenizer = read_json(folder / "tokenizer.json")
         self._reference = _load_reference(self._tokenizer, folder)
         model = self._tokenizer["model"]
@@ -59,22 +68,40 @@ class Vocabulary:
             pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]
         ]
         self._special = _special_tokens(folder, self._tokenizer, size)
-        self._tokens, self._types = self._list_tokens(size, _marked_special(folder))
+        path = folder / "tokenizer_config.json"
+        self._settings = read_json(path) if path.is_file() else {}
+        self._added = [
+            token
+            for token in self._tokenizer.get("added_tokens", [])
+            if token["id"] < size or token["content"] != _IMAGE_TOKEN
+        ]
+        self._tokens, self._types = self._list_tokens(size, _marked_special(self._settings))
         self._variant = self._matching_variant()
         self._name_end_tokens(end_tokens)
 
     def write(self, writer: gguf.GGUFWriter) -> None:
         self._write_variant(writer, self._variant)
 
+    def fitting_name(self, name: str) -> str:
+        """`name`, changed if need be so that llama.cpp strips whitespace as the tokenizer does."""
+        if self._architecture.copies_tokenizer:
+            return name
+        if any(token.get("rstrip") for token in self._added) and {*self._tokens} >= _PHI3_TOKENS:
+            return name if _PHI3_NAME.search(name) else f"{name} (phi3)"
+        return _PHI3_NAME.sub(r"\1 \2", name)
+
     def _list_tokens(self, size: int, marked: set[str]) -> tuple[list[str], list[int]]:
         entries = {
             index: (text, gguf.TokenType.NORMAL)
             for text, index in self._tokenizer["model"]["vocab"].items()
         }
-        for added in self._tokenizer.get("added_tokens", []):
+        for added in self._added:
             text = added["content"]
             is_control = added["special"] or text in marked or _LOOKS_SPECIAL.fullmatch(text)
             kind = gguf.TokenType.CONTROL if is_control else gguf.TokenType.USER_DEFINED
+            if self._sentencepiece and not is_control and not self._architecture.copies_tokenizer:
+                # llama.cpp matches and prints these as they stand, as for Gemma's runs of spaces.
+                text = text.replace("\u2581", " ")
             entries[added["id"]] = (text, kind)
         if max(entries) >= size:
             raise ValueError(f"the tokenizer has id {max(entries)}, but vocab_size is {size}")
@@ -114,7 +141,12 @@ class Vocabulary:
         """Whether the tokenizer puts its own tokens before and after a text."""
         bare = self._encode("a")
         marked = list(self._reference.encode("a", add_special_tokens=True).ids)
-        return {"bos": marked[: len(bare)] != bare, "eos": marked[-len(bare) :] != bare}
+        added = {"bos": marked[: len(bare)] != bare, "eos": marked[-len(bare) :] != bare}
+        # These classes of transformers put their settings before what tokenizer.json says.
+        overrides = str(self._settings.get("tokenizer_class")).startswith(("Llama", "Gemma"))
+        if overrides and not self._architecture.copies_tokenizer:
+            return {r: bool(self._settings.get(f"add_{r}_token", added[r])) for r in added}
+        return added
 
     def _encode(self, text: str) -> list[int]:
         return list(self._reference.encode(text, add_special_tokens=False).ids)
@@ -122,9 +154,11 @@ class Vocabulary:
     def _matching_variant(self) -> str | bool:
         ordinary = [i for i, kind in enumerate(self._types) if kind == gguf.TokenType.NORMAL]
         sample = ordinary[256 :: max(1, len(ordinary) // _PROBE_VOCABULARY_SAMPLE)]
-        probe = _PROBE + self._reference.decode(sample)
+        # Qwen's tokenizer composes accents first, which llama.cpp's BPE does not.
+        probe = unicodedata.normalize("NFC", _PROBE + self._reference.decode(sample))
         expected = self._encode(probe)
-        variants = (True, False) if self._sentencepiece else _SPLITTING_RULES
+        rules = tuple(dict.fromkeys((*self._architecture.splitting_rules, *_SPLITTING_RULES)))
+        variants = (True, False) if self._sentencepiece else rules
         for variant in variants:
             with self._loaded(variant) as vocab:
                 if vocab.tokenize(probe.encode(), add_special=False) == expected:
@@ -167,10 +201,9 @@ def _scratch_folder() -> Iterator[Path]:
         yield Path(name)
 
 
-def _marked_special(folder: Path) -> set[str]:
+def _marked_special(settings: dict[str, Any]) -> set[str]:
     """The added tokens that tokenizer_config.json calls special, whatever tokenizer.json says."""
-    path = folder / "tokenizer_config.json"
-    added = read_json(path).get("added_tokens_decoder") if path.is_file() else None
+    added = settings.get("added_tokens_decoder")
     entries = added.values() if isinstance(added, dict) else ()
     return {
         str(each.get("content"))
@@ -202,4 +235,14 @@ def _special_tokens(folder: Path, tokenizer: dict[str, Any], size: int) -> gguf.
             copy = clean / template.relative_to(folder)
             copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(decode_text(template.read_bytes(), str(template)).encode())
-        return gguf.SpecialVocab(clean, n_vocab=size)
+        log = logging.getLogger("gguf.vocab")
+        log.addFilter(_is_about_one_text)
+        try:
+            return gguf.SpecialVocab(clean, n_vocab=size)
+        finally:
+            log.removeFilter(_is_about_one_text)
+
+
+def _is_about_one_text(record: logging.LogRecord) -> bool:
+    """`gguf` warns of how Gemma joins a pair of texts, which only a reranker would do."""
+    return "TemplateProcessing<pair>" not in record.getMessage()

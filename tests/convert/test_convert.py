@@ -143,7 +143,7 @@ NORM = "model.norm.weight"
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda f: write_checkpoint(f, model_type="gemma3"), r"not gemma3.*convert_hf_to_gguf"),
+        (lambda f: write_checkpoint(f, model_type="mamba"), r"not mamba.*convert_hf_to_gguf"),
         (lambda f: write_checkpoint(f, quantization_config={"bits": 4}), "quantized already"),
         (lambda f: write_checkpoint(f, rope_scaling={"type": "yarn"}), "yarn"),
         (lambda f: write_checkpoint(f, hidden_size=None), "hidden_size"),

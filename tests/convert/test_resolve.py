@@ -137,10 +137,12 @@ def test_a_draft_that_an_earlier_release_noted_is_forgotten(hub, tiny_path, tmp_
     assert resolve("org/repo") == path
 
 
-def test_a_conversion_fetches_the_generation_config(hub, tmp_path):
+def test_a_conversion_fetches_the_generation_config_and_the_card(hub, tmp_path):
     files = {path.name: path.read_bytes() for path in write_checkpoint(tmp_path / "c").iterdir()}
+    files["README.md"] = b"---\nlicense: mit\n---\n"
     hub.repositories["org/tuned"] = files | {"generation_config.json": b'{"top_k": 7}'}
-    assert read_header(resolve("org/tuned:F16")).metadata["general.sampling.top_k"] == 7
+    metadata = read_header(resolve("org/tuned:F16")).metadata
+    assert (metadata["general.sampling.top_k"], metadata["general.license"]) == (7, "mit")
 
 
 def test_a_download_to_a_full_disk_names_the_cache(hub, tmp_path, monkeypatch):

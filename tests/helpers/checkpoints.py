@@ -1,9 +1,10 @@
 """A tiny llama model as the hub would hold it, and its forward pass in NumPy."""
 
 import json
-import struct
 
 import numpy as np
+
+from tools.studies.common.tiny_checkpoints import write_safetensors
 
 WIDTH, HEADS, KV_HEADS, HEAD = 64, 4, 2, 16
 WORDS = ["▁t", "he", "▁the", "▁c", "at", "▁cat"]
@@ -79,16 +80,6 @@ def sentencepiece_tokenizer():
             "merges": MERGES,
         },
     }
-
-
-def write_safetensors(path, weights):
-    entries, end = {}, 0
-    for name, tensor in weights.items():
-        start, end = end, end + tensor.nbytes
-        entries[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
-    header = json.dumps(entries).encode()
-    data = b"".join(tensor.tobytes() for tensor in weights.values())
-    path.write_bytes(struct.pack("<Q", len(header)) + header + data)
 
 
 def write_checkpoint(folder, weights=None, **config):

@@ -8,7 +8,7 @@ import click
 
 from pykls._native.cpu import usable_cores
 from pykls.cli import options
-from pykls.cli.costs import cost_notes
+from pykls.cli.costs import cost_notes, quantize_advice
 from pykls.cli.terminal.printing import note, printable
 from pykls.convert import convert as convert_folder
 from pykls.convert.fetching import checkpoint_folder
@@ -35,7 +35,8 @@ def convert(
 ) -> None:
     """Turn safetensors into a GGUF.
 
-    SOURCE is a folder, or a hub repository as org/repo, of the llama or gpt2 architecture.
+    SOURCE is a folder, or a hub repository as org/repo, of the llama, qwen2, qwen3, gemma3,
+    phi3 or gpt2 architecture. Of a multimodal Gemma 3, only the language model is converted.
     """
     if promote and not pow2:
         raise click.UsageError("--promote needs --pow2.")
@@ -53,11 +54,15 @@ def convert(
     requantize = with_pow2 if pow2 else None
     report = convert_folder(folder, output, type_name, name, repository_name(source), requantize)
     size = output.stat().st_size
+    promoted = ", promoted" if report and report.promoted_tensors else ""
     if as_json:
         costs = asdict(report) if report else {}
         print(json.dumps({"path": str(output), "type": type_name, "bytes": size, **costs}))
     else:
-        promoted = ", promoted" if report and report.promoted_tensors else ""
         print(printable(f"{output}: {type_name}{promoted}, {size / 1e6:,.1f} MB"))
     for line in cost_notes(report) if report else ():
         note(line, dim=False)
+    if report and not as_json:
+        original = repository_name(source) or str(folder)
+        for line in quantize_advice(report, None if promoted else type_name, original, output):
+            note(line, dim=False)

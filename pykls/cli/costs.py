@@ -1,8 +1,11 @@
 """Words for what requantizing cost."""
 
+import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 from pykls.cli.terminal.printing import counted
+from pykls.convert.quantize import QUANTIZED_TYPES
 from pykls.quantize.report import CostReport, Row
 
 _REMARKS = {
@@ -10,15 +13,18 @@ _REMARKS = {
     "unscaled": "copied: no scales",
     "skipped": "copied: no encoder for this type",
 }
+# Q8_0 has too little error to compensate, and IQ4_XS has no power-of-two encoder.
+_COMPENSATED = set(QUANTIZED_TYPES) - {"Q8_0", "IQ4_XS"}
 
 
-def error_table(report: CostReport) -> str:
-    """Each quantized tensor, and then the totals by type."""
-    tensors = [row for row in report.tensors if row.action != "unscaled"]
-    width = min(max(len(row.name) for row in report.tensors + report.types), 64)
+def error_table(report: CostReport, verbose: bool) -> str:
+    """The totals by type, and if `verbose`, each quantized tensor before them."""
+    tensors = [row for row in report.tensors if verbose and row.action != "unscaled"]
+    width = min(max(len(row.name) for row in tensors + report.types), 64)
     kind = "Estimated weight error" if report.errors_are_estimates else "Weight error"
-    heading = f"{'Tensor':{width}}  {'Type':14}  {kind}"
-    lines = [heading, *(_line(row, width) for row in tensors), ""]
+    lines = [f"{'Tensor' if verbose else '':{width}}  {'Type':14}  {kind}"]
+    if tensors:
+        lines += [*(_line(row, width) for row in tensors), ""]
     return "\n".join(lines + [_line(row, width) for row in report.types])
 
 
@@ -58,3 +64,18 @@ def cost_notes(report: CostReport) -> Iterator[str]:
         yield "The filter table was fitted to the old weights, so it is dropped; calibrate again."
     if report.errors_are_estimates:
         yield "The weights are rounded a second time. --source, with the original, loses less."
+
+
+def quantize_advice(
+    report: CostReport, type_name: str | None, source: str | None, output: Path | None
+) -> Iterator[str]:
+    """The command that would lose less, if there is one. What is unknown stays a placeholder."""
+    if not any(row.action == "requantized" and row.new_type != "Q8_0" for row in report.types):
+        return
+    type_name = type_name if type_name in _COMPENSATED else "TYPE"
+    words = [source or "SOURCE", "--type", type_name, "--pow2", "-o", str(output or "OUT")]
+    given = "This" if source else "With the unquantized model as SOURCE, this"
+    yield (
+        f"{given} takes longer but loses less, since it compensates rounding error:\n"
+        f"  pykls quantize {shlex.join(words)}"
+    )

@@ -5,16 +5,20 @@ from dataclasses import asdict
 from pathlib import Path
 
 import click
+from gguf import LlamaFileType
 
 from pykls._native.cpu import usable_cores
 from pykls.cli import options
-from pykls.cli.costs import cost_notes, error_table
+from pykls.cli.costs import cost_notes, error_table, quantize_advice
 from pykls.cli.terminal.printing import note, printable
-from pykls.convert.resolve import open_named
+from pykls.convert.resolve import open_named, original_of, repository_name
 from pykls.gguf.rewrite import output_paths
-from pykls.quantize.plan import make_plan
+from pykls.gguf.shards import ModelFile
+from pykls.quantize.plan import Plan, make_plan
 from pykls.quantize.report import make_report, sample_errors
 from pykls.quantize.writing import write
+
+_ORIGINAL_TYPES = {"F32", "F16", "BF16", "Q8_0"}
 
 
 @click.command()
@@ -29,6 +33,7 @@ from pykls.quantize.writing import write
 @click.option("--imatrix", type=Path, metavar="FILE", help="A file from llama-imatrix.")
 @options.promote
 @click.option("--dry-run", is_flag=True, help="Show the plan and its cost, and write nothing.")
+@click.option("-v", "--verbose", is_flag=True, help="Show the error of each tensor.")
 @options.threads
 @options.as_json
 def requantize(
@@ -38,12 +43,14 @@ def requantize(
     imatrix: Path | None,
     promote: bool,
     dry_run: bool,
+    verbose: bool,
     threads: int | None,
     as_json: bool,
 ) -> None:
     """Give a quantized model scales that are powers of two.
 
-    The new file has the same types and size, and any llama.cpp runs it.
+    The new file has the same types and size, and any llama.cpp runs it. If you have the
+    unquantized model, `pykls quantize --pow2` takes longer but loses less.
     """
     if output is None and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
@@ -68,9 +75,32 @@ def requantize(
         else:
             outcome = path or "A dry run, on a sample of each tensor"
             sizes = f"{size / 1e6:,.1f} MB, from {model.size_bytes / 1e6:,.1f} MB"
-            print(printable(f"{error_table(report)}\n{outcome}: {sizes}"), flush=True)
+            print(printable(f"{error_table(report, verbose)}\n{outcome}: {sizes}"), flush=True)
     finally:  # the reader of a pipe may have gone
         for line in cost_notes(report):
             note(line, dim=False)
     if promote and not report.promoted_tensors:
         note("No tensor was promoted: none would gain, or its scales are powers of two already.")
+    if not as_json:
+        original = source_name if source and _is_original(source) else _repository(model)
+        for line in quantize_advice(report, _mix_name(plan), original, output):
+            note(line, dim=False)
+
+
+def _is_original(source: ModelFile) -> bool:
+    """Whether `pykls quantize` would take it."""
+    return {ref.tensor.type_name for ref in source.tensors.values()} <= _ORIGINAL_TYPES
+
+
+def _mix_name(plan: Plan) -> str | None:
+    """Of the output, as --type spells it."""
+    promoted = plan.new_file_type if plan.work else None
+    label = promoted or plan.model.metadata.get("general.file_type")
+    return next(
+        (each.name.removeprefix("MOSTLY_") for each in LlamaFileType if each == label), None
+    )
+
+
+def _repository(model: ModelFile) -> str | None:
+    original = original_of(model)
+    return repository_name(original) if original else None

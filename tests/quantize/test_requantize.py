@@ -64,7 +64,7 @@ def out(tmp_path):
 def test_a_mixed_file_keeps_its_size_and_all_that_has_no_encoder(tmp_path, out, mixed, alignment):
     model, _ = write_pair(tmp_path, mixed, alignment=alignment)
     assert count_other_scales(model) > 0
-    result = run("requantize", model, "-o", out)
+    result = run("requantize", model, "-o", out, "--verbose")
     assert (count_other_scales(out), out.stat().st_size) == (0, model.stat().st_size)
     (old_keys, old), (new_keys, new) = contents(model), contents(out)
     assert old_keys == new_keys

@@ -16,6 +16,7 @@ from pykls.cli.terminal.printing import INTERRUPTED, note
 _COMMANDS = {
     "chat": ("chat", "Chat with a model."),
     "serve": ("serve", "Serve a model through OpenAI's API."),
+    "proxy": ("proxy", "Guard the answers of llama-server, ollama or vLLM."),
     "convert": ("convert", "Turn safetensors into a GGUF."),
     "requantize": ("requantize", "Give a quantized model scales that are powers of two."),
     "calibrate": ("calibrate", "Fit a logit filter, and write a copy of the model that holds it."),

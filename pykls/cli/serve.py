@@ -64,7 +64,8 @@ def serve(
     """
     try:
         from pykls.server.access import Access
-        from pykls.server.running import Server, bind
+        from pykls.server.listening import bind, url_of
+        from pykls.server.running import Server
         from pykls.server.served import Served
     except ModuleNotFoundError as error:
         raise ImportError(f"serving needs {error.name}; install pykls[server]") from None
@@ -75,10 +76,10 @@ def serve(
     loading = choice.loaded(n_parallel=parallel, cache_mib=cache_ram, embeddings=embeddings)
     with bind(host, port) as listener, loading as hosted:
         name = alias or hosted.llm.file.path.name
-        address, port = listener.getsockname()[:2]
+        address = listener.getsockname()[0]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             note("[anyone who can reach this machine can use the model; --api-key prevents that]")
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        url = f"{url_of(listener)}/v1"
         slots = counted(parallel, "slot")
         note(f"Serving {name} at {url}, context {hosted.llm.n_ctx}, {slots}", dim=False)
         template = hosted.llm.template

@@ -1,1 +1,1 @@
-"""OpenAI's API, with the routes and request fields of llama-cpp-python's server."""
+"""The wire formats, with a local model (`serve`) or another server (`proxy`) behind them."""

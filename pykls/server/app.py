@@ -21,7 +21,8 @@ from pykls.server.chat import chat
 from pykls.server.completions import complete
 from pykls.server.errors import ApiError, as_api_error
 from pykls.server.served import Served
-from pykls.server.worker import Job, Json, Work, Worker
+from pykls.server.wire.framing import DONE, EVENT_STREAM, Json, sse
+from pykls.server.worker import Job, Work, Worker
 
 # It gives the result, or the work that the model must do for it.
 _Handler = Callable[[Served, Any], Json | Work]
@@ -97,7 +98,7 @@ def create_app(served: Served, worker: Worker, access: Access) -> Starlette:
 def _no_route(request: Request, error: Any) -> Response:
     cause = f"{request.method} {request.url.path}: {error.detail}. The API is under /v1"
     if request.url.path.removeprefix("/v1").strip("/").partition("/")[0] in _OF_LLAMA_SERVER:
-        cause += ". This route is llama-server's; a proxy in front of that is planned to cover it"
+        cause += ". This route is llama-server's; `pykls proxy` in front of that passes it on"
     return _refused(ApiError(error.status_code, cause))
 
 
@@ -140,7 +141,7 @@ class _EventStream(StreamingResponse):
     def __init__(self, job: Job, first: Json | None) -> None:
         self._job = job
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        super().__init__(self._events(first), media_type="text/event-stream", headers=headers)
+        super().__init__(self._events(first), media_type=EVENT_STREAM, headers=headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -148,11 +149,11 @@ class _EventStream(StreamingResponse):
         finally:
             self._job.is_abandoned = True
 
-    async def _events(self, result: Json | None) -> AsyncIterator[str]:
+    async def _events(self, result: Json | None) -> AsyncIterator[bytes]:
         try:
             while result is not None:
-                yield f"data: {json.dumps(result, default=float)}\n\n"
+                yield sse(result)
                 result = await self._job.next()
         except ApiError as error:
-            yield f"data: {json.dumps(error.body)}\n\n"
-        yield "data: [DONE]\n\n"
+            yield sse(error.body)
+        yield DONE

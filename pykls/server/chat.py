@@ -18,9 +18,9 @@ from pykls.server.json_schema import call_grammar
 from pykls.server.logprobs import chat_logprobs
 from pykls.server.messages import MessageReader, as_json
 from pykls.server.served import Served
-from pykls.server.worker import Json, Work
-
-_CHUNK = "chat.completion.chunk"
+from pykls.server.wire.framing import Json
+from pykls.server.wire.openai import CHAT, CHAT_CHUNK, chat_choice
+from pykls.server.worker import Work
 
 
 def chat(served: Served, request: requests.ChatRequest) -> Work:
@@ -91,9 +91,9 @@ class _ChatCompletion:
                 else:
                     choices.append(self._choice(piece))
         if not request.stream:
-            yield generation.whole("chat.completion", choices)
+            yield generation.whole(CHAT, choices)
         elif request.stream_options.include_usage:
-            yield generation.envelope(_CHUNK, []) | generation.usage()
+            yield generation.envelope(CHAT_CHUNK, []) | generation.usage()
 
     def _read(self, piece: Piece) -> tuple[MessageReader, Json | None, str | None]:
         """With its logprobs, and why the answer ended."""
@@ -120,9 +120,9 @@ class _ChatCompletion:
 
     def _chunks(self, piece: Piece) -> Work:
         def chunk(delta: Json, **fields: Any) -> Json:
-            choice = {"index": piece.index, "delta": delta, "logprobs": None, "finish_reason": None}
+            choice = chat_choice(piece.index, delta, **fields)
             report = piece.report if "finish_reason" in fields else None
-            return self._generation.chunk(_CHUNK, choice | fields, report)
+            return self._generation.chunk(CHAT_CHUNK, choice, report)
 
         if piece.index not in self._readers:
             yield chunk({"role": "assistant", "content": ""})

@@ -9,9 +9,10 @@ from pykls.server.errors import ApiError
 from pykls.server.generation import Generation, Piece, grammar_of
 from pykls.server.logprobs import token_name
 from pykls.server.served import Served
-from pykls.server.worker import Json, Work
+from pykls.server.wire.framing import Json
+from pykls.server.wire.openai import TEXT, text_choice
+from pykls.server.worker import Work
 
-_KIND = "text_completion"
 _MAX_TOKENS = 16  # OpenAI's default
 MAX_ECHOED = 2**23  # tokens in all choices, times their logprobs
 
@@ -48,13 +49,13 @@ class _Completion:
                 if piece is None:
                     yield None
                 elif request.stream:
-                    yield generation.chunk(_KIND, self._choice(piece), piece.report)
+                    yield generation.chunk(TEXT, self._choice(piece), piece.report)
                 else:
                     choices.append(self._choice(piece))
         if not request.stream:
-            yield generation.whole(_KIND, choices)
+            yield generation.whole(TEXT, choices)
         elif request.stream_options.include_usage:
-            yield generation.envelope(_KIND, []) | generation.usage()
+            yield generation.envelope(TEXT, []) | generation.usage()
 
     def _choice(self, piece: Piece) -> Json:
         request, vocab, sequence = self._request, self._vocab, piece.sequence
@@ -84,5 +85,4 @@ class _Completion:
         logprobs = None
         if request.logprobs is not None and (found or not request.stream):
             logprobs = completion_logprobs(found, spelled, offset, partial(token_name, vocab))
-        reason = piece.finish_reason
-        return {"text": text, "index": piece.index, "logprobs": logprobs, "finish_reason": reason}
+        return text_choice(piece.index, text, logprobs=logprobs, finish_reason=piece.finish_reason)

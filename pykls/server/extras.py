@@ -8,7 +8,8 @@ import numpy as np
 from pykls.server import requests
 from pykls.server.errors import ApiError, too_long
 from pykls.server.served import Served
-from pykls.server.worker import Json, Work
+from pykls.server.wire.framing import Json
+from pykls.server.worker import Work
 
 
 def embed(served: Served, request: requests.EmbeddingRequest) -> Work:

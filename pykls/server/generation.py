@@ -23,7 +23,7 @@ from pykls.server.errors import ApiError, too_long
 from pykls.server.json_schema import schema_grammar
 from pykls.server.served import Served
 from pykls.server.timings import Timings
-from pykls.server.worker import Json
+from pykls.server.wire.framing import Json
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from pykls.backend.grammar_host import GrammarHost, GrammarSource, OverLimitError
 from pykls.server.schema_keywords import CALENDAR_PATTERNS, COMBINERS, IMPLYING, plain_keywords
-from pykls.server.worker import Json
+from pykls.server.wire.framing import Json
 
 MAX_CHARS = 2**20
 MAX_PARTS = 200_000

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pykls.backend.vocab import Vocab
 from pykls.sampling.logprobs import Logprob
-from pykls.server.worker import Json
+from pykls.server.wire.framing import Json
 
 
 def token_name(vocab: Vocab, token: int) -> str:

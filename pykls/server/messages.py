@@ -6,7 +6,7 @@ import secrets
 from pykls.chat.parser import OutputParser, ParsedCall
 from pykls.engine.answer import Answer
 from pykls.server import requests
-from pykls.server.worker import Json
+from pykls.server.wire.framing import Json
 
 
 def as_json(message: requests.Message) -> Json:

@@ -126,6 +126,10 @@ class GuardSettings(_Fields):
     marker: str | None = None
 
 
+class GuardField(_Fields):
+    guard: bool | GuardSettings | None = None
+
+
 class StreamOptions(_Fields):
     include_usage: bool = False
 
@@ -171,7 +175,7 @@ class InexactSampling(_Fields):
     dry_sequence_breakers: _Breakers | None = None
 
 
-class GenerationRequest(Body, Sampling, InexactSampling):
+class GenerationRequest(Body, Sampling, InexactSampling, GuardField):
     max_tokens: _Cap | None = _spelled("max_tokens", "n_predict")
     ignore_eos: bool = False
     min_tokens: _Count = 0
@@ -187,7 +191,6 @@ class GenerationRequest(Body, Sampling, InexactSampling):
     n: Annotated[int, Field(ge=1, le=128)] = _spelled("n", "n_cmpl", default=1)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    guard: bool | GuardSettings | None = None
     reasoning_budget: _Cap | None = _spelled(
         "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
     )

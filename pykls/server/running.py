@@ -11,20 +11,6 @@ from pykls.server.served import Served
 from pykls.server.worker import Worker
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is told at once."""
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address[:2], family=family)
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise OSError(
-            f"cannot listen on {host} port {port}: {cause}; try --host or --port"
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # so that no token waits
-    return listener
-
-
 class Server(uvicorn.Server):
     def __init__(self, served: Served, access: Access) -> None:
         self._worker, self._grammars = Worker(served.llm.engine), served.llm.vocab.grammars

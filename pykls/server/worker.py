@@ -5,15 +5,15 @@ import queue
 import threading
 from collections.abc import Awaitable, Generator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pykls.engine.engine import Engine
 from pykls.server.errors import ApiError, as_api_error
+from pykls.server.wire.framing import Json
 
 MAX_WAITING = 64
 
 _Result = TypeVar("_Result")
-Json = dict[str, Any]
 # It yields its results, and None to wait for the engine's next step.
 Work = Generator[Json | None, None, None]
 

@@ -6,7 +6,8 @@ from contextlib import closing, contextmanager
 import openai
 
 from pykls.server.access import Access
-from pykls.server.running import Server, bind
+from pykls.server.listening import bind
+from pykls.server.running import Server
 from pykls.server.served import Served
 
 

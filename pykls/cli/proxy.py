@@ -1,0 +1,42 @@
+"""`pykls proxy`"""
+
+import click
+
+from pykls.cli.terminal.printing import note
+from pykls.guard.settings import SENSITIVITIES, Guard
+
+
+@click.command()
+@click.argument("url")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8081, show_default=True)
+@click.option(
+    "--guard-sensitivity",
+    type=click.FloatRange(*SENSITIVITIES),
+    default=Guard.sensitivity,
+    show_default=True,
+    help="At 2 an alarm takes half the evidence, at 0.5 twice as much.",
+)
+def proxy(url: str, host: str, port: int, guard_sensitivity: float) -> None:
+    """Guard the answers of llama-server, ollama or vLLM.
+
+    URL is the server's root, with or without /v1. Every route is passed on, so a client only
+    changes its port.
+    """
+    try:
+        from pykls.server.listening import bind, url_of
+        from pykls.server.proxy.app import run_proxy
+        from pykls.server.proxy.upstream import is_loopback, parse_root
+    except ModuleNotFoundError as error:
+        raise ImportError(f"the proxy needs {error.name}; install pykls[server]") from None
+
+    root, guard = parse_root(url), Guard(sensitivity=guard_sensitivity)
+    with bind(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        own_names = ("localhost", "127.0.0.1") if address in ("127.0.0.1", "0.0.0.0") else ()
+        if root.port == port and root.host in (address, *own_names):
+            raise ValueError(f"URL is the proxy's own address; give it another --port than {port}")
+        if not is_loopback(address):
+            note("[anyone who can reach this machine can use the server, unless it wants a key]")
+        note(f"Guarding {str(root).rstrip('/')} at {url_of(listener)}", dim=False)
+        run_proxy(root, guard, listener, note)

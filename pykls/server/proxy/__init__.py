@@ -1,0 +1,1 @@
+"""The guard in front of another server. It imports no llama.cpp."""

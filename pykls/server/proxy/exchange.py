@@ -1,0 +1,253 @@
+"""One guarded answer: the client's request, any retries, and the ending."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from dataclasses import asdict
+from os.path import commonprefix
+
+import aiohttp
+from aiohttp import web
+
+from pykls.engine.events import Report, finish_reason
+from pykls.guard.remedy import Remedy
+from pykls.guard.settings import Guard
+from pykls.server.errors import ApiError
+from pykls.server.proxy.answer import RelayedAnswer
+from pykls.server.proxy.delivery import Delivery, ServerFailure
+from pykls.server.proxy.probe import Prober, summaries
+from pykls.server.proxy.retries import RetryPlan, RetryPlanner
+from pykls.server.proxy.upstream import Upstream
+from pykls.server.proxy.watch import RESUME, AnswerWatch
+from pykls.server.wire.dialect import (
+    MISSHAPEN,
+    Dialect,
+    EventSummary,
+    MessagePart,
+    Outcome,
+    PartKind,
+    RetryRequest,
+)
+from pykls.server.wire.framing import Json, event_in
+
+MAX_EVENTS = 2**21
+
+
+class _Attempt:
+    """What is known of one request's stream."""
+
+    def __init__(self, is_retry: bool = False, echo: RetryRequest | None = None) -> None:
+        self.is_retry = is_retry
+        self.finish: str | None = None
+        self.tail: list[bytes] = []  # the frames from the one that finishes the answer on
+        self.says_done = False
+        self.events = self.tokens = self.uncounted_tokens = 0
+        texts = {PartKind.REASONING: echo.reasoning, PartKind.CONTENT: echo.content} if echo else {}
+        self._echoes = {kind: text.lstrip() for kind, text in texts.items()}
+        self._begun: set[PartKind] = set()
+
+    def less_echo(self, parts: list[MessagePart]) -> list[MessagePart]:
+        new = []
+        for part in parts:
+            if echo := self._echoes.get(part.kind):
+                text = part.text if part.kind in self._begun else part.text.lstrip()
+                self._begun |= {part.kind} if text else set()
+                shared = len(commonprefix([echo, text]))  # noqa: RUF071 (these are not paths)
+                self._echoes[part.kind] = echo[shared:] if shared == len(text) else ""
+                part = part._replace(text=text[shared:])
+            if part.text or part.call:
+                new.append(part)
+        return new
+
+
+class Exchange:
+    def __init__(
+        self,
+        dialect: Dialect,
+        guard: Guard,
+        headers: Mapping[str, str],
+        upstream: Upstream,
+        prober: Prober,
+        log: Callable[[str], None],
+    ) -> None:
+        self._dialect, self._headers = dialect, headers
+        self._upstream, self._prober, self._log = upstream, prober, log
+        self._answer = RelayedAnswer(dialect, float(guard.sensitivity))
+        self._watch = AnswerWatch(self._answer, guard)
+        self._planner = RetryPlanner(dialect, self._answer)
+        self._attempt = _Attempt()
+        self._prompt_tokens: int | None = None
+        self._stop_cause: str | None = None  # if we ended it
+        self._began = time.monotonic()
+
+    async def run(self, request: web.Request, first: aiohttp.ClientResponse) -> web.StreamResponse:
+        answer, delivery = self._answer, Delivery(request, self._dialect, first)
+        response: aiohttp.ClientResponse | None = first
+        try:
+            while response is not None:
+                with closing(response):  # which makes the server stop
+                    await delivery.begin()
+                    remedy = await self._read(response, delivery)
+                response = await self._carry_out(remedy) if remedy else None
+        except (ApiError, ServerFailure) as error:
+            cause = error if isinstance(error, ApiError) else "the server sent an error"
+            self._log(f"{self._dialect.path}: {cause}")
+            delivery.add(answer.release(everything=True))
+            return await delivery.fail(error)
+        return await self._finish(delivery)
+
+    async def _read(self, response: aiohttp.ClientResponse, delivery: Delivery) -> Remedy | None:
+        """To the first remedy, or else to the end."""
+        answer, attempt, dialect = self._answer, self._attempt, self._dialect
+        async for frames in self._upstream.frames(response):
+            for frame in frames:
+                if remedy := self._take(frame, delivery):
+                    return remedy
+                if dialect.is_streamed or not answer.parts:
+                    delivery.add(answer.release())
+            await delivery.flush()
+        if attempt.finish is None and not attempt.says_done:
+            if remedy := self._watch.after_silent_end():
+                return remedy
+            raise self._upstream.broke_off("it ended before the answer did")
+        return self._watch.finish(attempt.finish or "stop")
+
+    def _take(self, frame: bytes, delivery: Delivery) -> Remedy | None:
+        answer, attempt, dialect = self._answer, self._attempt, self._dialect
+        attempt.events += 1
+        if attempt.events > MAX_EVENTS:
+            raise self._upstream.broke_off(f"it is over the limit of {MAX_EVENTS:,} events")
+        if (event := event_in(frame)) is None:
+            attempt.says_done |= b"[DONE]" in frame and frame.startswith(b"data:")
+            if attempt.says_done or attempt.finish:
+                attempt.tail.append(frame)
+            else:
+                delivery.add([frame])  # a comment keeps the connection alive, so it cannot wait
+            return None
+        summary = self._summary(frame, event)
+        parts = attempt.less_echo(summary.parts) if attempt.is_retry else summary.parts
+        attempt.tokens += bool(parts)
+        if summary.completion_tokens:
+            attempt.uncounted_tokens = summary.completion_tokens - attempt.tokens
+        if not attempt.is_retry:
+            self._prompt_tokens = summary.prompt_tokens or self._prompt_tokens
+        if remedy := self._watch.step(parts):
+            return remedy
+        attempt.finish = attempt.finish or summary.finish
+        if attempt.finish:
+            attempt.tail.append(frame)
+        elif not attempt.is_retry:
+            answer.hold(frame)
+        elif parts:
+            if parts == summary.parts:
+                answer.hold(dialect.frame(dialect.adopt(event)))
+            answer.hold_own_frames()
+            return self._watch.override_end()
+        return None
+
+    def _summary(self, frame: bytes, event: Json) -> EventSummary:
+        try:
+            if failure := self._dialect.error_in(event):
+                raise ServerFailure(frame, failure)
+            return self._dialect.read(event)
+        except MISSHAPEN:
+            return EventSummary([])
+
+    async def _carry_out(self, remedy: Remedy) -> aiohttp.ClientResponse | None:
+        """The stream that goes on, if any does."""
+        answer, planner, is_stuck = self._answer, self._planner, self._watch.is_stuck
+        remedy = planner.fitted(remedy)
+        if not remedy.stop_cause:
+            abilities = await self._prober.abilities(self._dialect, self._headers)
+            plans = planner.plans_for_stuck_call if is_stuck else planner.plans
+            for plan in plans(remedy, abilities):
+                if response := await self._ask(plan.request):
+                    self._begin(plan, abilities.echoes)
+                    return response
+            remedy = planner.ending(remedy)
+        if is_stuck:  # the answer is complete, and its call goes through
+            remedy = Remedy("none", len(answer.text))
+        answer.apply(remedy)
+        self._stop_cause = remedy.stop_cause
+        return None
+
+    async def _ask(self, retry: RetryRequest) -> aiohttp.ClientResponse | None:
+        path, body = self._dialect.request(retry)
+        try:
+            response = await self._upstream.post(path, self._headers, body)
+        except ApiError as error:
+            self._log(f"{self._dialect.path}: a retry failed: {error}")
+            return None
+        if response.status == 200 and response.content_type == self._dialect.media_type:
+            return response
+        response.close()
+        self._log(f"{self._dialect.path}: a retry got status {response.status}, and no stream")
+        return None
+
+    def _begin(self, plan: RetryPlan, echoes: bool) -> None:
+        answer, watch, override = self._answer, self._watch, plan.remedy.override
+        answer.apply(plan.remedy, is_alarm=plan.remedy.name != RESUME)
+        self._attempt = _Attempt(is_retry=True, echo=plan.request if echoes else None)
+        is_timed = override and plan.request.continues and not watch.is_stuck
+        watch.override_ends = (
+            answer.tokens_in() + override.tokens if override and is_timed else None
+        )
+        watch.is_stuck = False
+        if plan.starts_afresh:
+            watch.start_afresh()
+
+    async def _finish(self, delivery: Delivery) -> web.StreamResponse:
+        answer, attempt, dialect = self._answer, self._attempt, self._dialect
+        is_ours = attempt.is_retry or self._stop_cause is not None
+        if is_ours:
+            answer.hold_own_frames()
+        delivery.add(answer.release(everything=True))
+        report = self._report()
+        if is_ours:
+            await delivery.flush()
+            events = dialect.ending(await self._outcome(report))
+            frames = [*map(dialect.frame, events), dialect.last_frame]
+        else:
+            frames = attempt.tail
+        delivery.add([*self._with_report(frames, asdict(report))])
+        if report.alarms:
+            remedies = ", ".join(alarm.remedy for alarm in report.alarms)
+            self._log(f"{dialect.path}: alarms: {remedies}; end: {report.stop_cause}")
+        return await delivery.finish(asdict(report))
+
+    def _with_report(self, frames: list[bytes], report: Json) -> list[bytes]:
+        """In the event that finishes the answer."""
+        for at, frame in enumerate(frames):
+            if (event := event_in(frame)) and self._summary(frame, event).finish:
+                reporting = self._dialect.frame(self._dialect.with_report(event, report))
+                return [*frames[:at], reporting, *frames[at + 1 :]]
+        return frames
+
+    def _report(self) -> Report:
+        answer, attempt = self._answer, self._attempt
+        cause = self._stop_cause or ("length" if attempt.finish == "length" else "eos")
+        if cause == "eos" and any(alarm.remedy == "close_reasoning" for alarm in answer.alarms):
+            cause = "wrapped_up"
+        # Only a request that ends by itself gets the server's count, which is the better one.
+        uncounted = 0 if self._stop_cause else attempt.uncounted_tokens
+        seed = self._dialect.sampling.get("seed")
+        return Report(
+            answer.alarms,
+            answer.decoded_tokens + uncounted,
+            answer.discarded_tokens,
+            seed if isinstance(seed, int) else -1,
+            cause,
+        )
+
+    async def _outcome(self, report: Report) -> Outcome:
+        if self._prompt_tokens is None and self._dialect.needs_prompt_tokens:
+            # A cancelled request never says how long its prompt was. The server has that cached.
+            with suppress(ApiError):
+                retry = RetryRequest(max_tokens=1)
+                events = await summaries(self._upstream, self._headers, self._dialect, retry)
+                self._prompt_tokens = max((each.prompt_tokens or 0 for each in events), default=0)
+        reason = finish_reason(report)
+        if reason == "stop" and any(part.kind is PartKind.CALL for part in self._answer.parts):
+            reason = "tool_calls"
+        kept = report.decoded_tokens - report.discarded_tokens
+        return Outcome(reason, self._prompt_tokens or 0, kept, time.monotonic() - self._began)

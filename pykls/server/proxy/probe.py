@@ -1,0 +1,145 @@
+"""Finds out whether a server can go on with an answer that it is handed."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pykls._text import parse_json
+from pykls.server.errors import ApiError
+from pykls.server.proxy.upstream import FAILURES, Upstream
+from pykls.server.wire.dialect import (
+    MISSHAPEN,
+    Dialect,
+    EventSummary,
+    PartKind,
+    RetryRequest,
+    RetrySampling,
+)
+from pykls.server.wire.framing import event_in
+from pykls.server.wire.ollama import OllamaChatDialect
+from pykls.server.wire.openai import ChatDialect
+
+# A server answers with these when it does not take a request's fields. Others say nothing on that.
+REFUSALS = (400, 422, 500, 501)
+
+_START, _END = "The quick brown fox jumps over the lazy", " dog"
+_QUESTION = f"Say exactly this: {_START}{_END}."
+_GREEDY = RetryRequest(3, RetrySampling(seed=0, temperature=0, strength=0))
+_MOST_SECONDS = 120
+_FRESH_SECONDS = 600  # a model may be replaced under its name
+_MOST_REMEMBERED = 256
+_MOST_MODELS_AT_START = 4
+_LISTING_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Abilities:
+    continues: bool = False
+    continues_reasoning: bool = False
+    echoes: bool = False  # its reply begins with the text that it was handed
+
+    def __str__(self) -> str:
+        if not self.continues:
+            return "cannot continue an answer, so a loop is asked for afresh or ended"
+        return "can continue an answer" + " and its reasoning" * self.continues_reasoning
+
+
+async def summaries(
+    upstream: Upstream, headers: Mapping[str, str], dialect: Dialect, retry: RetryRequest
+) -> list[EventSummary]:
+    """Of the events of a short answer. There are none if the server refuses the request."""
+    path, body = dialect.request(retry)
+    with closing(await upstream.post(path, headers, body)) as response:
+        if response.status not in (200, *REFUSALS):
+            raise ApiError(response.status, f"the server answered with status {response.status}")
+        found: list[EventSummary] = []
+        if response.status == 200 and response.content_type == dialect.media_type:
+            async for frames in upstream.frames(response):
+                with suppress(*MISSHAPEN):
+                    found += [dialect.read(event) for each in frames if (event := event_in(each))]
+        return found
+
+
+class Prober:
+    """It depends on the route and on the model's template, so each pair is probed."""
+
+    def __init__(self, upstream: Upstream, log: Callable[[str], None]) -> None:
+        self._upstream, self._log = upstream, log
+        self._known: dict[str, tuple[float, Abilities]] = {}
+
+    async def abilities(self, dialect: Dialect, headers: Mapping[str, str]) -> Abilities:
+        if (probe := dialect.probe(_QUESTION)) is None:
+            return Abilities()
+        name = f"{probe.path}{' raw' if probe.body.get('raw') else ''}"
+        name += f", model {probe.body['model']!r:.200}" if "model" in probe.body else ""
+        when, before = self._known.get(name, (0, None))
+        if before and time.monotonic() - when < _FRESH_SECONDS:
+            return before
+        try:
+            found = await asyncio.wait_for(self._probe(probe, headers), _MOST_SECONDS)
+        except (ApiError, asyncio.TimeoutError) as error:
+            self._log(f"{name}: not probed, since {str(error) or 'the server was too slow'}")
+            return before or Abilities()
+        if len(self._known) >= _MOST_REMEMBERED:
+            self._known.clear()
+        self._known[name] = time.monotonic(), found
+        if found != before:
+            self._log(f"{name}: {found}")
+        return found
+
+    async def _probe(self, probe: Dialect, headers: Mapping[str, str]) -> Abilities:
+        async def reply(kind: PartKind, retry: RetryRequest) -> str:
+            events = await summaries(self._upstream, headers, probe, retry)
+            return "".join(part.text for each in events for part in each.parts if part.kind is kind)
+
+        # A new turn does not begin with a space.
+        endings = (_END, _START + _END)
+        text = await reply(PartKind.CONTENT, replace(_GREEDY, content=_START))
+        if not text.startswith(endings):
+            return Abilities()
+        reasoning = ""
+        if probe.has_reasoning_prefill:
+            reasoning = await reply(PartKind.REASONING, replace(_GREEDY, reasoning=_START))
+        return Abilities(True, reasoning.startswith(endings), text.startswith(_START))
+
+    async def at_start(self) -> None:
+        """Probes what is loaded. Loading one of many models might evict another."""
+        try:
+            dialects = await asyncio.wait_for(self._chats(), _LISTING_SECONDS)
+        except (ApiError, asyncio.TimeoutError, *FAILURES, *MISSHAPEN) as error:
+            cause = error if isinstance(error, ApiError) else "the server lists no models"
+            self._log(f"Not probed yet: {cause}. Each model is probed at its first alarm")
+            return
+        for dialect in dialects[:_MOST_MODELS_AT_START]:
+            await self.abilities(dialect, {"Content-Type": "application/json"})
+        if not dialects:
+            self._log("No model is loaded yet. Each is probed at its first alarm")
+
+    async def _chats(self) -> list[Dialect]:
+        models = (await self._get("/v1/models"))["data"] or []
+        try:
+            loaded = (await self._get("/api/ps"))["models"]
+        except (ApiError, *MISSHAPEN):
+            # llama-server's router lists models that it would have to load.
+            names = [
+                m["id"] for m in models if m.get("status", {}).get("value") in (None, "loaded")
+            ]
+            bodies = [{"model": name, "messages": []} for name in names]
+            return [ChatDialect("/v1/chat/completions", body) for body in bodies]
+        # ollama loads a model anew for another context length.
+        bodies = [
+            {"model": each["name"], "options": {"num_ctx": each.get("context_length")}}
+            for each in loaded
+        ]
+        if not loaded and len(models) == 1:
+            bodies = [{"model": models[0]["id"]}]
+        return [OllamaChatDialect("/api/chat", body) for body in bodies]
+
+    async def _get(self, path: str) -> Any:
+        with closing(await self._upstream.send("GET", path, {})) as response:
+            if response.status != 200:
+                raise ApiError(502, f"the server answered {path} with status {response.status}")
+            return parse_json(await response.read())

@@ -1,0 +1,167 @@
+"""The one server that the proxy talks to."""
+
+import ipaddress
+import json
+import os
+from collections.abc import AsyncIterator, Mapping
+from http import HTTPStatus
+from typing import Any
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from pykls.server.errors import ApiError
+from pykls.server.wire.framing import MAX_FRAME_BYTES, FrameSplitter, Json
+
+MAX_HEADER_BYTES = 65_536
+FAILURES = (aiohttp.ClientError, OSError)
+
+_CONNECT_SECONDS = 10
+_HOP_BY_HOP = {
+    *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"),
+    *("te", "trailer", "transfer-encoding", "upgrade", "expect"),
+}
+# The server's checks must see these, whatever the Connection header says.
+_CHECKED = {"host", "origin"}
+
+
+def parse_root(text: str) -> URL:
+    """Errors do not quote it, since it may hold a key."""
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+        is_http = url.scheme in ("http", "https") and url.host and url.port
+    except ValueError:
+        is_http = False
+    if not is_http or any(map(str.isspace, text)):
+        raise ValueError("URL must be a server's root, such as http://127.0.0.1:11434")
+    if url.user or url.password or url.query_string or url.fragment:
+        raise ValueError("URL may have no user, password, query or fragment; clients send the key")
+    return url.with_path(url.raw_path.rstrip("/").removesuffix("/v1"), encoded=True)
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
+    named = {each.strip().lower() for each in headers.get("Connection", "").split(",")}
+    dropped = _HOP_BY_HOP | (named - _CHECKED)
+    return CIMultiDict((k, v) for k, v in headers.items() if k.lower() not in dropped)
+
+
+def cause_of(error: BaseException) -> str:
+    """aiohttp's own messages can quote the URL's query and the headers."""
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "its TLS handshake or certificate failed"
+    if isinstance(error, aiohttp.ServerTimeoutError):
+        return f"no connection in {_CONNECT_SECONDS} seconds"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno) if error.errno > 0 else "its name was not found"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return "its reply is not HTTP"
+    return "it closed the connection"
+
+
+class _NoWebSocket(Exception):
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self.response = response
+
+
+async def _stop_unless_upgraded(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp would follow a handshake's redirect, and drop the body of its refusal."""
+    response = await send(request)
+    if "Upgrade" in request.headers and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
+        raise _NoWebSocket(response)
+    return response
+
+
+class Upstream:
+    def __init__(self, root: URL) -> None:
+        self.root = str(root).rstrip("/")
+        self._has_prefix = root.raw_path != "/"
+        self._is_remote = not is_loopback(root.host)
+        # A server may close an idle connection just as we use it. Only TLS is worth that risk.
+        reuse: Json = {"keepalive_timeout": 2} if root.scheme == "https" else {"force_close": True}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, **reuse),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),  # one client's cookies are not another's
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            auto_decompress=False,
+            middlewares=[_stop_unless_upgraded],
+            max_field_size=MAX_HEADER_BYTES,
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def headers_for(self, given: Mapping[str, str]) -> CIMultiDict[str]:
+        """The client's Host goes on, so that a server's check against DNS rebinding still works."""
+        headers = end_to_end(given)
+        name = headers.get("Host", "").rsplit(":", 1)[0].strip("[]")
+        if self._is_remote and is_loopback(name):
+            del headers["Host"]  # no page can rebind that name, and a virtual host needs its own
+        return headers
+
+    def url(self, target: str) -> URL:
+        segments = URL.build(path=target.partition("?")[0], encoded=True).path.split("/")
+        if not target.startswith("/") or (self._has_prefix and ".." in segments):
+            raise ApiError(400, "the path must lie under the server's root")
+        return URL(self.root + target, encoded=True)
+
+    async def send(
+        self, method: str, target: str, headers: Mapping[str, str], data: Any = None
+    ) -> aiohttp.ClientResponse:
+        try:
+            return await self._session.request(
+                method, self.url(target), headers=headers, data=data, allow_redirects=False
+            )
+        except FAILURES as error:
+            raise self._no_answer(error) from None
+
+    async def web_socket(
+        self, target: str, headers: Mapping[str, str], protocols: list[str]
+    ) -> aiohttp.ClientWebSocketResponse | aiohttp.ClientResponse:
+        """Or the answer that the server gave instead."""
+        try:
+            return await self._session.ws_connect(
+                self.url(target), headers=headers, protocols=protocols, max_msg_size=MAX_FRAME_BYTES
+            )
+        except _NoWebSocket as refusal:
+            return refusal.response
+        except FAILURES as error:
+            raise self._no_answer(error) from None
+
+    def _no_answer(self, error: Exception) -> ApiError:
+        return ApiError(502, f"no answer from {self.root}: {cause_of(error)}")
+
+    async def post(
+        self, target: str, headers: Mapping[str, str], body: Json | bytes
+    ) -> aiohttp.ClientResponse:
+        """For an answer that we read ourselves."""
+        plain = CIMultiDict(headers)
+        plain.popall("Content-Length", None)
+        plain["Accept-Encoding"] = "identity"
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return await self.send("POST", target, plain, data)
+
+    async def frames(self, response: aiohttp.ClientResponse) -> AsyncIterator[list[bytes]]:
+        """All that have arrived, each time."""
+        splitter = FrameSplitter(response.content_type)
+        try:
+            while data := await response.content.readany():
+                yield splitter.feed(data)
+        except FAILURES as error:
+            raise self.broke_off(cause_of(error)) from None
+        except ValueError as error:
+            raise self.broke_off(str(error)) from None
+        yield splitter.finish()
+
+    def broke_off(self, cause: str) -> ApiError:
+        return ApiError(502, f"the answer from {self.root} broke off: {cause}")

@@ -1,0 +1,96 @@
+"""Shows each event of an answer to the guard, and says when that wants to step in."""
+
+from dataclasses import replace
+
+from pykls.guard.finding import Cause, Finding, Runaway
+from pykls.guard.policy import Escalation
+from pykls.guard.remedy import Remedy
+from pykls.guard.settings import Guard
+from pykls.server.proxy.answer import RelayedAnswer
+from pykls.server.wire.dialect import MessagePart, PartKind
+
+RESUME = "resume"  # no alarm: a try has lasted its time, and the client's sampling returns
+
+_NOTHING = Finding(None, (), 0.0)
+_CALL_END = MessagePart(PartKind.CALL_END, "")
+_OLLAMAS_REPEATS = 30
+
+
+class AnswerWatch:
+    def __init__(self, answer: RelayedAnswer, guard: Guard) -> None:
+        self.is_stuck = False  # the latest remedy is for a call that earlier turns kept making
+        self.override_ends: int | None = None  # in tokens
+        self._answer, self._guard = answer, guard
+        self._policy = Escalation(guard, answer, answer.detector)
+        self._finding = _NOTHING
+        self._has_let_pass = False
+
+    def start_afresh(self) -> None:
+        """What the policy knows is of the text that was dropped."""
+        retries = max(self._guard.max_retries - len(self._answer.alarms), 0)
+        guard = replace(self._guard, max_retries=retries)
+        self._policy = Escalation(guard, self._answer, self._answer.detector)
+        self._answer.detector.is_wary = False
+
+    def step(self, parts: list[MessagePart]) -> Remedy | None:
+        """One event's. Those after an alarm are dropped."""
+        answer = self._answer
+        for index, part in enumerate(parts):
+            if answer.is_in_call and part.kind is PartKind.CALL:
+                # A model that makes another call beside it is not stuck.
+                answer.detector.allow_stuck_calls()
+                if remedy := self._react(answer.append(_CALL_END, 0)):
+                    return remedy
+            if remedy := self._react(answer.append(part, tokens=int(index == 0))):
+                return remedy
+        return None
+
+    def override_end(self) -> Remedy | None:
+        answer = self._answer
+        if self.override_ends is None or answer.tokens_in() < self.override_ends:
+            return None
+        last = answer.parts[-1]
+        if last.kind is not PartKind.CONTENT or last.text[-1].isspace():  # templates trim that
+            return None
+        self.override_ends = None
+        return Remedy(RESUME, len(answer.text))
+
+    def finish(self, reason: str) -> Remedy | None:
+        answer = self._answer
+        if reason == "length":
+            # The cap may be the server's own, or the end of its context.
+            answer.max_tokens = answer.tokens_in()
+            return self._decide(self._finding) if answer.parts else None
+        return self._decide(answer.append(_CALL_END, 0)) if answer.is_in_call else None
+
+    def after_silent_end(self) -> Remedy | None:
+        """ollama drops an answer without a word, once a token has come some 30 times in a row."""
+        answer = self._answer
+        last = {part.text.strip() for part in answer.parts[-_OLLAMAS_REPEATS:]}
+        if len(answer.parts) < _OLLAMAS_REPEATS or len(last) > 1:
+            return None
+        others = (at for at, part in enumerate(answer.parts, 1) if part.text.strip() not in last)
+        onset = answer.size_of(max(others, default=0))
+        finding = _NOTHING._replace(runaway=Runaway(Cause.LOOP, onset))
+        return self._decide(finding) or Remedy("give_up", len(answer.text), stop_cause="gave_up")
+
+    def _react(self, finding: Finding) -> Remedy | None:
+        # At the cap, the server's next event tells whether the answer ended by itself.
+        if self._answer.tokens_in() >= self._answer.max_tokens:
+            self._finding = finding
+            return None
+        return self._decide(finding)
+
+    def _decide(self, finding: Finding) -> Remedy | None:
+        self._finding, runaway = _NOTHING, finding.runaway
+        remedy = self._policy.react(finding)
+        if remedy is None:
+            return None
+        self.is_stuck = runaway is not None and runaway.cause is Cause.STUCK_CALL
+        # "close" has the model write on under its grammar, which no server can.
+        if remedy.name not in ("none", "close"):
+            return remedy
+        if not self._has_let_pass:
+            self._has_let_pass = True
+            self._answer.apply(Remedy("none", len(self._answer.text)))
+        return None

@@ -1,0 +1,219 @@
+"""What the proxy needs to know about an API."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple
+
+from pykls.guard.calls import CallKey, stuck_calls
+from pykls.server.errors import ApiError
+from pykls.server.wire.framing import EVENT_STREAM, Json, sse
+
+
+class PartKind(Enum):
+    REASONING = auto()
+    CONTENT = auto()
+    CALL = auto()  # its text is the function's name
+    ARGUMENTS = auto()
+    CALL_END = auto()  # never on the wire
+
+
+class MessagePart(NamedTuple):
+    kind: PartKind
+    text: str
+    call: Json | None = None  # as the server wrote it
+
+
+class EventSummary(NamedTuple):
+    parts: list[MessagePart]
+    finish: str | None = None  # "stop" or "length"
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class RetrySampling:
+    seed: int
+    temperature: float
+    strength: float  # of penalties on repetition: 0 for none, 1 for usual ones
+
+
+@dataclass(frozen=True)
+class RetryRequest:
+    """How a request differs from the client's."""
+
+    max_tokens: int | None = None
+    sampling: RetrySampling | None = None
+    reasoning: str = ""  # to go on from
+    content: str = ""
+    ends_reasoning: bool = False
+    may_call: bool = True
+
+    @property
+    def continues(self) -> bool:
+        return bool(self.reasoning or self.content)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of an answer in which the guard stepped in."""
+
+    reason: str  # "stop", "length" or "tool_calls"
+    prompt_tokens: int
+    completion_tokens: int
+    seconds: float
+
+
+class Dialect(ABC):
+    """One request and its answer. A body or an event of another shape raises one of MISSHAPEN."""
+
+    media_type: ClassVar[str] = EVENT_STREAM
+    streams_by_default: ClassVar[bool] = False
+    repeats_text_at_end: ClassVar[bool] = False  # so even a stream's events must be folded
+    can_retry: ClassVar[bool] = True
+    has_reasoning_prefill: ClassVar[bool] = False
+
+    def __init__(self, path: str, body: Json) -> None:
+        self.path, self.body = path, body
+        stream = body.get("stream")
+        if not isinstance(stream, bool | None):
+            raise TypeError("stream is no boolean")
+        self.is_streamed = self.streams_by_default if stream is None else stream
+
+    @property
+    @abstractmethod
+    def prompt(self) -> str:
+        """As the guard reads it."""
+
+    @property
+    @abstractmethod
+    def max_tokens(self) -> int | None: ...
+
+    @property
+    def sampling(self) -> Json:
+        """Where `temperature` and `seed` are."""
+        return self.body
+
+    @property
+    def stuck_calls(self) -> frozenset[CallKey]:
+        return stuck_calls(self.body.get("messages") or ()) if self.can_retry else frozenset()
+
+    @property
+    def schema(self) -> Json | None:
+        """Empty for any JSON, and None for free text."""
+        return None
+
+    @property
+    def obstacle(self) -> str | None:
+        """A field that keeps the guard from this request."""
+        return None
+
+    @property
+    def needs_prompt_tokens(self) -> bool:
+        return True
+
+    def probe(self, question: str) -> "Dialect | None":
+        """A request like this one that asks `question`. None if this one cannot be continued."""
+        return None
+
+    def streamed(self) -> Json:
+        return self.body | {"stream": True}
+
+    @abstractmethod
+    def request(self, retry: RetryRequest) -> tuple[str, Json]:
+        """Its path and its body."""
+
+    @abstractmethod
+    def read(self, event: Json) -> EventSummary:
+        """Each event of each request, as it arrives."""
+
+    def error_in(self, event: Json) -> Json | None:
+        """The body of a whole answer that fails as this event does."""
+        return event if event.get("error") else None
+
+    def adopt(self, event: Json) -> Json:
+        """A retry's event, as one of the first request."""
+        return event
+
+    @abstractmethod
+    def fold(self, event: Json) -> None:
+        """Add an event that is final to the whole answer."""
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    @abstractmethod
+    def event_of(self, part: MessagePart) -> Json | None: ...
+
+    @abstractmethod
+    def ending(self, outcome: Outcome) -> list[Json]: ...
+
+    def with_report(self, event: Json, report: Json) -> Json:
+        return event | {"pykls": report}
+
+    @staticmethod
+    def failure(error: ApiError) -> Json:
+        return error.body
+
+    def frame(self, event: Json) -> bytes:
+        return sse(event)
+
+    @property
+    def last_frame(self) -> bytes:
+        return b""
+
+
+MISSHAPEN = (AttributeError, IndexError, KeyError, TypeError, ValueError)
+
+
+def text_in(content: Any) -> str:
+    """A message's content is a string or a list of blocks."""
+    if isinstance(content, list):
+        return "\n".join(text_in(block.get("text") or block.get("content")) for block in content)
+    return content if isinstance(content, str) else ""
+
+
+def as_prompt(messages: Iterable[Json]) -> str:
+    """With markers by which the guard finds the user's turns."""
+    return "".join(f"<|{each.get('role')}|>\n{text_in(each.get('content'))}\n" for each in messages)
+
+
+def text_parts(reasoning: Any, content: Any) -> list[MessagePart]:
+    parts = []
+    if reasoning and isinstance(reasoning, str):
+        parts.append(MessagePart(PartKind.REASONING, reasoning))
+    if content and isinstance(content, str):
+        parts.append(MessagePart(PartKind.CONTENT, content))
+    return parts
+
+
+def first_cap(fields: Json, *names: str) -> int | None:
+    """Servers take a negative one, and ollama also 0, for no limit."""
+    cap = next((fields[name] for name in names if fields.get(name) is not None), None)
+    return int(cap) if isinstance(cap, int | float) and 1 <= cap < 2**31 else None
+
+
+def count_in(fields: Json, name: str) -> int | None:
+    count = fields.get(name)
+    return count if isinstance(count, int) and count > 0 else None
+
+
+def raised(fields: Json, least: dict[str, float]) -> Json:
+    """The client's own penalties hold where they are the stronger."""
+    given = {name: fields[name] for name in least if isinstance(fields.get(name), int | float)}
+    return {name: max(round(value, 3), given.get(name, value)) for name, value in least.items()}
+
+
+def merge(whole: Json, delta: Json, texts: frozenset[str]) -> None:
+    """Lists, and the fields in `texts`, grow. Of other values the last one counts."""
+    for name, value in delta.items():
+        before = whole.get(name)
+        if value is None:
+            whole.setdefault(name)
+        elif isinstance(value, dict) and isinstance(before, dict):
+            merge(before, value, texts)
+        elif type(before) is type(value) and (name in texts or isinstance(value, list)):
+            whole[name] += value
+        else:
+            whole[name] = value

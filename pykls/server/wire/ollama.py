@@ -1,0 +1,193 @@
+"""ollama's /api/chat and /api/generate."""
+
+import json
+from abc import abstractmethod
+from datetime import datetime, timezone
+
+from pykls.server.errors import ApiError
+from pykls.server.wire.dialect import (
+    Dialect,
+    EventSummary,
+    MessagePart,
+    Outcome,
+    PartKind,
+    RetryRequest,
+    as_prompt,
+    count_in,
+    first_cap,
+    merge,
+    raised,
+    text_in,
+    text_parts,
+)
+from pykls.server.wire.framing import JSON_LINES, Json, json_line
+
+_TEXTS = frozenset({"content", "thinking", "response"})
+# A probe with other values of these would have ollama load the model again.
+_LOADING = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
+
+
+class _OllamaDialect(Dialect):
+    media_type = JSON_LINES
+    streams_by_default = True
+
+    def __init__(self, path: str, body: Json) -> None:
+        super().__init__(path, body)
+        self._whole: Json = {}
+
+    @abstractmethod
+    def _continued(self, body: Json, retry: RetryRequest) -> tuple[str, Json]: ...
+
+    @abstractmethod
+    def _holding(self, message: Json) -> Json:
+        """The fields of an event with this `content`, `thinking` and `tool_calls`."""
+
+    @property
+    def sampling(self) -> Json:
+        return dict(self.body.get("options") or {})
+
+    @property
+    def max_tokens(self) -> int | None:
+        return first_cap(self.sampling, "num_predict")
+
+    @property
+    def schema(self) -> Json | None:
+        given = self.body.get("format")
+        return given if isinstance(given, dict) else {} if given else None
+
+    @property
+    def _loading(self) -> Json:
+        options = {name: value for name, value in self.sampling.items() if name in _LOADING}
+        kept = {name: self.body[name] for name in ("model", "keep_alive") if name in self.body}
+        return kept | {"options": options}
+
+    def request(self, retry: RetryRequest) -> tuple[str, Json]:
+        options = self.sampling | ({"num_predict": retry.max_tokens} if retry.max_tokens else {})
+        if sampling := retry.sampling:
+            options |= {"seed": sampling.seed, "temperature": sampling.temperature}
+            if sampling.strength:
+                penalties = {"repeat_penalty": 1.05 + 0.1 * sampling.strength, "repeat_last_n": 256}
+                options |= raised(options, penalties)
+        body = self.streamed() | {"options": options}
+        if retry.ends_reasoning:
+            body["think"] = False
+        if not retry.may_call:
+            body.pop("tools", None)
+        return self._continued(body, retry) if retry.content else (self.path, body)
+
+    def read(self, event: Json) -> EventSummary:
+        message = _message_in(event)
+        parts = text_parts(message.get("thinking"), message.get("content"))
+        for call in message.get("tool_calls") or ():
+            function = call["function"]
+            arguments = json.dumps(function.get("arguments") or {}, ensure_ascii=False)
+            parts.append(MessagePart(PartKind.CALL, str(function["name"]), call))
+            parts.append(MessagePart(PartKind.ARGUMENTS, arguments, call))
+        if not event.get("done"):
+            return EventSummary(parts)
+        finish = "length" if event.get("done_reason") == "length" else "stop"
+        counts = count_in(event, "prompt_eval_count"), count_in(event, "eval_count")
+        return EventSummary(parts, finish, *counts)
+
+    def adopt(self, event: Json) -> Json:
+        logprobs = {"logprobs": event["logprobs"]} if "logprobs" in event else {}
+        return self._event(_message_in(event)) | logprobs
+
+    def fold(self, event: Json) -> None:
+        merge(self._whole, event, _TEXTS)
+
+    def whole(self) -> Json:
+        return self._whole
+
+    def _event(self, message: Json) -> Json:
+        now = datetime.now(timezone.utc).isoformat().replace("+00:00", "Z")
+        head = {"model": self.body.get("model"), "created_at": now}
+        return head | self._holding({"content": ""} | message) | {"done": False}
+
+    def event_of(self, part: MessagePart) -> Json | None:
+        if part.call is not None:
+            return self._event({"tool_calls": [part.call]}) if part.kind is PartKind.CALL else None
+        return self._event(
+            {"thinking" if part.kind is PartKind.REASONING else "content": part.text}
+        )
+
+    def ending(self, outcome: Outcome) -> list[Json]:
+        nanoseconds = int(outcome.seconds * 1e9)
+        last = {
+            "done": True,
+            "done_reason": "length" if outcome.reason == "length" else "stop",
+            "total_duration": nanoseconds,
+            "prompt_eval_count": outcome.prompt_tokens,
+            "eval_count": outcome.completion_tokens,
+            "eval_duration": nanoseconds,
+        }
+        return [self._event({}) | last]
+
+    @staticmethod
+    def failure(error: ApiError) -> Json:
+        return {"error": error.body["error"]["message"]}
+
+    def frame(self, event: Json) -> bytes:
+        return json_line(event)
+
+
+def _message_in(event: Json) -> Json:
+    if "message" in event:
+        return dict(event["message"])
+    thinking = {"thinking": event["thinking"]} if event.get("thinking") else {}
+    return {"content": event.get("response") or ""} | thinking
+
+
+def _prefill(retry: RetryRequest) -> Json:
+    thinking = {"thinking": retry.reasoning} if retry.reasoning else {}
+    return {"role": "assistant", "content": retry.content} | thinking
+
+
+class OllamaChatDialect(_OllamaDialect):
+    @property
+    def prompt(self) -> str:
+        return as_prompt(self.body.get("messages") or ())
+
+    def probe(self, question: str) -> Dialect | None:
+        if any(last.get("role") == "assistant" for last in (self.body.get("messages") or ())[-1:]):
+            return None
+        messages = [{"role": "user", "content": question}]
+        return OllamaChatDialect(self.path, self._loading | {"messages": messages})
+
+    def _continued(self, body: Json, retry: RetryRequest) -> tuple[str, Json]:
+        return self.path, body | {"messages": [*body["messages"], _prefill(retry)]}
+
+    def _holding(self, message: Json) -> Json:
+        return {"message": {"role": "assistant"} | message}
+
+
+class OllamaGenerateDialect(_OllamaDialect):
+    @property
+    def _messages(self) -> list[Json]:
+        body = self.body
+        system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
+        images = {"images": body["images"]} if body.get("images") else {}
+        return [*system, {"role": "user", "content": body.get("prompt")} | images]
+
+    @property
+    def prompt(self) -> str:
+        is_raw = self.body.get("raw")
+        return text_in(self.body.get("prompt")) if is_raw else as_prompt(self._messages)
+
+    def probe(self, question: str) -> Dialect | None:
+        if any(self.body.get(name) for name in ("suffix", "template", "context")):
+            return None
+        fields = {"prompt": f"{question}\n", "raw": bool(self.body.get("raw"))}
+        return OllamaGenerateDialect(self.path, self._loading | fields)
+
+    def _continued(self, body: Json, retry: RetryRequest) -> tuple[str, Json]:
+        if body.get("raw"):
+            return self.path, body | {"prompt": self.prompt + retry.content}
+        # Only a chat has a place for the start of the answer.
+        rest = {k: v for k, v in body.items() if k not in ("prompt", "system", "images", "raw")}
+        path = self.path.removesuffix("generate") + "chat"
+        return path, rest | {"messages": [*self._messages, _prefill(retry)]}
+
+    def _holding(self, message: Json) -> Json:
+        thinking = {"thinking": message["thinking"]} if message.get("thinking") else {}
+        return {"response": message["content"]} | thinking

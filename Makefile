@@ -1,5 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0
+URL ?= http://127.0.0.1:11434
 ARGS ?=
 
 BIN := .venv/bin
@@ -12,10 +13,15 @@ STRICT := -std=c11 -ffp-contract=off -fno-trapping-math -fno-math-errno \
 	-Wall -Wextra -Wpedantic -Wshadow -Werror -Icsrc
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: chat test test-gpu test-frameworks lint test-c test-neon wheel environment dev-environment
+.PHONY: chat proxy test test-gpu test-frameworks test-servers lint test-c test-neon wheel \
+	environment dev-environment
 
 chat: environment
 	@$(BIN)/pykls chat $(MODEL) $(ARGS)
+
+proxy:
+	@$(PYTHON) tools/dev/bootstrap.py --proxy
+	@$(BIN)/pykls proxy "$(URL)" $(ARGS)
 
 test: dev-environment
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
@@ -31,6 +37,10 @@ test-frameworks: dev-environment
 	.venv/frameworks/bin/python -m pip install -q --only-binary llama-cpp-python \
 		-r tests/frameworks/requirements.txt
 	.venv/frameworks/bin/python -m pytest tests/frameworks $(ARGS)
+
+# Needs llama-server and ollama on the PATH.
+test-servers: dev-environment
+	$(BIN)/python -m pytest tests/servers $(ARGS)
 
 lint: dev-environment
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Sets up .venv for `make chat` and `make test`. It needs only the standard library.
+"""Sets up .venv for `make chat`, `make proxy` and `make test`. It needs only the standard library.
 
 llama-cpp-python comes as source and takes minutes to build, so its wheel is kept outside the
 checkout, under a name that depends on the CPU and on the build's settings.
@@ -24,6 +24,7 @@ OLDEST_PYTHON = (3, 10)
 _NO_AMX = ("-mno-amx-tile", "-mno-amx-int8", "-mno-amx-bf16")
 _BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 _LOG_TAIL_LINES = 30
+_PROXY_NEEDS = ("aiohttp", "cffi", "click", "jsonschema", "pydantic")
 
 
 def describe_cpu() -> str:
@@ -150,16 +151,39 @@ def _install_llama(project: str) -> None:
     _mark_done("llama", folder.name)
 
 
-def _install_project(project: str, for_development: bool) -> None:
+def proxy_requirements(project: str) -> "list[str]":
+    found = (re.search(rf'"({name}>=[^"]+)"', project) for name in _PROXY_NEEDS)
+    return [each[1] for each in found if each]
+
+
+def _source_state(project: str) -> str:
     sources = [
         *ROOT.glob("csrc/**/*.[ch]*"),
         *ROOT.glob("pykls/_native/build*.py"),
         ROOT / "setup.py",
     ]
-    state = _digest([project, *(path.read_text(encoding="utf-8") for path in sorted(sources))])
+    return _digest([project, *(path.read_text(encoding="utf-8") for path in sorted(sources))])
+
+
+def _is_built() -> bool:
+    return any(path.suffix in (".so", ".pyd") for path in ROOT.glob("pykls/_native/_core*"))
+
+
+def _install_proxy(project: str) -> None:
+    """Without llama-cpp-python, and the other packages that only a local model needs."""
+    state = _source_state(project)
+    if _is_built() and _is_done("proxy", state):
+        return
+    _say("Installing the proxy")
+    _pip("install the proxy's packages", "install", "--no-compile", *proxy_requirements(project))
+    _pip("install pykls", "install", "--no-deps", "-e", ROOT)
+    _mark_done("proxy", state)
+
+
+def _install_project(project: str, for_development: bool) -> None:
+    state = _source_state(project)
     steps = ["project", "tools"] if for_development else ["project"]
-    is_built = any(path.suffix in (".so", ".pyd") for path in ROOT.glob("pykls/_native/_core*"))
-    if is_built and all(_is_done(step, state) for step in steps):
+    if _is_built() and all(_is_done(step, state) for step in steps):
         return
     _say("Installing pykls")
     _pip("install pykls", "install", "-e", f"{ROOT}[dev]" if for_development else ROOT)
@@ -170,13 +194,17 @@ def _install_project(project: str, for_development: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dev", action="store_true", help="also install the development tools")
-    for_development = parser.parse_args().dev
+    parser.add_argument("--proxy", action="store_true", help="only what `pykls proxy` needs")
+    options = parser.parse_args()
     if sys.version_info < OLDEST_PYTHON:
         sys.exit("pykls needs Python 3.10 or later; name one, as in `make chat PYTHON=python3.12`.")
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     _make_environment()
-    _install_llama(project)
-    _install_project(project, for_development)
+    if options.proxy:
+        _install_proxy(project)
+    else:
+        _install_llama(project)
+        _install_project(project, options.dev)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pykls.guard.detector import Detector
 from pykls.guard.finding import Finding
 from pykls.guard.reasoning import Delimiters, ReasoningState
 from pykls.guard.remedy import END, Grammar, Remedy
-from pykls.server.proxy.schema_check import fits
+from pykls.server.proxy.schema_check import SchemaCheck
 from pykls.server.wire.dialect import Dialect, MessagePart, PartKind
 from pykls.server.wire.framing import Json
 
@@ -30,11 +30,13 @@ class _JsonEndings:
     """A `Grammar` that knows only whether the text may end."""
 
     def __init__(self, answer: "RelayedAnswer", schema: Json) -> None:
-        self._answer, self._schema = answer, schema
+        self._answer, self._check = answer, SchemaCheck(schema)
 
     def next_bytes(self, keep: int, insertion: bytes) -> bytes | None:
+        if self._check.is_spent:
+            return None
         text = self._answer.text[self._answer.start : keep] + insertion
-        return END if fits(text, self._schema) else b""
+        return END if self._check.fits(text) else b""
 
 
 class RelayedAnswer:

@@ -10,33 +10,48 @@ from referencing import Registry
 from pykls._text import parse_json
 from pykls.server.wire.framing import Json
 
-_MOST_STEPS = 20_000
-# A regular expression can take for ever, and would stop every other stream.
-_PATTERNS = ('"pattern":', '"patternProperties":')
+# For all checks of one answer together, since every other stream waits meanwhile.
+_MOST_CHECKS = 256
+_MOST_STEPS = 10_000
+_PATTERNS = ('"pattern":', '"patternProperties":')  # a regular expression can take for ever
 
 
-def fits(text: bytes, schema: Json) -> bool:
-    """False too where that cannot be told quickly."""
-    schema_text = json.dumps(schema)
-    if any(keyword in schema_text for keyword in _PATTERNS):
-        return False
-    steps = 0
+class SchemaCheck:
+    def __init__(self, schema: Json) -> None:
+        self._schema = schema
+        self._validator: Any = None
+        self._checks = self._steps = 0
 
-    def counted(check: Any) -> Any:
+    @property
+    def is_spent(self) -> bool:
+        return self._checks >= _MOST_CHECKS or self._steps >= _MOST_STEPS
+
+    def fits(self, text: bytes) -> bool:
+        """False too where that cannot be told quickly."""
+        self._checks += 1
+        try:
+            value = parse_json(text)
+            self._validator = self._validator or self._bounded_validator()
+            return bool(self._validator.is_valid(value))
+        except Exception:  # a schema that is itself wrong fails in many ways
+            return False
+
+    def _bounded_validator(self) -> Any:
+        text = json.dumps(self._schema)
+        if any(keyword in text for keyword in _PATTERNS):
+            self._steps = _MOST_STEPS
+            raise TimeoutError
+        usual = validators.validator_for(self._schema, Draft202012Validator)
+        checks = {name: self._counted(check) for name, check in usual.VALIDATORS.items()}
+        bounded = validators.extend(usual, checks)  # type: ignore[no-untyped-call]
+        # A named draft would bring the uncounted checks back. The empty registry fetches nothing.
+        return bounded(json.loads(text.replace('"$schema":', '"$comment":')), registry=Registry())
+
+    def _counted(self, check: Any) -> Any:
         def step(*arguments: Any) -> Iterator[ValidationError]:
-            nonlocal steps
-            if (steps := steps + 1) > _MOST_STEPS:
+            self._steps += 1
+            if self._steps > _MOST_STEPS:
                 raise TimeoutError
             yield from check(*arguments) or ()
 
         return step
-
-    try:
-        usual = validators.validator_for(schema, Draft202012Validator)
-        checks = {name: counted(check) for name, check in usual.VALIDATORS.items()}
-        bounded = validators.extend(usual, checks)  # type: ignore[no-untyped-call]
-        # A named draft would bring the uncounted checks back. The empty registry fetches nothing.
-        plain = parse_json(schema_text.replace('"$schema":', '"$comment":'))
-        return bool(bounded(plain, registry=Registry()).is_valid(parse_json(text)))
-    except Exception:  # a schema that is itself wrong fails in many ways
-        return False

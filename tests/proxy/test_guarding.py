@@ -1,0 +1,334 @@
+"""What the proxy does to answers, before mock servers."""
+
+import itertools
+import json
+
+import ollama
+import openai
+import pytest
+
+from tests.helpers.mock_servers import (
+    ESCAPE,
+    INTRO,
+    LOOP,
+    PROMPT_TOKENS,
+    SILENCE,
+    always_looping,
+    call,
+    looping,
+    tokens,
+)
+from tests.helpers.proxy_clients import QUESTION, ROUTES, ask, body_for, http, soon
+from tests.helpers.scripts import prose
+
+CHAT, TEXT, OLLAMA, GENERATE, MESSAGES, RESPONSES = ROUTES
+ASKED = [{"role": "user", "content": QUESTION}]
+both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+def is_sound(text, ending=""):
+    """The loop's first laps may stay, since a stream has sent them."""
+    laps = text.removeprefix(INTRO).removesuffix(ending)
+    return text == INTRO + laps + ending and LOOP * 4 not in laps and (LOOP * 4).startswith(laps)
+
+
+@both_ways
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_healthy_answer_is_the_servers_own(guarded, route, stream):
+    text = "Déjà vu \u2028 😀\n\ndata: [DONE \x1b[2J" + prose(600).decode()
+    url, server = guarded(lambda _: tokens(text), route)
+    reply = ask(url, route, stream)
+    assert (reply.text, reply.reason, reply.remedies) == (text, "stop", [])
+    assert reply.counts == (PROMPT_TOKENS, len(tokens(text)))
+    (sent,) = server.bodies
+    assert sent | {"stream_options": 0} == body_for(route, True) | {"stream_options": 0}
+    capped = ask(url, route, stream, cap=9)
+    assert (capped.text, capped.report["stop_cause"]) == ("".join(tokens(text)[:9]), "length")
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("route", "kind", "echoes"),
+    [
+        *((route, "llama", False) for route in ROUTES[:4]),
+        *((route, "vllm", False) for route in (CHAT, TEXT)),
+        (CHAT, "ollama", False),
+        (CHAT, "llama", True),
+    ],
+)
+def test_a_loop_is_cancelled_and_continued(guarded, route, kind, echoes, stream):
+    url, server = guarded(looping, route, kind, echoes=echoes)
+    reply = ask(url, route, stream)
+    assert is_sound(reply.text, ESCAPE), reply.text
+    assert (reply.reason, reply.remedies, reply.report["stop_cause"]) == (
+        "stop",
+        ["resample"],
+        "eos",
+    )
+    assert reply.counts == (PROMPT_TOKENS, len(tokens(reply.text)))
+    assert reply.report["decoded_tokens"] - reply.report["discarded_tokens"] == reply.counts[1]
+    assert json.dumps(reply.text.removesuffix(ESCAPE))[1:] in json.dumps(server.bodies[1])
+    assert len({event.get("id") for event in reply.events}) == 1
+    assert soon(lambda: server.open_streams == 0)
+
+
+@both_ways
+def test_the_real_clients_read_a_rescued_answer(guarded, stream):
+    url, _ = guarded(looping, kind="ollama")
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as client:
+        if stream:
+            with client.chat.completions.stream(model="m", messages=ASKED) as events:
+                reply = events.get_final_completion()
+            with client.responses.stream(model="m", input=QUESTION) as events:
+                response = events.get_final_response()
+        else:
+            reply = client.chat.completions.create(model="m", messages=ASKED)
+            response = client.responses.create(model="m", input=QUESTION)
+    assert is_sound(reply.choices[0].message.content, ESCAPE)
+    assert is_sound(response.output_text)
+    assert response.pykls["stop_cause"] == "wrapped_up"
+    answer = ollama.Client(url).generate("m", QUESTION, stream=stream)
+    assert is_sound("".join(each.response for each in (answer if stream else [answer])), ESCAPE)
+
+
+@pytest.mark.parametrize(
+    ("route", "kind"), [(CHAT, "llama"), (TEXT, "ollama"), (OLLAMA, ""), (GENERATE, "")]
+)
+def test_a_server_that_cannot_continue_is_asked_afresh_or_ended(guarded, route, kind):
+    url, server = guarded(looping, route, kind, continues=False)
+    whole = ask(url, route, False)
+    assert (whole.text, whole.report["alarms"][0]["rewound_to"]) == (INTRO + ESCAPE, 0)
+    streamed = ask(url, route, True)
+    assert is_sound(streamed.text)
+    assert streamed.text.endswith(".")
+    assert (streamed.reason, streamed.report["stop_cause"]) == ("stop", "wrapped_up")
+    assert any("cannot continue" in line for line in server.log)
+
+
+@both_ways
+@pytest.mark.parametrize("continues", [True, False])
+@pytest.mark.parametrize("cap", [None, 130, 400])
+def test_a_model_that_never_stops_is_ended_at_a_sentence(guarded, cap, continues, stream):
+    url, server = guarded(always_looping, continues=continues)
+    reply = ask(url, CHAT, stream, cap)
+    assert (reply.reason, reply.report["stop_cause"]) == ("stop", "wrapped_up")
+    assert is_sound(reply.text)
+    assert reply.text.endswith(".")
+    assert all(body["max_tokens"] <= cap for body in server.bodies if cap)
+
+
+@both_ways
+def test_a_model_that_insists_and_then_moves_on_keeps_its_repeats(guarded, stream):
+    text = INTRO + LOOP * 70 + ESCAPE
+    url, _ = guarded(lambda turn: tokens(text.removeprefix(turn.content)))
+    reply = ask(url, CHAT, stream)
+    assert (reply.text, reply.remedies[-1]) == (text, "restore")
+
+
+def test_repeats_that_were_asked_for_and_a_guard_that_is_off_raise_no_alarm(guarded):
+    url, server = guarded(lambda _: tokens(LOOP * 90))
+    assert ask(url, CHAT, True, question=f"Write '{LOOP}' 90 times.").remedies == []
+    assert ask(url, CHAT, True, guard={"sensitivity": 0.1}).remedies == []
+    unguarded = ask(url, CHAT, True, guard=False)
+    assert (unguarded.text, unguarded.reports) == (LOOP * 90, [])
+    assert ask(url, CHAT, True, guard={"max_retries": 0}).remedies == ["wrap_up"]
+    assert not any("guard" in body for body in server.bodies)
+
+
+def test_the_clients_sampling_returns_after_a_try(guarded):
+    rest = " " + prose(60_000).decode().replace("  ", " ")
+    url, server = guarded(
+        lambda turn: (
+            tokens(rest[len(turn.content.rpartition(".")[2]) :]) if turn.content else looping(turn)
+        )
+    )
+    reply = ask(url, CHAT, False)
+    assert (reply.text.rpartition(".")[2], reply.remedies) == (rest, ["resample"])
+    assert [body.get("dry_multiplier") for body in server.bodies[:3]] == [None, 0.8, None]
+
+
+@both_ways
+def test_logprobs_follow_the_text(guarded, stream):
+    url, _ = guarded(looping)
+    reply = ask(url, CHAT, stream, logprobs=True)
+    found = [c.get("logprobs") or {"content": []} for e in reply.events for c in e["choices"]]
+    assert "".join(token["token"] for each in found for token in each["content"]) == reply.text
+
+
+@both_ways
+def test_a_retry_that_is_refused_leaves_a_clean_ending(guarded, stream):
+    url, server = guarded(looping)
+    server.refuses = lambda body: "seed" in body
+    reply = ask(url, CHAT, stream)
+    assert is_sound(reply.text)
+    assert reply.remedies == ["wrap_up"]
+
+
+@both_ways
+@pytest.mark.parametrize("route", [MESSAGES, RESPONSES])
+def test_messages_and_responses_end_in_their_own_format(guarded, route, stream):
+    url, _ = guarded(looping)
+    reply = ask(url, route, stream, cap=2000)
+    assert is_sound(reply.text)
+    assert (reply.reason, reply.remedies) == ("stop", ["wrap_up"])
+    assert reply.counts == (PROMPT_TOKENS, len(tokens(reply.text)))
+    url, _ = guarded(lambda _: tokens(reply.text))
+    usual = ask(url, route, stream, cap=2000)
+    for name in ("type", "sequence_number"):
+        assert [each.get(name) for each in reply.events] == [
+            each.get(name) for each in usual.events
+        ]
+
+
+def thinking(turn):
+    body = turn.body
+    is_off = body.get("think") is False or body.get("reasoning_effort") == "none"
+    is_off |= body.get("chat_template_kwargs") == {"enable_thinking": False}
+    if is_off or body.get("continue_final_message") == "content":
+        return tokens(INTRO)
+    start = [] if turn.reasoning else tokens("The tap drips.", "think")
+    return itertools.chain(start, itertools.cycle(tokens(" Wait, is it the seal?", "think")))
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("route", "kind", "can"),
+    [(CHAT, "llama", True), (CHAT, "vllm", False), (CHAT, "ollama", False), (OLLAMA, "", False)],
+)
+def test_endless_reasoning_is_closed_so_that_an_answer_follows(guarded, route, kind, can, stream):
+    url, _ = guarded(thinking, route, kind, continues_reasoning=can)
+    reply = ask(url, route, stream)
+    assert (reply.text, reply.reason, reply.report["stop_cause"]) == (INTRO, "stop", "wrapped_up")
+    assert reply.remedies[-1] == "close_reasoning"
+    assert ("marker" in reply.remedies) == ("re-check" in reply.reasoning) == can
+    assert len(reply.reasoning) < 600
+
+
+@both_ways
+def test_reasoning_in_the_content_is_closed_with_its_tag(guarded, stream):
+    def model(turn):
+        if "</think>" in turn.content:
+            return tokens(INTRO)
+        start = [] if turn.content else ["<think>", *tokens("The tap drips.")]
+        return itertools.chain(start, itertools.cycle(tokens(" Wait, is it the seal?")))
+
+    reply = ask(guarded(model)[0], CHAT, stream)
+    assert reply.text.endswith(f"\n</think>\n\n{INTRO}")
+    assert reply.remedies[-1] == "close_reasoning"
+
+
+@both_ways
+def test_endless_reasoning_that_cannot_be_retried_does_not_pass_for_an_answer(guarded, stream):
+    reply = ask(guarded(thinking)[0], MESSAGES, stream)
+    assert (reply.text, reply.reason, reply.remedies) == ("", "length", ["give_up"])
+
+
+CALLERS = pytest.mark.parametrize(
+    ("route", "kind"), [(CHAT, "llama"), (CHAT, "vllm"), (OLLAMA, ""), (MESSAGES, "llama")]
+)
+
+
+@both_ways
+@CALLERS
+@pytest.mark.parametrize("cap", [None, 80], ids=["endless", "capped"])
+def test_a_call_that_repeats_is_delivered_once(guarded, route, kind, stream, cap):
+    first, second = call("read", {"path": "a"}), call("read", {"path": "b"})
+    url, _ = guarded(lambda _: itertools.chain(first, itertools.cycle(second)), route, kind)
+    reply = ask(url, route, stream, cap)
+    assert reply.calls == [["read", '{"path": "a"}'], ["read", '{"path": "b"}']]
+    assert (reply.text, reply.reason) == ("", "stop" if route == OLLAMA else "tool_calls")
+
+
+@both_ways
+@CALLERS
+def test_sound_reasoning_and_calls_are_left_alone(guarded, route, kind, stream):
+    written = [*tokens("Look.", "think"), "Wait.", *call("a", {"x": [1]}), *call("a", {"x": [1]})]
+    reply = ask(guarded(lambda _: written, route, kind)[0], route, stream)
+    assert (reply.reasoning, reply.text, reply.remedies) == ("Look.", "Wait.", [])
+    assert reply.calls == [["a", '{"x": [1]}']] * 2
+
+
+@both_ways
+def test_a_call_with_endless_arguments_is_never_passed_off_as_whole(guarded, stream):
+    start = [("call", "write"), *tokens('{"text": "Start.', "arguments")]
+    url, _ = guarded(lambda _: itertools.chain(start, itertools.cycle(tokens(LOOP, "arguments"))))
+    reply = ask(url, CHAT, stream)
+    assert (reply.reason, reply.report["stop_cause"]) == ("length", "gave_up")
+    assert len(reply.calls) == stream
+
+
+def history(results):
+    made = {"id": "c", "function": {"name": "status", "arguments": '{"job": 7}'}}
+    turns = (
+        [{"role": "assistant", "tool_calls": [made]}, {"role": "tool", "content": result}]
+        for result in results
+    )
+    return [*ASKED, *itertools.chain(*turns)]
+
+
+@both_ways
+@pytest.mark.parametrize(("route", "kind"), [(CHAT, "llama"), (CHAT, "vllm"), (OLLAMA, "")])
+def test_an_agent_that_is_stuck_does_something_else(guarded, route, kind, stream):
+    def model(turn):
+        may_call = "tools" in turn.body and turn.body.get("tool_choice") != "none"
+        return call("status", {"job": 7}) if may_call else tokens("The job is stuck.")
+
+    url, _ = guarded(model, route, kind)
+    stuck = ask(url, route, stream, messages=history("aaaa"), tools=[])
+    assert (stuck.text, stuck.calls, stuck.remedies) == ("The job is stuck.", [], ["resample"] * 2)
+    polling = ask(url, route, stream, messages=history("abcd"), tools=[])
+    assert (polling.calls, polling.remedies) == ([["status", '{"job": 7}']], [])
+    url, _ = guarded(lambda _: call("status", {"job": 7}), route, kind)
+    insisting = ask(url, route, stream, messages=history("aaaa"), tools=[])
+    assert (insisting.calls, insisting.remedies[-1]) == (polling.calls, "none")
+
+
+def endless_array(_):
+    return itertools.chain(tokens('{"tags": ["tap"'), itertools.cycle(tokens(', "seal"')))
+
+
+@both_ways
+def test_endless_json_is_closed_only_where_its_schema_allows(guarded, stream):
+    def reply_for(schema):
+        form = {"type": "json_schema", "json_schema": {"schema": schema}}
+        return ask(url, CHAT, stream, cap=800, response_format=form)
+
+    url, server = guarded(endless_array)
+    closed = reply_for({"required": ["tags"]})
+    assert json.loads(closed.text)["tags"][0] == "tap"
+    assert closed.remedies == ["wrap_up"]
+    doubling = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)}
+    for schema in (
+        {"required": ["tags", "name"]},
+        {"$ref": f"{url}/elsewhere"},
+        {"$ref": "#/$defs/d0", "$defs": doubling | {"d40": False}},
+    ):
+        left = reply_for(schema)
+        assert (left.reason, left.remedies) == ("length", ["none"])
+    assert not any("seed" in body for body in server.bodies)
+
+
+@both_ways
+def test_an_answer_that_ollama_drops_for_repeating_a_token_is_continued(guarded, stream):
+    def model(turn):
+        return tokens(ESCAPE) if turn.content else [*tokens(INTRO), *[" ha"] * 31, SILENCE]
+
+    reply = ask(guarded(model, OLLAMA)[0], OLLAMA, stream)
+    assert reply.text.startswith(INTRO)
+    assert reply.text.endswith(ESCAPE)
+    assert reply.remedies == ["resample"]
+
+
+@pytest.mark.parametrize("fields", [{"n": 2}, {"grammar": "root ::= .*"}, {"messages": [{}, 7]}])
+def test_a_request_that_cannot_be_guarded_goes_on_and_is_logged(guarded, fields):
+    url, server = guarded(lambda _: tokens(LOOP * 90))
+    server._turn = lambda *_: None
+    assert ask(url, CHAT, True, **fields).text == LOOP * 90
+    assert soon(lambda: any("not guarded" in line for line in server.log))
+
+
+@pytest.mark.parametrize("guard", ["yes please", {"sensitivity": 99}, {"zeal": 1}])
+def test_a_bad_guard_field_is_named(guarded, guard):
+    response = http.post(guarded(looping)[0] + CHAT, json=body_for(CHAT, True, guard=guard))
+    assert response.status_code == 400
+    assert any(name in response.json()["error"]["message"] for name in ("guard", "sensitivity"))

@@ -24,6 +24,7 @@ LOOP = " Check it again."
 ESCAPE = " Good luck with the repair!"
 PROMPT_TOKENS = 17
 BREAK, FAIL, HANG, SILENCE = ("break", ""), ("fail", ""), ("hang", ""), ("silence", "")
+REPEAT_LIMIT = ("fail", "prediction aborted, token repeat limit reached")
 _FOX = "The quick brown fox jumps over the lazy"
 
 
@@ -75,7 +76,8 @@ class MockServer:
         self.open_streams = 0
 
     async def respond(self, request):
-        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+        given = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if self.key and self.key not in (given, request.query.get("key")):
             return web.json_response({"error": {"message": "Invalid API Key"}}, status=401)
         if request.method == "GET":
             if request.path == "/v1/models":
@@ -135,6 +137,8 @@ class MockServer:
                 break
             if event is HANG:
                 await asyncio.sleep(60)
+            if event is REPEAT_LIMIT:
+                event = {"error": event[1]}
             if event is FAIL:
                 event = {
                     "error": "out of memory"

@@ -6,6 +6,7 @@ import json
 import socket
 import subprocess
 import sys
+from itertools import pairwise
 
 import aiohttp
 import httpx
@@ -143,6 +144,7 @@ def test_the_key_reaches_retries_and_probes_but_never_the_log(behind_proxy, stre
     refused = http.post(url + CHAT, json=body_for(CHAT, stream))
     assert (refused.status_code, refused.json()["error"]["message"]) == (401, "Invalid API Key")
     assert ask(url, CHAT, stream, headers=KEY).text.endswith(ESCAPE)
+    assert "repair" in http.post(f"{url}{CHAT}?key=sk-secret", json=body_for(CHAT, stream)).text
     assert " 400 " in raw(url, b"GET / HTTP/1.1\r\nAuthorization : Bearer sk-secret")
     assert "status 401" in log[0]
     assert "sk-secret" not in f"{log} {capfd.readouterr()}"
@@ -221,7 +223,7 @@ def test_events_are_found_however_the_bytes_arrive(cuts, ending):
     text = 'data: {"a": "é"}\n\n: ping\n\nevent: b\ndata:{"b":\ndata: 1}\n\ndata: [DONE]'
     data, splitter = text.replace("\n", ending).encode(), FrameSplitter(EVENT_STREAM)
     places = [0, *sorted(cuts), len(data)]
-    frames = [f for a, b in zip(places, places[1:], strict=False) for f in splitter.feed(data[a:b])]
+    frames = [f for a, b in pairwise(places) for f in splitter.feed(data[a:b])]
     frames += splitter.finish()
     assert b"".join(frames) == data
     assert list(map(event_in, frames)) == [{"a": "é"}, None, {"b": 1}, None]

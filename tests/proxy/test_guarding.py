@@ -12,6 +12,7 @@ from tests.helpers.mock_servers import (
     INTRO,
     LOOP,
     PROMPT_TOKENS,
+    REPEAT_LIMIT,
     SILENCE,
     always_looping,
     call,
@@ -287,16 +288,16 @@ def endless_array(_):
     return itertools.chain(tokens('{"tags": ["tap"'), itertools.cycle(tokens(', "seal"')))
 
 
-@both_ways
-def test_endless_json_is_closed_only_where_its_schema_allows(guarded, stream):
-    def reply_for(schema):
+def test_endless_json_is_closed_only_where_its_schema_allows(guarded):
+    def reply_for(schema, stream=False):
         form = {"type": "json_schema", "json_schema": {"schema": schema}}
         return ask(url, CHAT, stream, cap=800, response_format=form)
 
     url, server = guarded(endless_array)
-    closed = reply_for({"required": ["tags"]})
-    assert json.loads(closed.text)["tags"][0] == "tap"
-    assert closed.remedies == ["wrap_up"]
+    for stream in (False, True):
+        closed = reply_for({"required": ["tags"]}, stream)
+        assert json.loads(closed.text)["tags"][0] == "tap"
+        assert closed.remedies == ["wrap_up"]
     doubling = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)}
     for schema in (
         {"required": ["tags", "name"]},
@@ -309,9 +310,10 @@ def test_endless_json_is_closed_only_where_its_schema_allows(guarded, stream):
 
 
 @both_ways
-def test_an_answer_that_ollama_drops_for_repeating_a_token_is_continued(guarded, stream):
+@pytest.mark.parametrize("end", [SILENCE, REPEAT_LIMIT], ids=["silently", "with an error"])
+def test_an_answer_that_ollama_drops_for_a_repeated_token_is_continued(guarded, end, stream):
     def model(turn):
-        return tokens(ESCAPE) if turn.content else [*tokens(INTRO), *[" ha"] * 31, SILENCE]
+        return tokens(ESCAPE) if turn.content else [*tokens(INTRO), *[" ha"] * 31, end]
 
     reply = ask(guarded(model, OLLAMA)[0], OLLAMA, stream)
     assert reply.text.startswith(INTRO)

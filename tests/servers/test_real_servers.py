@@ -13,7 +13,7 @@ import pytest
 
 from pykls.server.listening import bind
 from pykls.server.proxy.probe import Prober
-from pykls.server.proxy.upstream import Upstream, parse_root
+from pykls.server.proxy.upstream import Caller, Upstream, parse_root
 from pykls.server.wire.ollama import OllamaChatDialect, OllamaGenerateDialect
 from pykls.server.wire.openai import ChatDialect, TextDialect
 from tests.helpers.proxy_clients import ROUTES, ask, body_for, http, soon
@@ -148,7 +148,9 @@ def test_a_template_that_ends_every_message_is_found_out(ollama_server):
         chats = [OllamaChatDialect(OLLAMA, {"model": name}) for name in ("closed", "m")]
         chats.append(OllamaGenerateDialect(GENERATE, {"model": "m"}))
         chats += [ChatDialect(CHAT, body_for(CHAT, True)), TextDialect(TEXT, body_for(TEXT, True))]
-        found = [(await Prober(upstream, print).abilities(each, {})).continues for each in chats]
+        found = [
+            (await Prober(upstream, print).abilities(each, Caller({}))).continues for each in chats
+        ]
         await upstream.close()
         return found
 

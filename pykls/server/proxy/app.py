@@ -20,7 +20,7 @@ from pykls.server.errors import ApiError, as_api_error
 from pykls.server.proxy.exchange import Exchange
 from pykls.server.proxy.forwarding import cut_off, forward, relay, target
 from pykls.server.proxy.probe import REFUSALS, Prober
-from pykls.server.proxy.upstream import MAX_HEADER_BYTES, Upstream
+from pykls.server.proxy.upstream import MAX_HEADER_BYTES, Caller, Upstream
 from pykls.server.requests import GuardField
 from pykls.server.wire.anthropic import MessagesDialect
 from pykls.server.wire.dialect import MISSHAPEN, Dialect
@@ -116,18 +116,19 @@ class Proxy:
             original = json.dumps(body).encode()
         if guard is None:
             return await forward(request, self._upstream, original)
-        headers = self._upstream.headers_for(request.headers)
+        query = "".join(target(request).partition("?")[1:])
+        caller = Caller(self._upstream.headers_for(request.headers), query)
         try:
             dialect = kind(request.path, body)
             obstacle = dialect.obstacle
-            exchange = Exchange(dialect, guard, headers, self._upstream, self._prober, self._log)
+            exchange = Exchange(dialect, guard, caller, self._upstream, self._prober, self._log)
         except MISSHAPEN:
             obstacle = "fields of a shape that is not known"
         if obstacle:
             return await self._unguarded(request, original, f"it has {obstacle}")
 
         streamed = original if dialect.is_streamed else dialect.streamed()
-        first = await self._upstream.post(target(request), headers, streamed)
+        first = await self._upstream.post(request.path, caller, streamed)
         is_stream = first.status == 200 and first.content_type != "application/json"
         is_plain = first.headers.get("Content-Encoding", "identity") == "identity"
         if is_stream and is_plain and first.content_type == dialect.media_type:

@@ -1,7 +1,7 @@
 """One guarded answer: the client's request, any retries, and the ending."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
 from os.path import commonprefix
@@ -17,7 +17,7 @@ from pykls.server.proxy.answer import RelayedAnswer
 from pykls.server.proxy.delivery import Delivery, ServerFailure
 from pykls.server.proxy.probe import Prober, summaries
 from pykls.server.proxy.retries import RetryPlan, RetryPlanner
-from pykls.server.proxy.upstream import Upstream
+from pykls.server.proxy.upstream import Caller, Upstream
 from pykls.server.proxy.watch import RESUME, AnswerWatch
 from pykls.server.wire.dialect import (
     MISSHAPEN,
@@ -31,6 +31,8 @@ from pykls.server.wire.dialect import (
 from pykls.server.wire.framing import Json, event_in
 
 MAX_EVENTS = 2**21
+
+_REPEAT_LIMIT = b"token repeat limit"  # in an error of ollama's
 
 
 class _Attempt:
@@ -65,12 +67,12 @@ class Exchange:
         self,
         dialect: Dialect,
         guard: Guard,
-        headers: Mapping[str, str],
+        caller: Caller,
         upstream: Upstream,
         prober: Prober,
         log: Callable[[str], None],
     ) -> None:
-        self._dialect, self._headers = dialect, headers
+        self._dialect, self._caller = dialect, caller
         self._upstream, self._prober, self._log = upstream, prober, log
         self._answer = RelayedAnswer(dialect, float(guard.sensitivity))
         self._watch = AnswerWatch(self._answer, guard)
@@ -107,7 +109,7 @@ class Exchange:
                     delivery.add(answer.release())
             await delivery.flush()
         if attempt.finish is None and not attempt.says_done:
-            if remedy := self._watch.after_silent_end():
+            if remedy := self._watch.after_repeated_token():
                 return remedy
             raise self._upstream.broke_off("it ended before the answer did")
         return self._watch.finish(attempt.finish or "stop")
@@ -124,7 +126,12 @@ class Exchange:
             else:
                 delivery.add([frame])  # a comment keeps the connection alive, so it cannot wait
             return None
-        summary = self._summary(frame, event)
+        try:
+            summary = self._summary(frame, event)
+        except ServerFailure:
+            if _REPEAT_LIMIT in frame and (remedy := self._watch.after_repeated_token()):
+                return remedy
+            raise
         parts = attempt.less_echo(summary.parts) if attempt.is_retry else summary.parts
         attempt.tokens += bool(parts)
         if summary.completion_tokens:
@@ -158,7 +165,7 @@ class Exchange:
         answer, planner, is_stuck = self._answer, self._planner, self._watch.is_stuck
         remedy = planner.fitted(remedy)
         if not remedy.stop_cause:
-            abilities = await self._prober.abilities(self._dialect, self._headers)
+            abilities = await self._prober.abilities(self._dialect, self._caller)
             plans = planner.plans_for_stuck_call if is_stuck else planner.plans
             for plan in plans(remedy, abilities):
                 if response := await self._ask(plan.request):
@@ -174,7 +181,7 @@ class Exchange:
     async def _ask(self, retry: RetryRequest) -> aiohttp.ClientResponse | None:
         path, body = self._dialect.request(retry)
         try:
-            response = await self._upstream.post(path, self._headers, body)
+            response = await self._upstream.post(path, self._caller, body)
         except ApiError as error:
             self._log(f"{self._dialect.path}: a retry failed: {error}")
             return None
@@ -244,7 +251,7 @@ class Exchange:
             # A cancelled request never says how long its prompt was. The server has that cached.
             with suppress(ApiError):
                 retry = RetryRequest(max_tokens=1)
-                events = await summaries(self._upstream, self._headers, self._dialect, retry)
+                events = await summaries(self._upstream, self._caller, self._dialect, retry)
                 self._prompt_tokens = max((each.prompt_tokens or 0 for each in events), default=0)
         reason = finish_reason(report)
         if reason == "stop" and any(part.kind is PartKind.CALL for part in self._answer.parts):

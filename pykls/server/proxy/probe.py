@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pykls._text import parse_json
 from pykls.server.errors import ApiError
-from pykls.server.proxy.upstream import FAILURES, Upstream
+from pykls.server.proxy.upstream import FAILURES, Caller, Upstream
 from pykls.server.wire.dialect import (
     MISSHAPEN,
     Dialect,
@@ -48,11 +48,11 @@ class Abilities:
 
 
 async def summaries(
-    upstream: Upstream, headers: Mapping[str, str], dialect: Dialect, retry: RetryRequest
+    upstream: Upstream, caller: Caller, dialect: Dialect, retry: RetryRequest
 ) -> list[EventSummary]:
     """Of the events of a short answer. There are none if the server refuses the request."""
     path, body = dialect.request(retry)
-    with closing(await upstream.post(path, headers, body)) as response:
+    with closing(await upstream.post(path, caller, body)) as response:
         if response.status not in (200, *REFUSALS):
             raise ApiError(response.status, f"the server answered with status {response.status}")
         found: list[EventSummary] = []
@@ -70,7 +70,7 @@ class Prober:
         self._upstream, self._log = upstream, log
         self._known: dict[str, tuple[float, Abilities]] = {}
 
-    async def abilities(self, dialect: Dialect, headers: Mapping[str, str]) -> Abilities:
+    async def abilities(self, dialect: Dialect, caller: Caller) -> Abilities:
         if (probe := dialect.probe(_QUESTION)) is None:
             return Abilities()
         name = f"{probe.path}{' raw' if probe.body.get('raw') else ''}"
@@ -79,7 +79,7 @@ class Prober:
         if before and time.monotonic() - when < _FRESH_SECONDS:
             return before
         try:
-            found = await asyncio.wait_for(self._probe(probe, headers), _MOST_SECONDS)
+            found = await asyncio.wait_for(self._probe(probe, caller), _MOST_SECONDS)
         except (ApiError, asyncio.TimeoutError) as error:
             self._log(f"{name}: not probed, since {str(error) or 'the server was too slow'}")
             return before or Abilities()
@@ -90,9 +90,9 @@ class Prober:
             self._log(f"{name}: {found}")
         return found
 
-    async def _probe(self, probe: Dialect, headers: Mapping[str, str]) -> Abilities:
+    async def _probe(self, probe: Dialect, caller: Caller) -> Abilities:
         async def reply(kind: PartKind, retry: RetryRequest) -> str:
-            events = await summaries(self._upstream, headers, probe, retry)
+            events = await summaries(self._upstream, caller, probe, retry)
             return "".join(part.text for each in events for part in each.parts if part.kind is kind)
 
         # A new turn does not begin with a space.
@@ -114,7 +114,7 @@ class Prober:
             self._log(f"Not probed yet: {cause}. Each model is probed at its first alarm")
             return
         for dialect in dialects[:_MOST_MODELS_AT_START]:
-            await self.abilities(dialect, {"Content-Type": "application/json"})
+            await self.abilities(dialect, Caller({"Content-Type": "application/json"}))
         if not dialects:
             self._log("No model is loaded yet. Each is probed at its first alarm")
 

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import AsyncIterator, Mapping
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 from multidict import CIMultiDict
@@ -64,6 +64,13 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientResponseError):
         return "its reply is not HTTP"
     return "it closed the connection"
+
+
+class Caller(NamedTuple):
+    """What every request on a client's behalf carries, and so its credentials."""
+
+    headers: Mapping[str, str]
+    query: str = ""  # with its question mark
 
 
 class _NoWebSocket(Exception):
@@ -141,15 +148,13 @@ class Upstream:
     def _no_answer(self, error: Exception) -> ApiError:
         return ApiError(502, f"no answer from {self.root}: {cause_of(error)}")
 
-    async def post(
-        self, target: str, headers: Mapping[str, str], body: Json | bytes
-    ) -> aiohttp.ClientResponse:
+    async def post(self, path: str, caller: Caller, body: Json | bytes) -> aiohttp.ClientResponse:
         """For an answer that we read ourselves."""
-        plain = CIMultiDict(headers)
+        plain = CIMultiDict(caller.headers)
         plain.popall("Content-Length", None)
         plain["Accept-Encoding"] = "identity"
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return await self.send("POST", target, plain, data)
+        return await self.send("POST", path + caller.query, plain, data)
 
     async def frames(self, response: aiohttp.ClientResponse) -> AsyncIterator[list[bytes]]:
         """All that have arrived, each time."""

@@ -63,8 +63,8 @@ class AnswerWatch:
             return self._decide(self._finding) if answer.parts else None
         return self._decide(answer.append(_CALL_END, 0)) if answer.is_in_call else None
 
-    def after_silent_end(self) -> Remedy | None:
-        """ollama drops an answer without a word, once a token has come some 30 times in a row."""
+    def after_repeated_token(self) -> Remedy | None:
+        """ollama drops an answer, with an error or without, once a token has come 30 times."""
         answer = self._answer
         last = {part.text.strip() for part in answer.parts[-_OLLAMAS_REPEATS:]}
         if len(answer.parts) < _OLLAMAS_REPEATS or len(last) > 1:

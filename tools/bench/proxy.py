@@ -105,7 +105,7 @@ def usage_of(pid: int) -> tuple[float, float]:
 
 async def load(proxy: str, pid: int, options: argparse.Namespace) -> None:
     body = body_of("mock", "".join(words(200)), options.tokens)
-    lasts, received, lateness = options.tokens / options.rate, 0, []
+    lasts, received, lateness = options.tokens / options.rate, 0, list[float]()
 
     async def client(number: int) -> None:
         nonlocal received

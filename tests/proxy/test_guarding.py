@@ -126,6 +126,14 @@ def test_a_model_that_insists_and_then_moves_on_keeps_its_repeats(guarded, strea
     assert (reply.text, reply.remedies[-1]) == (text, "restore")
 
 
+@both_ways
+def test_a_long_prompt_changes_nothing(guarded, stream):
+    url, _ = guarded(looping)
+    short, long = (ask(url, CHAT, stream, question=prose(size).decode()) for size in (9, 200_000))
+    assert (long.text, long.report) == (short.text, short.report)
+    assert long.remedies == ["resample"]
+
+
 def test_repeats_that_were_asked_for_and_a_guard_that_is_off_raise_no_alarm(guarded):
     url, server = guarded(lambda _: tokens(LOOP * 90))
     assert ask(url, CHAT, True, question=f"Write '{LOOP}' 90 times.").remedies == []

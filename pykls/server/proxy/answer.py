@@ -1,8 +1,11 @@
 """Another server's answer as the guard reads it, and the frames that the client has yet to get."""
 
+import asyncio
 import json
 from bisect import bisect_right
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 
 from pykls._checks import INT32_MAX
 from pykls.engine.events import Alarm
@@ -19,6 +22,9 @@ MAX_HELD_BYTES = 4096
 MAX_HELD_CALL_BYTES = 65_536
 
 _THINK = Delimiters(b"<think>", b"</think>", b"\n</think>\n\n")
+# A detector indexes the prompt, at half a millisecond for each kB. No stream should wait for that.
+_LONG_PROMPT_BYTES = 2048
+_INDEXERS = ThreadPoolExecutor(thread_name_prefix="prompt-index")
 _BYTES_PER_TOKEN = 3  # of what we write
 _IN_A_CALL = (PartKind.CALL, PartKind.ARGUMENTS)
 
@@ -50,7 +56,11 @@ class RelayedAnswer:
         temperature = dialect.sampling.get("temperature")
         self.temperature = float(temperature) if isinstance(temperature, int | float) else 0.8
         self.max_tokens = dialect.max_tokens or INT32_MAX
-        self.detector = Detector(prompt, None, sensitivity, dialect.stuck_calls)
+        stuck = dialect.stuck_calls
+        self._new_detector = partial(Detector, prompt, None, sensitivity, stuck)
+        is_slow = len(prompt) > _LONG_PROMPT_BYTES
+        self._indexing = _INDEXERS.submit(self._new_detector) if is_slow else None
+        self._may_run_ahead = is_slow and not stuck  # by one piece of text, which cannot repeat
         self.parts: list[MessagePart] = []
         self.alarms: list[Alarm] = []
         self.discarded_tokens = 0
@@ -62,6 +72,24 @@ class RelayedAnswer:
         self._ends, self._tokens, self._is_reasoning = [0], [0], [False]
         self._waiting: deque[tuple[int, Outgoing]] = deque()  # each with the parts up to its end
         self._sent_parts = 0
+
+    @cached_property
+    def detector(self) -> Detector:
+        detector = self._indexing.result() if self._indexing else self._new_detector()
+        self._indexing, self._may_run_ahead = None, False
+        if self.parts:
+            detector.step(self.text, self._is_reasoning[-1])
+        return detector
+
+    @property
+    def awaits_detector(self) -> bool:
+        if self._indexing is None or self._indexing.done():
+            return False
+        return bool(self.parts) or not self._may_run_ahead
+
+    async def wait_for_detector(self) -> None:
+        if self._indexing:
+            await asyncio.wrap_future(self._indexing)
 
     @property
     def text(self) -> bytes:
@@ -112,7 +140,10 @@ class RelayedAnswer:
     def size_of(self, parts: int) -> int:
         return self._ends[parts]
 
-    def append(self, part: MessagePart, tokens: int) -> Finding:
+    def append(self, part: MessagePart, tokens: int) -> Finding | None:
+        """None if the detector is to read it later."""
+        is_ahead = self._may_run_ahead and not self.parts and part.call is None
+        detector = None if is_ahead else self.detector
         if part.kind is PartKind.CALL:
             piece = f'<tool_call>\n{{"name": {json.dumps(part.text)}, "arguments": '.encode()
         elif part.kind is PartKind.CALL_END:
@@ -126,7 +157,7 @@ class RelayedAnswer:
         self._ends.append(len(self._text))
         self._tokens.append(self._tokens[-1] + tokens)
         self._is_reasoning.append(is_reasoning)
-        return self.detector.step(piece, is_reasoning)
+        return detector.step(piece, is_reasoning) if detector else None
 
     def hold(self, outgoing: Outgoing) -> None:
         """It stands for all the parts that have no frame yet."""
@@ -140,7 +171,7 @@ class RelayedAnswer:
     def release(self, everything: bool = False) -> list[Outgoing]:
         """What no remedy will want back."""
         safe = size = len(self._text)
-        if not everything:
+        if not (everything or self._may_run_ahead):
             is_calling = self.is_in_call or self.last_kind is PartKind.CALL_END
             most = MAX_HELD_CALL_BYTES if is_calling else MAX_HELD_BYTES
             safe = max(self.detector.suspect_from(), size - most, self.sent)
@@ -169,11 +200,11 @@ class RelayedAnswer:
             self.alarms.append(Alarm(self._tokens[-1], self._tokens[length], remedy.name))
         if remedy.name == "none":
             return
+        self.detector.rewind(length)
         self.discarded_tokens += self._tokens[-1] - self._tokens[length]
         del self.parts[length:], self._text[self._ends[length] :]
         del self._ends[length + 1 :], self._tokens[length + 1 :], self._is_reasoning[length + 1 :]
         self._block.truncate(length)
-        self.detector.rewind(length)
         # A frame without text at the very end may open what was dropped.
         waiting = self._waiting
         while waiting:

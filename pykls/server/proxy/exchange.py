@@ -103,6 +103,9 @@ class Exchange:
         answer, attempt, dialect = self._answer, self._attempt, self._dialect
         async for frames in self._upstream.frames(response):
             for frame in frames:
+                if answer.awaits_detector:
+                    await delivery.flush()
+                    await answer.wait_for_detector()
                 if remedy := self._take(frame, delivery):
                     return remedy
                 if dialect.is_streamed or not answer.parts:

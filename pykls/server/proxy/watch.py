@@ -21,7 +21,7 @@ class AnswerWatch:
         self.is_stuck = False  # the latest remedy is for a call that earlier turns kept making
         self.override_ends: int | None = None  # in tokens
         self._answer, self._guard = answer, guard
-        self._policy = Escalation(guard, answer, answer.detector)
+        self._policy: Escalation | None = None
         self._finding = _NOTHING
         self._has_let_pass = False
 
@@ -74,14 +74,17 @@ class AnswerWatch:
         finding = _NOTHING._replace(runaway=Runaway(Cause.LOOP, onset))
         return self._decide(finding) or Remedy("give_up", len(answer.text), stop_cause="gave_up")
 
-    def _react(self, finding: Finding) -> Remedy | None:
+    def _react(self, finding: Finding | None) -> Remedy | None:
         # At the cap, the server's next event tells whether the answer ended by itself.
         if self._answer.tokens_in() >= self._answer.max_tokens:
-            self._finding = finding
+            self._finding = finding or _NOTHING
             return None
         return self._decide(finding)
 
-    def _decide(self, finding: Finding) -> Remedy | None:
+    def _decide(self, finding: Finding | None) -> Remedy | None:
+        if finding is None:
+            return None
+        self._policy = self._policy or Escalation(self._guard, self._answer, self._answer.detector)
         self._finding, runaway = _NOTHING, finding.runaway
         remedy = self._policy.react(finding)
         if remedy is None:

@@ -134,6 +134,19 @@ def test_a_long_prompt_changes_nothing(guarded, stream):
     assert long.remedies == ["resample"]
 
 
+@pytest.mark.parametrize(
+    ("retried", "reason", "last"),
+    [(" heat it. And then", "stop", "wrap_up"), (" able to be" * 30, "length", "give_up")],
+)
+def test_a_stream_that_is_cut_within_a_sentence_gets_to_end_it(guarded, retried, reason, last):
+    def model(turn):
+        return tokens(retried if turn.content else "It should be" + " able to be" * 50)
+
+    reply = ask(guarded(model)[0], CHAT, True, cap=130)
+    assert (reply.reason, reply.remedies) == (reason, ["resample", last])
+    assert reply.text.endswith(" heat it.") == (reason == "stop")
+
+
 def test_repeats_that_were_asked_for_and_a_guard_that_is_off_raise_no_alarm(guarded):
     url, server = guarded(lambda _: tokens(LOOP * 90))
     assert ask(url, CHAT, True, question=f"Write '{LOOP}' 90 times.").remedies == []

@@ -167,14 +167,16 @@ class Exchange:
         """The stream that goes on, if any does."""
         answer, planner, is_stuck = self._answer, self._planner, self._watch.is_stuck
         remedy = planner.fitted(remedy)
-        if not remedy.stop_cause:
+        is_last_try = self._watch.may_retry and planner.may_end_sentence(remedy)
+        if is_last_try or not remedy.stop_cause:
             abilities = await self._prober.abilities(self._dialect, self._caller)
             plans = planner.plans_for_stuck_call if is_stuck else planner.plans
+            plans = planner.plans_to_end_sentence if is_last_try else plans
             for plan in plans(remedy, abilities):
                 if response := await self._ask(plan.request):
                     self._begin(plan, abilities.echoes)
                     return response
-            remedy = planner.ending(remedy)
+            remedy = remedy if is_last_try else planner.ending(remedy)
         if is_stuck:  # the answer is complete, and its call goes through
             remedy = Remedy("none", len(answer.text))
         answer.apply(remedy)
@@ -205,6 +207,8 @@ class Exchange:
         watch.is_stuck = False
         if plan.starts_afresh:
             watch.start_afresh()
+        if plan.ends_sentence:
+            watch.end_after_sentence()
 
     async def _finish(self, delivery: Delivery) -> web.StreamResponse:
         answer, attempt, dialect = self._answer, self._attempt, self._dialect

@@ -18,12 +18,14 @@ _TEMPERATURE_PER_STRENGTH = 0.4
 _TEMPERATURE_FOR_A_CALL = 1.0
 _MOST_FRESH_STARTS = 2
 _LEAST_FRESH_TOKENS = 128
+_LAST_SENTENCE_TOKENS = 64
 
 
 class RetryPlan(NamedTuple):
     remedy: Remedy
     request: RetryRequest
     starts_afresh: bool = False
+    ends_sentence: bool = False
 
 
 def _text_of(parts: list[MessagePart], kind: PartKind) -> str:
@@ -71,6 +73,20 @@ class RetryPlanner:
             yield from self._afresh(remedy)
         if is_separate:
             yield from self._closing(replace(remedy, insertion=b"\n"), abilities)
+
+    def may_end_sentence(self, remedy: Remedy) -> bool:
+        """Whether the guard gives up only because the sound text stops within a sentence."""
+        answer = self._answer
+        is_prose = answer.way_out is None and answer.last_kind is PartKind.CONTENT
+        has_room = answer.tokens_in(remedy.keep) + _LAST_SENTENCE_TOKENS <= answer.max_tokens
+        return remedy.name == "give_up" and is_prose and has_room and self._dialect.can_retry
+
+    def plans_to_end_sentence(self, remedy: Remedy, abilities: Abilities) -> Iterator[RetryPlan]:
+        override = SamplingOverride(_LAST_SENTENCE_TOKENS, 0, penalty=_USUAL_PENALTY * _STRONGEST)
+        remedy = Remedy("resample", remedy.keep)
+        for plan in self._continuing(remedy, abilities, self._sampling(override)):
+            request = replace(plan.request, max_tokens=override.tokens)
+            yield RetryPlan(remedy, request, ends_sentence=True)
 
     def plans_for_stuck_call(self, remedy: Remedy, abilities: Abilities) -> Iterator[RetryPlan]:
         """Penalties would break the call's syntax. So it is chance first, and then no tools."""

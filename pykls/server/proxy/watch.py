@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from pykls.guard.endings import ends_whole
 from pykls.guard.finding import Cause, Finding, Runaway
 from pykls.guard.policy import Escalation
 from pykls.guard.remedy import Remedy
 from pykls.guard.settings import Guard
+from pykls.guard.wrap_up import wrap_up
 from pykls.server.proxy.answer import RelayedAnswer
 from pykls.server.wire.dialect import MessagePart, PartKind
 
@@ -24,6 +26,14 @@ class AnswerWatch:
         self._policy: Escalation | None = None
         self._finding = _NOTHING
         self._has_let_pass = False
+        self._last_sentence_from: int | None = None
+
+    @property
+    def may_retry(self) -> bool:
+        return self._guard.max_retries > 0 and self._last_sentence_from is None
+
+    def end_after_sentence(self) -> None:
+        self._last_sentence_from = len(self._answer.text)
 
     def start_afresh(self) -> None:
         """What the policy knows is of the text that was dropped."""
@@ -57,6 +67,9 @@ class AnswerWatch:
 
     def finish(self, reason: str) -> Remedy | None:
         answer = self._answer
+        if reason == "length" and self._last_sentence_from is not None:
+            keep = max(self._last_sentence_from, answer.sent)
+            return Remedy("give_up", keep, stop_cause="gave_up")
         if reason == "length":
             # The cap may be the server's own, or the end of its context.
             answer.max_tokens = answer.tokens_in()
@@ -84,6 +97,10 @@ class AnswerWatch:
     def _decide(self, finding: Finding | None) -> Remedy | None:
         if finding is None:
             return None
+        if self._last_sentence_from is not None:
+            last = self._answer.detector.last_piece_start
+            is_over = last > self._last_sentence_from and ends_whole(self._answer.text, last)
+            return wrap_up(self._answer, last) if is_over else None
         self._policy = self._policy or Escalation(self._guard, self._answer, self._answer.detector)
         self._finding, runaway = _NOTHING, finding.runaway
         remedy = self._policy.react(finding)

@@ -21,10 +21,10 @@ from pykls.server.proxy.upstream import Caller, Upstream
 from pykls.server.proxy.watch import RESUME, AnswerWatch
 from pykls.server.wire.dialect import (
     MISSHAPEN,
+    AnswerEnd,
     Dialect,
     EventSummary,
     MessagePart,
-    Outcome,
     PartKind,
     RetryRequest,
 )
@@ -253,7 +253,7 @@ class Exchange:
             cause,
         )
 
-    async def _outcome(self, report: Report) -> Outcome:
+    async def _outcome(self, report: Report) -> AnswerEnd:
         if self._prompt_tokens is None and self._dialect.needs_prompt_tokens:
             # A cancelled request never says how long its prompt was. The server has that cached.
             with suppress(ApiError):
@@ -264,4 +264,4 @@ class Exchange:
         if reason == "stop" and any(part.kind is PartKind.CALL for part in self._answer.parts):
             reason = "tool_calls"
         kept = report.decoded_tokens - report.discarded_tokens
-        return Outcome(reason, self._prompt_tokens or 0, kept, time.monotonic() - self._began)
+        return AnswerEnd(reason, self._prompt_tokens or 0, kept, time.monotonic() - self._began)

@@ -5,10 +5,10 @@ from contextlib import suppress
 from pykls._text import parse_json
 from pykls.server.errors import ApiError
 from pykls.server.wire.dialect import (
+    AnswerEnd,
     Dialect,
     EventSummary,
     MessagePart,
-    Outcome,
     PartKind,
     RetryRequest,
     as_prompt,
@@ -101,7 +101,7 @@ class MessagesDialect(Dialect):
     def needs_prompt_tokens(self) -> bool:
         return False  # they are in the first event
 
-    def ending(self, outcome: Outcome) -> list[Json]:
+    def ending(self, outcome: AnswerEnd) -> list[Json]:
         # llama-server closes all blocks at the end, so several may be open.
         unclosed = [index for index, block in self._blocks.items() if "is_closed" not in block]
         delta = {"stop_reason": _STOP_REASONS[outcome.reason], "stop_sequence": None}

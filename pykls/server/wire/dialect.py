@@ -56,7 +56,7 @@ class RetryRequest:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class AnswerEnd:
     """Of an answer in which the guard stepped in."""
 
     reason: str  # "stop", "length" or "tool_calls"
@@ -147,7 +147,7 @@ class Dialect(ABC):
     def event_of(self, part: MessagePart) -> Json | None: ...
 
     @abstractmethod
-    def ending(self, outcome: Outcome) -> list[Json]: ...
+    def ending(self, outcome: AnswerEnd) -> list[Json]: ...
 
     def with_report(self, event: Json, report: Json) -> Json:
         return event | {"pykls": report}

@@ -6,10 +6,10 @@ from datetime import datetime, timezone
 
 from pykls.server.errors import ApiError
 from pykls.server.wire.dialect import (
+    AnswerEnd,
     Dialect,
     EventSummary,
     MessagePart,
-    Outcome,
     PartKind,
     RetryRequest,
     as_prompt,
@@ -111,7 +111,7 @@ class _OllamaDialect(Dialect):
             {"thinking" if part.kind is PartKind.REASONING else "content": part.text}
         )
 
-    def ending(self, outcome: Outcome) -> list[Json]:
+    def ending(self, outcome: AnswerEnd) -> list[Json]:
         nanoseconds = int(outcome.seconds * 1e9)
         last = {
             "done": True,

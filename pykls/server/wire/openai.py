@@ -4,10 +4,10 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 from pykls.server.wire.dialect import (
+    AnswerEnd,
     Dialect,
     EventSummary,
     MessagePart,
-    Outcome,
     PartKind,
     RetryRequest,
     RetrySampling,
@@ -143,7 +143,7 @@ class _OpenAIDialect(Dialect):
     def whole(self) -> Json:
         return self._whole | {"object": self._whole_kind, "choices": [self._choice]}
 
-    def ending(self, outcome: Outcome) -> list[Json]:
+    def ending(self, outcome: AnswerEnd) -> list[Json]:
         usage = {
             "prompt_tokens": outcome.prompt_tokens,
             "completion_tokens": outcome.completion_tokens,

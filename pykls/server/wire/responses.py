@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from pykls.server.errors import ApiError
 from pykls.server.wire.dialect import (
+    AnswerEnd,
     Dialect,
     EventSummary,
     MessagePart,
-    Outcome,
     PartKind,
     RetryRequest,
     as_prompt,
@@ -149,7 +149,7 @@ class ResponsesDialect(Dialect):
         event = item.delta or first | {"output_index": item.index, "content_index": 0}
         return event | {"delta": part.text, "logprobs": [], "sequence_number": self._number + 1}
 
-    def ending(self, outcome: Outcome) -> list[Json]:
+    def ending(self, outcome: AnswerEnd) -> list[Json]:
         status = "incomplete" if outcome.reason == "length" else "completed"
         events = [each for item in self._items if not item.is_done for each in item.closing(status)]
         response = {"model": self.body.get("model")} | self._response

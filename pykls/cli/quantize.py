@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import re
 from collections.abc import Sequence
 from contextlib import closing
@@ -14,8 +13,9 @@ from gguf import Keys
 
 from pykls._native.cpu import usable_cores
 from pykls._text import read_text
+from pykls.backend.log import quiet_log
 from pykls.cli import options
-from pykls.cli.terminal.printing import note, printable
+from pykls.cli.terminal.printing import counted, note, printable
 from pykls.convert import convert
 from pykls.convert.fetching import checkpoint_folder
 from pykls.convert.quantize import POW2_TYPES, QUANTIZED_TYPES, SMALLEST_TYPES
@@ -25,7 +25,7 @@ from pykls.evaluation.markdown import interval
 from pykls.gguf.atomic import atomic_output, check_output
 from pykls.gguf.rewrite import check_not_input
 from pykls.gguf.shards import ModelFile, open_model
-from pykls.hub.quants import as_repository
+from pykls.hub.quants import as_repository, is_model
 from pykls.quantize import card
 from pykls.quantize.needs import MOST_TOKENS
 from pykls.quantize.quantizer import Product, Quantizer, Recipe
@@ -51,9 +51,11 @@ _LONGEST_NAME = 60
 @click.option(
     "-o",
     "--output",
+    "out",
+    type=Path,
     required=True,
     metavar="OUT",
-    help="The GGUF to write, or a folder for a release with a table and a plot.",
+    help="The .gguf file to write, or a folder for a release with a table and a plot.",
 )
 @click.option(
     "--text",
@@ -75,7 +77,7 @@ _LONGEST_NAME = 60
 def quantize(
     source_name: str,
     type_names: tuple[str, ...],
-    output: str,
+    out: Path,
     text: Path | None,
     tokens: int | None,
     pow2: bool,
@@ -85,14 +87,15 @@ def quantize(
 ) -> None:
     """Quantize a model so that its layers make up for each other's rounding.
 
-    SOURCE is an F16, BF16 or Q8_0 GGUF, a folder of safetensors, or a hub repository as org/repo.
-    The files have llama-quantize's types and sizes, and any llama.cpp runs them. After an
-    interruption, the same command goes on from where it was.
+    SOURCE is an F32, F16, BF16 or Q8_0 GGUF, a folder of safetensors, or a hub repository as
+    org/repo. The files have llama-quantize's types and sizes, and any llama.cpp runs them.
+    After an interruption, the same command goes on from where it was.
     """
     types = list(dict.fromkeys(_checked_type(name, pow2) for name in type_names))
-    is_release = _check_destination(output, len(types))
-    out = Path(output)
-    if save_imatrix and not (is_release and save_imatrix.parent == out and not out.exists()):
+    is_release = _check_destination(out, len(types))
+    if save_imatrix and (
+        out.exists() or not is_release or save_imatrix.parent.resolve() != out.resolve()
+    ):
         check_output(save_imatrix)
     documents = split_documents(text, read_text(text)) if text else None
     recipe = Recipe(
@@ -106,7 +109,8 @@ def quantize(
     )
     found = _find(source_name)
     inputs = [s.path for s in found.shards] if isinstance(found, ModelFile) else _files_in(found)
-    with work_folder(inputs, (documents, tokens, is_release, pow2), note) as work:
+    identity = (sorted(types), documents, tokens, is_release, pow2)
+    with quiet_log(), work_folder(inputs, identity, note) as work:
         source = found if isinstance(found, ModelFile) else _converted(found, work)
         paths = {n: out / _file_name(source, n, pow2) if is_release else out for n in types}
         extras = [out / _TABLE, out / _PLOT] * is_release
@@ -140,17 +144,15 @@ def _checked_type(name: str, pow2: bool) -> str:
     return full
 
 
-def _check_destination(output: str, count: int) -> bool:
+def _check_destination(out: Path, count: int) -> bool:
     """Whether it is a folder."""
-    out = Path(output)
-    if not (count > 1 or out.is_dir() or output.endswith(("/", os.sep))):
-        check_output(out)
-        return False
-    if not out.is_dir():
-        if out.exists() or out.suffix.lower() == ".gguf":
-            raise ValueError(f"{output} names a file, and a release needs a folder")
-        check_output(out)
-    return True
+    if out.is_dir():
+        return True
+    check_output(out)
+    is_file = out.exists() or out.suffix.lower() == ".gguf"
+    if is_file and count > 1:
+        raise ValueError(f"{out} names a file, and a release needs a folder")
+    return not is_file
 
 
 def _check_distinct(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
@@ -198,7 +200,9 @@ def _file_name(source: ModelFile, type_name: str, pow2: bool) -> str:
 def _describe(product: Product) -> str:
     found = product.held_out
     opening = f"{product.path}: {product.type}, {product.size_bytes / 1e6:,.1f} MB"
-    kl = f"KL to the source on held-out text: {interval(found.kl, '.4f')}"
+    kl = f"KL to the source on held-out text: {interval(found.kl, card.KL_STYLE)}"
+    if not product.matrices:
+        return f"{opening}\n  {kl}. It has plain rounding, since these types are not compensated."
     if not product.compensated:
         return f"{opening}\n  {kl}. It has plain rounding, since compensation gained nothing."
     return (
@@ -211,14 +215,21 @@ def _describe(product: Product) -> str:
 def _write_card(
     folder: Path, products: list[Product], quantizer: Quantizer, source: ModelFile, recipe: Recipe
 ) -> None:
-    table = card.to_markdown(products, quantizer.text, recipe.dataset, recipe.pow2)
+    table = card.to_markdown(products, source, quantizer.text, recipe)
     if importlib.util.find_spec("matplotlib"):
-        card.plot(products, folder / _PLOT)
+        card.plot(products, source, folder / _PLOT)
         table += f"\n![KL against size]({_PLOT})\n"
     else:
         note("There is no plot, since matplotlib is not installed.")
     with atomic_output(folder / _TABLE) as pending:
         pending.write_text(table, encoding="utf-8")
     note(f"The table for the model card is in {folder / _TABLE}.")
+    made = [product.path for product in products]
+    if others := [
+        path for path in folder.glob("*.gguf") if is_model(path.name) and path not in made
+    ]:
+        note(
+            f"It covers this run alone, and leaves out {counted(len(others), 'other file')} there."
+        )
     if Keys.General.LICENSE not in source.metadata:
         note("The source names no licence, so these files do not either.")

@@ -1,6 +1,7 @@
 """`pykls quantize`, from a source on disk to the finished files."""
 
 import shutil
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from pykls.gguf.shards import ModelFile, model_stem, open_model
 from pykls.gguf.tables import PREFIX
 from pykls.quantize import needs
 from pykls.quantize.check import Closeness, Judge, closeness, kl_of, new_judge
+from pykls.quantize.compensation.feedback import COMPENSATED_TYPES
+from pykls.quantize.compensation.matrices import check_weights
 from pykls.quantize.compensation.store import Store
 from pykls.quantize.compensation.threads import Threads
 from pykls.quantize.compensation.walk import Target, Walk
@@ -34,6 +37,7 @@ from pykls.quantize.text import WINDOW_TOKENS, Calibration, gather
 from pykls.quantize.work import load_text, save_text
 from pykls.quantize.writing import write
 
+_FLAT_MIXES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL")  # whose blocks hold 32 weights
 _LARGE_WEIGHTS = 1e9  # such a model writes good enough text in 4 bits
 
 
@@ -54,7 +58,7 @@ class Product:
     type: str
     size_bytes: int
     bits_per_weight: float
-    matrices: int
+    matrices: int  # of types that can be compensated
     compensated: int  # of the matrices; none if plain rounding did better in the end
     held_out: Closeness
 
@@ -79,6 +83,7 @@ class Quantizer:
         """Refuses before any long work, if memory or disk is short."""
         recipe, scratch = self._recipe, self._work / "planned"
         self._types = {name: planned_types(self._source.path, scratch, name) for name in type_names}
+        self._tell_of_fallbacks(type_names)
         wanted = recipe.tokens or needs.usual_tokens(self._stages)
         text = load_text(self._work)
         if not text and recipe.documents is not None:
@@ -93,6 +98,17 @@ class Quantizer:
         self.text = text or self._gather(wanted)
         save_text(self._work, self.text)
 
+    def _tell_of_fallbacks(self, type_names: Sequence[str]) -> None:
+        names = {name for stage in self._stages.all for name in stage.names}
+        lengths = [self._source.tensors[name].tensor.shape4[0] for name in names]
+        for block in (32, 256):
+            asked = [name for name in type_names if (name in _FLAT_MIXES) == (block == 32)]
+            if asked and (count := sum(length % block > 0 for length in lengths)):
+                self._recipe.say(
+                    f"{count:,} of {len(names):,} tensors have rows that are no multiple of "
+                    f"{block}. In {', '.join(asked)} they get larger types, as from llama-quantize."
+                )
+
     def _size(self, types: Mapping[str, int]) -> int:
         return sum(
             data_bytes(types.get(name, ref.tensor.ggml_type), ref.tensor.elements)
@@ -101,11 +117,10 @@ class Quantizer:
 
     def _check_disk(self, output: Path, tokens: int) -> None:
         sizes = [self._size(types) for types in self._types.values()]
-        beside = sum(sizes) + max(sizes) * (1 + self._recipe.pow2)
-        cached = sum(sizes) + int(self._memory.each_token * tokens)
+        cached = sum(sizes) + 2 * max(sizes) + int(self._memory.each_token * tokens)
         cached -= sum(path.stat().st_size for path in self._work.glob("*/*"))
         is_shared = output.parent.stat().st_dev == self._work.stat().st_dev
-        check_free_space(output, beside + is_shared * cached)
+        check_free_space(output, sum(sizes) + is_shared * cached)
         check_free_space(self._work / "the work in progress", cached)
 
     def _gather(self, tokens: int) -> Calibration:
@@ -135,10 +150,12 @@ class Quantizer:
             ).run()
         refs = [self._source.tensors[name] for name in target.types if store.has(name)]
         compensated = sum(map(store.count_compensated, refs))
+        refs = [ref for ref in refs if target.types[ref.name] in COMPENSATED_TYPES]
 
-        with atomic_output(output) as pending:
-            plain = self._round_plainly(type_name, pending.parent)
-            ours = pending.with_name(f"compensated {type_name}")
+        # Not beside the output, where a killed run would leave whole models to be published.
+        with tempfile.TemporaryDirectory(prefix=".pykls-", dir=self._work) as scratch:
+            plain = self._round_plainly(type_name, Path(scratch))
+            ours = Path(scratch, f"compensated {type_name}")
             chosen = plain_scores = self._judge.scores(plain)
             if compensated:
                 shutil.copyfile(plain, ours)
@@ -146,7 +163,8 @@ class Quantizer:
                 chosen = self._judge.scores(ours)
             if kl_of(chosen).mean() >= kl_of(plain_scores).mean():
                 chosen, compensated = plain_scores, 0
-            (ours if compensated else plain).replace(pending)
+            with atomic_output(output) as pending:
+                shutil.move(ours if compensated else plain, pending)
         size, matrices = output.stat().st_size, sum(ref.tensor.matrices for ref in refs)
         bits = 8 * self._size(target.types) / self._weights
         found = closeness(chosen, plain_scores)
@@ -188,6 +206,8 @@ def _check_source(source: ModelFile) -> None:
                 f"{source.path} is quantized already ({name} is {ref.tensor.type_name}), and its "
                 "error cannot be undone; give an F16, BF16 or Q8_0 file, or the safetensors"
             )
+    for ref in source.tensors.values():
+        check_weights(ref)
 
 
 def _put_in(store: Store, target: Target, model: ModelFile) -> None:

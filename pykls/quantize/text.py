@@ -64,9 +64,9 @@ def gather(
     text = Calibration(fit, tune, judge)
     if not fit or text.tokens < FEWEST_TOKENS:
         raise ValueError(
-            f"too little text: quantizing needs at least {FEWEST_TOKENS:,} tokens beside the "
-            f"{_FEWEST_JUDGED_WINDOWS} documents that it holds out (some 25 kB of plain text), and "
-            f"this gives {total:,} tokens in {len(by_document)} different documents"
+            f"too little text: quantizing needs {_FEWEST_JUDGED_WINDOWS + 2} different documents "
+            f"or more, and {FEWEST_TOKENS:,} tokens beside those that it holds out (some 25 kB of "
+            f"plain text); this has {len(by_document)} documents, with {total:,} tokens"
         )
     return text
 

@@ -38,14 +38,16 @@ def work_folder(
             raise OSError("another process is running the same quantization") from None
         for killed in folder.rglob(".pykls-*"):
             shutil.rmtree(killed, ignore_errors=True)
-        is_kept = False
+        is_kept, is_resumed = False, (folder / _TEXT).exists()
         try:
-            if (folder / _TEXT).exists():
+            if is_resumed:
                 say("Going on from an interrupted run.")
             yield folder
         except BaseException as error:
-            # After a ValueError, the same inputs would fail again.
-            if is_kept := (folder / _TEXT).exists() and not isinstance(error, ValueError):
+            if isinstance(error, ValueError):  # the same command would fail again
+                if is_kept := is_resumed:
+                    say(f"The earlier work is still in {folder}.")
+            elif is_kept := (folder / _TEXT).exists():
                 say(f"The same command will go on from here. The work so far is in {folder}.")
             raise
         finally:

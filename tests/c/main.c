@@ -7,7 +7,7 @@
 static uint64_t digest(void) {
     const uint64_t exact = pykls_engine_digest(pykls_cpu_engine(pykls_kernels_name()));
     CHECK(exact != 0);
-    return sampler_digest() ^ requantize_digest() ^ exact;
+    return sampler_digest() ^ requantize_digest() ^ feedback_digest() ^ exact;
 }
 
 int main(void) {

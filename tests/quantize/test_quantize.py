@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -65,6 +66,14 @@ def test_any_architecture_comes_closer_than_plain_rounding(tmp_path, run, kind):
     assert not left_in_cache()
 
 
+def test_a_real_model_in_q8_0_comes_closer_than_plain_rounding(tmp_path, gpt2_path, run):
+    pages = sorted(Path(__file__).parents[2].glob("docs/*.md"))
+    (manual := tmp_path / "manual.txt").write_bytes(b"".join(map(Path.read_bytes, pages)))
+    arguments = ("--type", "Q3_K_M", "--tokens", 2048, "-o", tmp_path / "out.gguf", "--json")
+    (made,) = files_of(run(gpt2_path, *arguments, text=manual))
+    assert made["held_out"]["kl_ratio"]["high"] < 0.9
+
+
 def test_a_release_has_names_a_licence_a_card_and_an_importance_matrix(tmp_path, run):
     keys = {"general.name": "../Tiny <b>Model F16", "general.license": "mit"}
     head = {"output.weight": np.random.default_rng(1).normal(0, 0.25, (259, WIDTH)).astype("f4")}
@@ -76,6 +85,7 @@ def test_a_release_has_names_a_licence_a_card_and_an_importance_matrix(tmp_path,
     others = ["imatrix.gguf", "quantization.md", "quantization.png"]
     assert sorted(path.name for path in folder.iterdir()) == names + others
     card = (folder / "quantization.md").read_text()
+    assert r"from Tiny \<b\>Model F16 in F32," in card
     for name in names:
         model = open_model(folder / name)
         assert keys.items() <= model.metadata.items()
@@ -87,9 +97,11 @@ def test_a_release_has_names_a_licence_a_card_and_an_importance_matrix(tmp_path,
     assert tensors["blk.0.attn_q.weight.counts"].item() == 4096
 
 
-def test_safetensors_and_the_models_own_text(tmp_path, run):
+def test_safetensors_and_the_models_own_text(tmp_path, run, capfd):
     source = write_checkpoint(tmp_path / "checkpoint")
-    result = run(source, "--type", "Q4_0", "-o", tmp_path / "out.gguf", text=None)
+    result = run(source, "--type", "Q4_K", "-o", tmp_path / "out.gguf", text=None)
+    assert "no multiple of 256. In Q4_K_M they get larger types" in result.stderr
+    assert not capfd.readouterr().err
     assert "GB of memory" in result.stderr
     assert "times that of plain rounding" in result.stdout
     assert open_model(tmp_path / "out.gguf").metadata["general.name"] == "checkpoint"
@@ -123,6 +135,8 @@ def test_an_interrupted_run_goes_on_and_gives_the_same_file(tmp_path, tiny_path,
     arguments = (tiny_path, "--type", "Q4_0", "-o", tmp_path / "out.gguf")
     assert "The same command will go on" in run(*arguments).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["whole.gguf"]
+    with pytest.raises(ValueError, match="is the input"):  # which must not cost the saved work
+        run(*arguments, "--save-imatrix", tiny_path)
     monkeypatch.setattr(walk.Walk, "_visit_all", lambda *a: visited.append(a[1]) or visit(*a))
     run(*arguments)
     assert (tmp_path / "out.gguf").read_bytes() == (tmp_path / "whole.gguf").read_bytes()
@@ -167,11 +181,10 @@ def test_sources_that_will_not_do(tmp_path, tiny_path, run):
     quantize_plainly(tiny_path, tmp_path / "small.gguf", "Q4_0")
     with pytest.raises(ValueError, match="quantized already"):
         run(tmp_path / "small.gguf", "--type", "Q4_0", "-o", tmp_path / "out.gguf")
-    broken = {"blk.1.ffn_up.weight": np.full((2 * WIDTH, WIDTH), np.nan, np.float32)}
     source = write_model(tmp_path / "broken.gguf")
-    ref = open_model(source).tensors["blk.1.ffn_up.weight"]
-    with source.open("r+b") as file:
-        file.seek(ref.start)
-        file.write(broken[ref.name].tobytes())
-    with pytest.raises(ValueError, match=r"blk.1.ffn_up.weight .* holds NaN"):
-        run(source, "--type", "Q4_0", "-o", tmp_path / "out.gguf")
+    for weight in (np.nan, 1e7):
+        with source.open("r+b") as file:
+            file.seek(open_model(source).tensors["blk.1.ffn_up.weight"].start)
+            file.write(np.float32(weight).tobytes())
+        with pytest.raises(ValueError, match=r"blk.1.ffn_up.weight in .*broken.gguf holds NaN"):
+            run(source, "--type", "Q4_0", "-o", tmp_path / "out.gguf")

@@ -9,9 +9,10 @@ from pykls._native import ffi, lib
 from pykls.backend.arrays import Floats
 from pykls.backend.rounding import dequantize_rows, quantize_rows
 from pykls.gguf.shards import TensorRef
-from pykls.quantize.encoder import ENCODED_TYPES, unusable_weights
+from pykls.quantize.encoder import ENCODED_TYPES, FLOAT_TYPES, unusable_weights
+from pykls.quantize.pieces import pieces
 
-_LARGEST_WEIGHT = 1e9
+_LARGEST_HALF = 65504
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,20 @@ class Matrix:
         return self.ref.read(range(first, first + len(rows) * self.columns))
 
     def _decode(self, data: bytes) -> Floats:
-        weights = dequantize_rows(data, self.ref.tensor.ggml_type, self.columns)
-        if not -_LARGEST_WEIGHT < weights.min() <= weights.max() < _LARGEST_WEIGHT:
-            raise unusable_weights(self.ref)
-        return weights
+        return dequantize_rows(data, self.ref.tensor.ggml_type, self.columns)
+
+
+def check_weights(ref: TensorRef) -> None:
+    """Before any of them reaches ggml's rounding, which may abort."""
+    kind = ref.tensor.ggml_type
+    if kind not in (*FLOAT_TYPES, lib.PYKLS_Q8_0):
+        return
+    # A block's scale and offset are halves. Vectors stay floats.
+    most = _LARGEST_HALF if ref.tensor.shape4[1] > 1 else np.finfo(np.float32).max
+    for span in pieces(range(ref.tensor.elements)):
+        weights = dequantize_rows(ref.read(span), kind, len(span))
+        if not -most <= weights.min() <= weights.max() <= most:
+            raise unusable_weights(ref)
 
 
 def round_plainly(weights: Floats, ggml_type: int, importance: Floats | None, pow2: bool) -> bytes:

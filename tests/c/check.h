@@ -28,6 +28,8 @@ void test_sampler(void);
 uint64_t sampler_digest(void);
 // A hash of every byte that a fixed run of the encoders writes.
 uint64_t requantize_digest(void);
+// The same for rounding with feedback.
+uint64_t feedback_digest(void);
 uint64_t feedback_digest(void);
 
 #endif

@@ -13,7 +13,7 @@ static const struct {
              {PYKLS_IQ4_NL, 144}, {PYKLS_IQ4_XS, 136}, {PYKLS_Q2_K, 84},  {PYKLS_Q3_K, 110},
              {PYKLS_Q4_K, 144},   {PYKLS_Q5_K, 176},   {PYKLS_Q6_K, 210}};
 
-static float *random_floats(int count, float scale, uint32_t *state) {
+static float *random_floats(int count, float scale, uint64_t *state) {
     float *values = malloc((size_t)count * sizeof *values);
     for (int i = 0; i < count; i++) {
         values[i] = scale * ((float)(next_random(state) % 2001) / 1000 - 1);
@@ -21,7 +21,7 @@ static float *random_floats(int count, float scale, uint32_t *state) {
     return values;
 }
 
-static uint64_t round_and_pack(int32_t type, size_t block_bytes, bool pow2, uint32_t *state) {
+static uint64_t round_and_pack(int32_t type, size_t block_bytes, bool pow2, uint64_t *state) {
     const int length = pykls_group_length(type);
     float *weights = random_floats(ROWS * length, 1, state),
           *block = random_floats(BLOCK, 1, state);
@@ -51,7 +51,7 @@ static uint64_t round_and_pack(int32_t type, size_t block_bytes, bool pow2, uint
 }
 
 uint64_t feedback_digest(void) {
-    uint32_t state = 7;
+    uint64_t state = 7;
     uint64_t digest = 0;
     for (size_t i = 0; i < 2 * sizeof TYPES / sizeof *TYPES; i++) {
         digest = 31 * digest +

@@ -129,6 +129,8 @@ class MockServer:
         is_lines = request.path.startswith("/api/")
         kind = "application/x-ndjson" if is_lines else "text/event-stream"
         response = web.StreamResponse(headers={"Content-Type": kind, "X-Mock": self.kind})
+        if self.kind == "llama":
+            response.headers["Server"] = "llama.cpp"
         await response.prepare(request)
         for number, event in enumerate(frames):
             if event is BREAK:

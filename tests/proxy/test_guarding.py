@@ -6,6 +6,7 @@ import json
 import ollama
 import openai
 import pytest
+from aiohttp import web
 
 from tests.helpers.mock_servers import (
     ESCAPE,
@@ -169,9 +170,9 @@ def test_the_clients_sampling_returns_after_a_try(guarded):
     assert [body.get("dry_multiplier") for body in server.bodies[:3]] == [None, 0.8, None]
 
 
-@both_ways
-def test_logprobs_follow_the_text(guarded, stream):
-    url, _ = guarded(looping)
+@pytest.mark.parametrize(("kind", "stream"), [("llama", True), ("vllm", True), ("vllm", False)])
+def test_logprobs_follow_the_text(guarded, kind, stream):
+    url, _ = guarded(looping, kind=kind)
     reply = ask(url, CHAT, stream, logprobs=True)
     found = [c.get("logprobs") or {"content": []} for e in reply.events for c in e["choices"]]
     assert "".join(token["token"] for each in found for token in each["content"]) == reply.text
@@ -355,3 +356,33 @@ def test_a_bad_guard_field_is_named(guarded, guard):
     response = http.post(guarded(looping)[0] + CHAT, json=body_for(CHAT, True, guard=guard))
     assert response.status_code == 400
     assert any(name in response.json()["error"]["message"] for name in ("guard", "sensitivity"))
+
+
+BEGUN = [*ASKED, {"role": "assistant", "content": "{"}]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        *((route, {"messages": BEGUN}) for route in (CHAT, MESSAGES)),
+        (RESPONSES, {"input": BEGUN}),
+        (CHAT, {"logprobs": True}),
+        (TEXT, {"n_probs": 2}),
+    ],
+)
+def test_llama_server_gives_whole_what_its_stream_would_lose(behind_proxy, route, fields):
+    streams = []
+
+    async def respond(request):
+        if request.method == "GET":
+            return web.Response(status=404)
+        streams.append((await request.json())["stream"])
+        kind = "text/event-stream" if streams[-1] else "application/json"
+        return web.Response(text="{}", content_type=kind, headers={"Server": "llama.cpp"})
+
+    url, log = behind_proxy(respond)
+    assert soon(lambda: log)
+    for _ in range(2):
+        assert http.post(url + route, json=body_for(route, False, **fields)).text == "{}"
+    assert streams == [True, False, False]
+    assert soon(lambda: "would lose" in log[-1])

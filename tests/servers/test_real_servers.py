@@ -108,6 +108,20 @@ def test_a_healthy_answer_is_the_servers_own_in_every_field(server, route):
         assert ours.remedies == []
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": [{"role": "user", "content": "Count"}, {"role": "assistant", "content": "1"}]},
+        {"logprobs": True, "stop": ["e"]},
+    ],
+)
+def test_a_whole_answer_keeps_what_a_stream_leaves_out(server, fields):
+    url, proxy = server
+    body = body_for(CHAT, False, 8, **fields)
+    _, own, ours = (http.post(each + CHAT, json=body).json() for each in (url, url, proxy.url))
+    assert without_noise(ours) == without_noise(own)
+
+
 @both_ways
 def test_llama_server_continues_a_loop(llama_server, stream):
     with openai.OpenAI(base_url=f"{llama_server[1].url}/v1", api_key="unused") as client:

@@ -121,14 +121,21 @@ class Proxy:
         try:
             dialect = kind(request.path, body)
             obstacle = dialect.obstacle
+            lost = None if dialect.is_streamed else dialect.lost_in_stream
             exchange = Exchange(dialect, guard, caller, self._upstream, self._prober, self._log)
         except MISSHAPEN:
             obstacle = "fields of a shape that is not known"
         if obstacle:
             return await self._unguarded(request, original, f"it has {obstacle}")
 
+        loss = f"llama-server's stream would lose {lost}"
+        if lost and self._upstream.is_llama_server:
+            return await self._unguarded(request, original, loss)
         streamed = original if dialect.is_streamed else dialect.streamed()
         first = await self._upstream.post(request.path, caller, streamed)
+        if lost and self._upstream.is_llama_server:  # this was its first answer
+            first.close()
+            return await self._unguarded(request, original, loss)
         is_stream = first.status == 200 and first.content_type != "application/json"
         is_plain = first.headers.get("Content-Encoding", "identity") == "identity"
         if is_stream and is_plain and first.content_type == dialect.media_type:

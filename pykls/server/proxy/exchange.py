@@ -148,11 +148,11 @@ class Exchange:
             attempt.tail.append(frame)
         elif not attempt.is_retry:
             answer.hold(frame)
-        elif parts:
+        if attempt.is_retry and parts:
             if parts == summary.parts:
                 answer.hold(dialect.frame(dialect.adopt(event)))
             answer.hold_own_frames()
-            return self._watch.override_end()
+            return None if attempt.finish else self._watch.override_end()
         return None
 
     def _summary(self, frame: bytes, event: Json) -> EventSummary:

@@ -91,6 +91,7 @@ async def _stop_unless_upgraded(
 class Upstream:
     def __init__(self, root: URL) -> None:
         self.root = str(root).rstrip("/")
+        self.is_llama_server = False  # by its latest answer
         self._has_prefix = root.raw_path != "/"
         self._is_remote = not is_loopback(root.host)
         # A server may close an idle connection just as we use it. Only TLS is worth that risk.
@@ -126,11 +127,13 @@ class Upstream:
         self, method: str, target: str, headers: Mapping[str, str], data: Any = None
     ) -> aiohttp.ClientResponse:
         try:
-            return await self._session.request(
+            response = await self._session.request(
                 method, self.url(target), headers=headers, data=data, allow_redirects=False
             )
         except FAILURES as error:
             raise self._no_answer(error) from None
+        self.is_llama_server = response.headers.get("Server") == "llama.cpp"
+        return response
 
     async def web_socket(
         self, target: str, headers: Mapping[str, str], protocols: list[str]

@@ -110,6 +110,14 @@ class Dialect(ABC):
         return None
 
     @property
+    def lost_in_stream(self) -> str | None:
+        """What llama-server puts into this request's whole answer, but not all into a stream."""
+        turns = self.body.get("messages") or self.body.get("input")
+        if isinstance(turns, list) and turns and turns[-1].get("role") == "assistant":
+            return "the start that the client gave"
+        return "logprobs" if self.body.get("logprobs") or self.body.get("n_probs") else None
+
+    @property
     def needs_prompt_tokens(self) -> bool:
         return True
 
@@ -133,7 +141,7 @@ class Dialect(ABC):
         return event if event.get("error") else None
 
     def adopt(self, event: Json) -> Json:
-        """A retry's event, as one of the first request."""
+        """A retry's event, as one of the first request that does not finish it."""
         return event
 
     @abstractmethod

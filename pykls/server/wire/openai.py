@@ -133,7 +133,7 @@ class _OpenAIDialect(Dialect):
         return EventSummary(parts, finish)
 
     def adopt(self, event: Json) -> Json:
-        return self._envelope | {"choices": event["choices"]}
+        return self._envelope | {"choices": [event["choices"][0] | {"finish_reason": None}]}
 
     def fold(self, event: Json) -> None:
         for choice in event.get("choices") or ():

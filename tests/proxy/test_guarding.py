@@ -386,3 +386,19 @@ def test_llama_server_gives_whole_what_its_stream_would_lose(behind_proxy, route
         assert http.post(url + route, json=body_for(route, False, **fields)).text == "{}"
     assert streams == [True, False, False]
     assert soon(lambda: "would lose" in log[-1])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_whole_answer_is_readable_without_a_parser(guarded, route):
+    url, _ = guarded(lambda _: ["日本語 😀", " \ud83d"], route)
+    response = http.post(url + route, json=body_for(route, False))
+    assert "日本語 😀 \\ud83d" in response.text
+    assert response.headers["Content-Type"] == "application/json; charset=utf-8"
+
+
+def test_a_whole_answer_has_the_fields_of_its_servers_own(guarded):
+    for kind, index in (("ollama", 0), ("llama", None)):
+        (event,) = ask(guarded(lambda _: call("a", {}), kind=kind)[0], CHAT, False).events
+        assert event["choices"][0]["message"]["tool_calls"][0].get("index") == index
+    (event,) = ask(guarded(lambda _: tokens(INTRO))[0], RESPONSES, False).events
+    assert (event["completed_at"] > 0, event["output"][0]["status"]) == (True, "completed")

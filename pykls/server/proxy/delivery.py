@@ -76,5 +76,7 @@ class Delivery:
         return self._stream
 
     def _json(self, body: Json, status: int) -> web.Response:
-        self._headers["Content-Type"] = "application/json"
-        return web.Response(body=json.dumps(body).encode(), status=status, headers=self._headers)
+        self._headers["Content-Type"] = "application/json; charset=utf-8"
+        # Python's escape for half a surrogate pair is also JSON's.
+        data = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
+        return web.Response(body=data, status=status, headers=self._headers)

@@ -171,6 +171,10 @@ class ChatDialect(_OpenAIDialect):
     def prompt(self) -> str:
         return as_prompt(self.body["messages"])
 
+    @property
+    def _is_ollama(self) -> bool:
+        return self._envelope.get("system_fingerprint") == "fp_ollama"
+
     def probe(self, question: str) -> Dialect | None:
         # Servers differ on whether they continue a last message of the client's own.
         if any(last.get("role") == "assistant" for last in self.body["messages"][-1:]):
@@ -194,7 +198,7 @@ class ChatDialect(_OpenAIDialect):
             given = self.body.get("chat_template_kwargs")
             variables = given if isinstance(given, dict) else {}
             changes["chat_template_kwargs"] = variables | {"enable_thinking": False}
-            if self._envelope.get("system_fingerprint") == "fp_ollama":
+            if self._is_ollama:
                 changes["reasoning_effort"] = "none"
         if not retry.may_call and self.body.get("tool_choice") in (None, "auto"):
             changes["tool_choice"] = "none"
@@ -241,8 +245,10 @@ class ChatDialect(_OpenAIDialect):
             given = {name: value for name, value in fragment.items() if value != ""}
             merge(call, given | {"function": function}, _TEXTS)
         message |= {"role": "assistant", "content": message.get("content") or ""}
+        if not self._is_ollama:  # which alone numbers the calls of a whole answer
+            calls = [{k: v for k, v in each.items() if k != "index"} for each in calls]
         if calls:
-            message["tool_calls"] = [{k: v for k, v in c.items() if k != "index"} for c in calls]
+            message["tool_calls"] = calls
         self._choice["message"] = message
         return super().whole()
 

@@ -1,5 +1,6 @@
 """OpenAI's /v1/responses."""
 
+import time
 from dataclasses import dataclass, field
 
 from pykls.server.errors import ApiError
@@ -139,6 +140,11 @@ class ResponsesDialect(Dialect):
                 item.has_whole_text = True
 
     def whole(self) -> Json:
+        # llama-server gives these in a whole answer alone.
+        if self._response.get("status") == "completed":
+            self._response["completed_at"] = self._response.get("completed_at") or int(time.time())
+            for item in self._response.get("output") or ():
+                item.setdefault("status", "completed")
         return self._response
 
     def event_of(self, part: MessagePart) -> Json | None:

@@ -402,3 +402,15 @@ def test_a_whole_answer_has_the_fields_of_its_servers_own(guarded):
         assert event["choices"][0]["message"]["tool_calls"][0].get("index") == index
     (event,) = ask(guarded(lambda _: tokens(INTRO))[0], RESPONSES, False).events
     assert (event["completed_at"] > 0, event["output"][0]["status"]) == (True, "completed")
+
+
+def test_a_rescued_answer_has_the_figures_that_clients_compute_with(guarded):
+    url, _ = guarded(looping, kind="ollama")
+    last = ollama.Client(url).chat("m", ASKED)
+    durations = last.load_duration, last.prompt_eval_duration, last.eval_duration
+    assert (sum(durations), min(durations[1:]) > 0) == (last.total_duration, True)
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as client:
+        response = client.responses.create(model="m", input=QUESTION)
+    assert 0 < response.created_at <= response.completed_at
+    assert response.usage.input_tokens_details.cached_tokens == 0
+    assert response.usage.output_tokens_details.reasoning_tokens == 0

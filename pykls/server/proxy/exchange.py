@@ -81,6 +81,7 @@ class Exchange:
         self._prompt_tokens: int | None = None
         self._stop_cause: str | None = None  # if we ended it
         self._began = time.monotonic()
+        self._prompt_seconds = 0.0
 
     async def run(self, request: web.Request, first: aiohttp.ClientResponse) -> web.StreamResponse:
         answer, delivery = self._answer, Delivery(request, self._dialect, first)
@@ -137,6 +138,8 @@ class Exchange:
             raise
         parts = attempt.less_echo(summary.parts) if attempt.is_retry else summary.parts
         attempt.tokens += bool(parts)
+        if parts and not self._prompt_seconds:
+            self._prompt_seconds = time.monotonic() - self._began
         if summary.completion_tokens:
             attempt.uncounted_tokens = summary.completion_tokens - attempt.tokens
         if not attempt.is_retry:
@@ -264,4 +267,6 @@ class Exchange:
         if reason == "stop" and any(part.kind is PartKind.CALL for part in self._answer.parts):
             reason = "tool_calls"
         kept = report.decoded_tokens - report.discarded_tokens
-        return AnswerEnd(reason, self._prompt_tokens or 0, kept, time.monotonic() - self._began)
+        reasoned = sum(part.kind is PartKind.REASONING for part in self._answer.parts)
+        counts = self._prompt_tokens or 0, kept, min(reasoned, kept)
+        return AnswerEnd(reason, *counts, time.monotonic() - self._began, self._prompt_seconds)

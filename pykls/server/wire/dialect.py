@@ -62,7 +62,9 @@ class AnswerEnd:
     reason: str  # "stop", "length" or "tool_calls"
     prompt_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # of those
     seconds: float
+    prompt_seconds: float  # until the first text
 
 
 class Dialect(ABC):

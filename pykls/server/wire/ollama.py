@@ -112,14 +112,16 @@ class _OllamaDialect(Dialect):
         )
 
     def ending(self, outcome: AnswerEnd) -> list[Json]:
-        nanoseconds = int(outcome.seconds * 1e9)
+        total, prompt = int(outcome.seconds * 1e9), int(outcome.prompt_seconds * 1e9)
         last = {
             "done": True,
             "done_reason": "length" if outcome.reason == "length" else "stop",
-            "total_duration": nanoseconds,
+            "total_duration": total,
+            "load_duration": 0,  # it cannot be told from the prompt's
             "prompt_eval_count": outcome.prompt_tokens,
+            "prompt_eval_duration": prompt,
             "eval_count": outcome.completion_tokens,
-            "eval_duration": nanoseconds,
+            "eval_duration": total - prompt,
         }
         return [self._event({}) | last]
 

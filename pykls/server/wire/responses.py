@@ -158,7 +158,9 @@ class ResponsesDialect(Dialect):
     def ending(self, outcome: AnswerEnd) -> list[Json]:
         status = "incomplete" if outcome.reason == "length" else "completed"
         events = [each for item in self._items if not item.is_done for each in item.closing(status)]
-        response = {"model": self.body.get("model")} | self._response
+        # llama-server's first event has neither.
+        began = int(time.time() - outcome.seconds)
+        response = {"model": self.body.get("model"), "created_at": began} | self._response
         response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"}
@@ -167,7 +169,9 @@ class ResponsesDialect(Dialect):
             "output": [item.fields for item in self._items],
             "usage": {
                 "input_tokens": outcome.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": 0},
                 "output_tokens": outcome.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": outcome.reasoning_tokens},
                 "total_tokens": outcome.prompt_tokens + outcome.completion_tokens,
             },
         }

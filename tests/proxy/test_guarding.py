@@ -343,7 +343,9 @@ def test_an_answer_that_ollama_drops_for_a_repeated_token_is_continued(guarded, 
     assert reply.remedies == ["resample"]
 
 
-@pytest.mark.parametrize("fields", [{"n": 2}, {"grammar": "root ::= .*"}, {"messages": [{}, 7]}])
+@pytest.mark.parametrize(
+    "fields", [{"n": 2}, {"grammar": "root ::= .*"}, {"messages": [{}, 7]}, {"Format": "json"}]
+)
 def test_a_request_that_cannot_be_guarded_goes_on_and_is_logged(guarded, fields):
     url, server = guarded(lambda _: tokens(LOOP * 90))
     server._turn = lambda *_: None

@@ -10,6 +10,12 @@ from pykls.guard.calls import CallKey, stuck_calls
 from pykls.server.errors import ApiError
 from pykls.server.wire.framing import EVENT_STREAM, Json, sse
 
+# ollama takes these in any case, and Go's clients often send capitals. We would overlook them.
+_READ_FIELDS = {
+    *("model", "messages", "prompt", "input", "system", "images", "stream", "options", "raw"),
+    *("format", "response_format", "max_tokens", "tools", "suffix", "template", "context"),
+}
+
 
 class PartKind(Enum):
     REASONING = auto()
@@ -78,6 +84,8 @@ class Dialect(ABC):
 
     def __init__(self, path: str, body: Json) -> None:
         self.path, self.body = path, body
+        if any(name.lower() in _READ_FIELDS and not name.islower() for name in body):
+            raise TypeError("a field has capitals")
         stream = body.get("stream")
         if not isinstance(stream, bool | None):
             raise TypeError("stream is no boolean")

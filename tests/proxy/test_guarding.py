@@ -148,6 +148,17 @@ def test_a_stream_that_is_cut_within_a_sentence_gets_to_end_it(guarded, retried,
     assert reply.text.endswith(" heat it.") == (reason == "stop")
 
 
+def test_the_last_sentence_gets_what_is_left_of_the_cap(guarded):
+    def model(turn):
+        return tokens(" heat it. And" if turn.content else "It should be" + " able to be" * 50)
+
+    url, server = guarded(model)
+    reply = ask(url, CHAT, True, cap=66, guard={"sensitivity": 4})
+    assert (reply.reason, reply.text[-9:]) == ("stop", " heat it.")
+    retry = server.bodies[1]
+    assert len(tokens(retry["messages"][-1]["content"])) + retry["max_tokens"] == 66
+
+
 def test_repeats_that_were_asked_for_and_a_guard_that_is_off_raise_no_alarm(guarded):
     url, server = guarded(lambda _: tokens(LOOP * 90))
     assert ask(url, CHAT, True, question=f"Write '{LOOP}' 90 times.").remedies == []

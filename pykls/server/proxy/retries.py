@@ -19,6 +19,7 @@ _TEMPERATURE_FOR_A_CALL = 1.0
 _MOST_FRESH_STARTS = 2
 _LEAST_FRESH_TOKENS = 128
 _LAST_SENTENCE_TOKENS = 64
+_LEAST_SENTENCE_TOKENS = 16
 
 
 class RetryPlan(NamedTuple):
@@ -78,14 +79,15 @@ class RetryPlanner:
         """Whether the guard gives up only because the sound text stops within a sentence."""
         answer = self._answer
         is_prose = answer.way_out is None and answer.last_kind is PartKind.CONTENT
-        has_room = answer.tokens_in(remedy.keep) + _LAST_SENTENCE_TOKENS <= answer.max_tokens
+        has_room = answer.tokens_in(remedy.keep) + _LEAST_SENTENCE_TOKENS <= answer.max_tokens
         return remedy.name == "give_up" and is_prose and has_room and self._dialect.can_retry
 
     def plans_to_end_sentence(self, remedy: Remedy, abilities: Abilities) -> Iterator[RetryPlan]:
         override = SamplingOverride(_LAST_SENTENCE_TOKENS, 0, penalty=_USUAL_PENALTY * _STRONGEST)
         remedy = Remedy("resample", remedy.keep)
         for plan in self._continuing(remedy, abilities, self._sampling(override)):
-            request = replace(plan.request, max_tokens=override.tokens)
+            cap = min(plan.request.max_tokens or override.tokens, override.tokens)
+            request = replace(plan.request, max_tokens=cap)
             yield RetryPlan(remedy, request, ends_sentence=True)
 
     def plans_for_stuck_call(self, remedy: Remedy, abilities: Abilities) -> Iterator[RetryPlan]:

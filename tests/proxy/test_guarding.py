@@ -6,6 +6,7 @@ import json
 import ollama
 import openai
 import pytest
+from aiohttp import web
 
 from tests.helpers.mock_servers import (
     ESCAPE,
@@ -147,6 +148,17 @@ def test_a_stream_that_is_cut_within_a_sentence_gets_to_end_it(guarded, retried,
     assert reply.text.endswith(" heat it.") == (reason == "stop")
 
 
+def test_the_last_sentence_gets_what_is_left_of_the_cap(guarded):
+    def model(turn):
+        return tokens(" heat it. And" if turn.content else "It should be" + " able to be" * 50)
+
+    url, server = guarded(model)
+    reply = ask(url, CHAT, True, cap=66, guard={"sensitivity": 4})
+    assert (reply.reason, reply.text[-9:]) == ("stop", " heat it.")
+    retry = server.bodies[1]
+    assert len(tokens(retry["messages"][-1]["content"])) + retry["max_tokens"] == 66
+
+
 def test_repeats_that_were_asked_for_and_a_guard_that_is_off_raise_no_alarm(guarded):
     url, server = guarded(lambda _: tokens(LOOP * 90))
     assert ask(url, CHAT, True, question=f"Write '{LOOP}' 90 times.").remedies == []
@@ -169,9 +181,9 @@ def test_the_clients_sampling_returns_after_a_try(guarded):
     assert [body.get("dry_multiplier") for body in server.bodies[:3]] == [None, 0.8, None]
 
 
-@both_ways
-def test_logprobs_follow_the_text(guarded, stream):
-    url, _ = guarded(looping)
+@pytest.mark.parametrize(("kind", "stream"), [("llama", True), ("vllm", True), ("vllm", False)])
+def test_logprobs_follow_the_text(guarded, kind, stream):
+    url, _ = guarded(looping, kind=kind)
     reply = ask(url, CHAT, stream, logprobs=True)
     found = [c.get("logprobs") or {"content": []} for e in reply.events for c in e["choices"]]
     assert "".join(token["token"] for each in found for token in each["content"]) == reply.text
@@ -342,7 +354,9 @@ def test_an_answer_that_ollama_drops_for_a_repeated_token_is_continued(guarded, 
     assert reply.remedies == ["resample"]
 
 
-@pytest.mark.parametrize("fields", [{"n": 2}, {"grammar": "root ::= .*"}, {"messages": [{}, 7]}])
+@pytest.mark.parametrize(
+    "fields", [{"n": 2}, {"grammar": "root ::= .*"}, {"messages": [{}, 7]}, {"Format": "json"}]
+)
 def test_a_request_that_cannot_be_guarded_goes_on_and_is_logged(guarded, fields):
     url, server = guarded(lambda _: tokens(LOOP * 90))
     server._turn = lambda *_: None
@@ -355,3 +369,61 @@ def test_a_bad_guard_field_is_named(guarded, guard):
     response = http.post(guarded(looping)[0] + CHAT, json=body_for(CHAT, True, guard=guard))
     assert response.status_code == 400
     assert any(name in response.json()["error"]["message"] for name in ("guard", "sensitivity"))
+
+
+BEGUN = [*ASKED, {"role": "assistant", "content": "{"}]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        *((route, {"messages": BEGUN}) for route in (CHAT, MESSAGES)),
+        (RESPONSES, {"input": BEGUN}),
+        (CHAT, {"logprobs": True}),
+        (TEXT, {"n_probs": 2}),
+    ],
+)
+def test_llama_server_gives_whole_what_its_stream_would_lose(behind_proxy, route, fields):
+    streams = []
+
+    async def respond(request):
+        if request.method == "GET":
+            return web.Response(status=404)
+        streams.append((await request.json())["stream"])
+        kind = "text/event-stream" if streams[-1] else "application/json"
+        return web.Response(text="{}", content_type=kind, headers={"Server": "llama.cpp"})
+
+    url, log = behind_proxy(respond)
+    assert soon(lambda: log)
+    for _ in range(2):
+        assert http.post(url + route, json=body_for(route, False, **fields)).text == "{}"
+    assert streams == [True, False, False]
+    assert soon(lambda: "would lose" in log[-1])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_whole_answer_is_readable_without_a_parser(guarded, route):
+    url, _ = guarded(lambda _: ["日本語 😀", " \ud83d"], route)
+    response = http.post(url + route, json=body_for(route, False))
+    assert "日本語 😀 \\ud83d" in response.text
+    assert response.headers["Content-Type"] == "application/json; charset=utf-8"
+
+
+def test_a_whole_answer_has_the_fields_of_its_servers_own(guarded):
+    for kind, index in (("ollama", 0), ("llama", None)):
+        (event,) = ask(guarded(lambda _: call("a", {}), kind=kind)[0], CHAT, False).events
+        assert event["choices"][0]["message"]["tool_calls"][0].get("index") == index
+    (event,) = ask(guarded(lambda _: tokens(INTRO))[0], RESPONSES, False).events
+    assert (event["completed_at"] > 0, event["output"][0]["status"]) == (True, "completed")
+
+
+def test_a_rescued_answer_has_the_figures_that_clients_compute_with(guarded):
+    url, _ = guarded(looping, kind="ollama")
+    last = ollama.Client(url).chat("m", ASKED)
+    durations = last.load_duration, last.prompt_eval_duration, last.eval_duration
+    assert (sum(durations), min(durations[1:]) > 0) == (last.total_duration, True)
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as client:
+        response = client.responses.create(model="m", input=QUESTION)
+    assert 0 < response.created_at <= response.completed_at
+    assert response.usage.input_tokens_details.cached_tokens == 0
+    assert response.usage.output_tokens_details.reasoning_tokens == 0

@@ -10,6 +10,12 @@ from pykls.guard.calls import CallKey, stuck_calls
 from pykls.server.errors import ApiError
 from pykls.server.wire.framing import EVENT_STREAM, Json, sse
 
+# ollama takes these in any case, and Go's clients often send capitals. We would overlook them.
+_READ_FIELDS = {
+    *("model", "messages", "prompt", "input", "system", "images", "stream", "options", "raw"),
+    *("format", "response_format", "max_tokens", "tools", "suffix", "template", "context"),
+}
+
 
 class PartKind(Enum):
     REASONING = auto()
@@ -62,7 +68,9 @@ class AnswerEnd:
     reason: str  # "stop", "length" or "tool_calls"
     prompt_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # of those
     seconds: float
+    prompt_seconds: float  # until the first text
 
 
 class Dialect(ABC):
@@ -76,6 +84,8 @@ class Dialect(ABC):
 
     def __init__(self, path: str, body: Json) -> None:
         self.path, self.body = path, body
+        if any(name.lower() in _READ_FIELDS and not name.islower() for name in body):
+            raise TypeError("a field has capitals")
         stream = body.get("stream")
         if not isinstance(stream, bool | None):
             raise TypeError("stream is no boolean")
@@ -110,6 +120,14 @@ class Dialect(ABC):
         return None
 
     @property
+    def lost_in_stream(self) -> str | None:
+        """What llama-server puts into this request's whole answer, but not all into a stream."""
+        turns = self.body.get("messages") or self.body.get("input")
+        if isinstance(turns, list) and turns and turns[-1].get("role") == "assistant":
+            return "the start that the client gave"
+        return "logprobs" if self.body.get("logprobs") or self.body.get("n_probs") else None
+
+    @property
     def needs_prompt_tokens(self) -> bool:
         return True
 
@@ -133,7 +151,7 @@ class Dialect(ABC):
         return event if event.get("error") else None
 
     def adopt(self, event: Json) -> Json:
-        """A retry's event, as one of the first request."""
+        """A retry's event, as one of the first request that does not finish it."""
         return event
 
     @abstractmethod

@@ -30,6 +30,5 @@ uint64_t sampler_digest(void);
 uint64_t requantize_digest(void);
 // The same for rounding with feedback.
 uint64_t feedback_digest(void);
-uint64_t feedback_digest(void);
 
 #endif

@@ -269,7 +269,8 @@ pykls_detector *pykls_detector_new(const pykls_channel *plain, const pykls_chann
         detector->channels[0][s] = plain[s];
         detector->channels[1][s] = reasoning[s];
     }
-    enum { STRETCH = 4096 }; // of bytes, and a unit takes one at least
+    // Of bytes, and a unit takes one at least. Short, since a proxy holds hundreds of detectors.
+    enum { STRETCH = 256 };
     token_record state = {0};
     for (size_t at = 0; at < size; at += STRETCH) {
         if (!reserve(detector, (int64_t)state.units + STRETCH + 1, 1)) {

@@ -1,5 +1,6 @@
 """What the proxy does to answers, before mock servers."""
 
+import gc
 import itertools
 import json
 
@@ -8,6 +9,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from pykls.guard.detector import Detector
 from tests.helpers.mock_servers import (
     ESCAPE,
     INTRO,
@@ -427,3 +429,22 @@ def test_a_rescued_answer_has_the_figures_that_clients_compute_with(guarded):
     assert 0 < response.created_at <= response.completed_at
     assert response.usage.input_tokens_details.cached_tokens == 0
     assert response.usage.output_tokens_details.reasoning_tokens == 0
+
+
+@both_ways
+def test_an_answer_is_freed_without_the_cycle_collector(guarded, stream):
+    """The collector does not see a detector's memory in C, so it would be in no hurry."""
+
+    def detectors():
+        return sum(type(each) is Detector for each in gc.get_objects())
+
+    url, _ = guarded(lambda _: tokens(prose(300).decode()), CHAT)
+    gc.collect()
+    gc.disable()
+    try:
+        before = detectors()
+        for _ in range(3):
+            ask(url, CHAT, stream)
+        assert soon(lambda: detectors() <= before)
+    finally:
+        gc.enable()

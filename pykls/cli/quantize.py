@@ -85,7 +85,7 @@ def quantize(
     threads: int | None,
     as_json: bool,
 ) -> None:
-    """Quantize a model so that its layers make up for each other's rounding.
+    """Quantize a model, and compensate its rounding errors.
 
     SOURCE is an F32, F16, BF16 or Q8_0 GGUF, a folder of safetensors, or a hub repository as
     org/repo. The files have llama-quantize's types and sizes, and any llama.cpp runs them.

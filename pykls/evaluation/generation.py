@@ -136,12 +136,12 @@ def varied_prompts(runner: Runner, seed: int) -> list[list[int]]:
     """Our usual ones, with more chat and code, and a little of other languages."""
     openings = [form.format(topic) for form in _SOURCE_FILES for topic in _topics()]
     prompts = [runner.vocab.tokenize(each.encode()) for each in openings + 10 * [*_OTHER_LANGUAGES]]
-    chats = chat_prompts(runner, _QUESTIONS + _TASKS) if template_of(runner.file) else []
+    chats = chat_prompts(runner, _TASKS) if template_of(runner.file) else []
     return _prompts(runner, np.random.default_rng(seed)) + prompts + chats
 
 
-def chat_prompts(runner: Runner, forms: Sequence[str] = _QUESTIONS) -> list[list[int]]:
-    questions = [form.format(topic) for form in forms for topic in _topics()]
+def chat_prompts(runner: Runner, other_forms: Sequence[str] = ()) -> list[list[int]]:
+    questions = [form.format(topic) for form in (*_QUESTIONS, *other_forms) for topic in _topics()]
     return [runner.template.prompt([{"role": "user", "content": each}]) for each in questions]
 
 

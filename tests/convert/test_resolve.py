@@ -208,10 +208,10 @@ def test_an_unknown_repository_is_named(hub):
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
-    config = json.dumps({"model_type": "qwen2"}).encode()
-    hub.repositories["org/qwen"] = {"config.json": config, "model.safetensors": b"weights"}
-    with pytest.raises(ValueError, match=r"not qwen2.*convert_hf_to_gguf\.py"):
-        resolve("org/qwen")
+    config = json.dumps({"model_type": "falcon"}).encode()
+    hub.repositories["org/falcon"] = {"config.json": config, "model.safetensors": b"weights"}
+    with pytest.raises(ValueError, match=r"not falcon.*convert_hf_to_gguf\.py"):
+        resolve("org/falcon")
     assert hub.downloads == ["config.json"]
 
 

@@ -10,7 +10,7 @@ from pykls.cli import cli
 from pykls.convert import convert
 from pykls.evaluation.documents import Document
 from pykls.evaluation.intervals import Bootstrap
-from pykls.evaluation.markdown import _escaped
+from pykls.evaluation.markdown import escaped
 from pykls.evaluation.runner import Machine, Runner
 from pykls.evaluation.windows import document_windows
 from pykls.gguf.shards import open_model
@@ -131,4 +131,4 @@ def test_intervals_cover_the_truth_although_a_documents_tokens_are_alike(count):
 
 
 def test_a_files_name_stays_text_in_markdown():
-    assert _escaped("dir/_a|<b>_Q4_0.gguf") == r"\_a\|\<b\>\_Q4_0.gguf"
+    assert escaped("dir/_a|<b>_Q4_0.gguf") == r"\_a\|\<b\>\_Q4_0.gguf"

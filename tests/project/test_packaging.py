@@ -49,7 +49,8 @@ def pip_would_install(sdist, folder, installed):
     ours = message_from_bytes(sdist["PKG-INFO"])
     extras = ours.get_all("Provides-Extra")
     fields = [f"Provides-Extra: {extra}" for extra in extras]
-    fields += [f"Requires-Dist: {r}" for r in ours.get_all("Requires-Dist") if "llama" in r]
+    required = [each for each in ours.get_all("Requires-Dist") if each.startswith("llama")]
+    fields += [f"Requires-Dist: {each}" for each in required]
     write_empty_wheel(folder, "pykls", "1", fields)
     for version in (SUPPORTED_VERSION, "9"):
         write_empty_wheel(folder, "llama_cpp_python", version)

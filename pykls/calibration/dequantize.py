@@ -1,6 +1,5 @@
 """A scratch copy of a model in F16, with which no backend rounds activations to integers."""
 
-import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +9,16 @@ from typing import Any, BinaryIO
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from pykls._native import ffi
 from pykls._progress import progress_bar
 from pykls.backend.binding import row_decoder
+from pykls.backend.rounding import dequantize_rows
 from pykls.gguf.atomic import check_free_space, naming_full_disk
 from pykls.gguf.header import BLOCKS, Header, Tensor
-from pykls.gguf.rewrite import copy_span, write_header
+from pykls.gguf.rewrite import copy_span, place_tensor, write_header
 from pykls.gguf.shards import ModelFile, TensorRef, open_model
 from pykls.gguf.tables import PREFIX
 from pykls.hub.cache import cache_folder
 
-_TYPE_AND_OFFSET = struct.Struct("<IQ")  # how an entry of the tensor list ends
 _WEIGHTS_AT_ONCE = 2**22
 _LARGEST = float(np.finfo(np.float16).max)
 
@@ -55,9 +53,8 @@ def _new_bytes(tensor: Tensor) -> int:
 def _write_shard(model: ModelFile, shard: Header, target: BinaryIO, progress: Any) -> None:
     entries, offset = bytearray(shard.read(shard.tensor_list_span)), 0
     for name, tensor in shard.tensors.items():
-        end = shard.tensor_spans[name].stop - shard.tensor_list_span.start
         kind = GGMLQuantizationType.F16 if is_quantized(tensor) else tensor.ggml_type
-        _TYPE_AND_OFFSET.pack_into(entries, end - _TYPE_AND_OFFSET.size, kind, offset)
+        place_tensor(shard, entries, name, kind, offset)
         offset += _new_bytes(tensor) + -_new_bytes(tensor) % shard.alignment
     with shard.path.open("rb") as source:
         write_header(shard, source, target, PREFIX, {}, bytes(entries))
@@ -72,12 +69,10 @@ def _write_shard(model: ModelFile, shard: Header, target: BinaryIO, progress: An
 
 def _halves(ref: TensorRef) -> Iterator[bytes]:
     try:
-        address = row_decoder(ref.tensor.ggml_type)
+        row_decoder(ref.tensor.ggml_type)
     except ValueError:
         raise ValueError(f"cannot dequantize {ref.name}, of {ref.tensor.type_name}") from None
-    to_float = ffi.cast("void (*)(const void *, float *, int64_t)", address)
     for start in range(0, ref.tensor.elements, _WEIGHTS_AT_ONCE):
         piece = range(start, min(start + _WEIGHTS_AT_ONCE, ref.tensor.elements))
-        weights = np.empty(len(piece), dtype=np.float32)
-        to_float(ffi.from_buffer(ref.read(piece)), ffi.from_buffer("float[]", weights), len(piece))
+        weights = dequantize_rows(ref.read(piece), ref.tensor.ggml_type, len(piece))
         yield weights.clip(-_LARGEST, _LARGEST).astype("<f2").tobytes()

@@ -17,6 +17,7 @@ NewValue = int | str | NDArray[Any]  # an integer is stored as UINT32
 
 _COPY_BYTES = 2**22
 _MAGIC_AND_COUNT_OF_TENSORS = range(16)
+_TYPE_AND_OFFSET = struct.Struct("<IQ")  # the end of a tensor's entry
 _TYPES_BY_DTYPE = {np.dtype(layout): kind for kind, layout in SCALAR_FORMATS.items()}
 
 
@@ -79,6 +80,12 @@ def write_header(
     target.write(tensor_list)
     if header.path.stat().st_size >= header.data_start:  # a file without tensors may lack padding
         target.write(bytes(-target.tell() % header.alignment))
+
+
+def place_tensor(header: Header, entries: bytearray, name: str, kind: int, offset: int) -> None:
+    """Gives it a type and an offset in `entries`, a copy of the header's tensor list."""
+    end = header.tensor_spans[name].stop - header.tensor_list_span.start
+    _TYPE_AND_OFFSET.pack_into(entries, end - _TYPE_AND_OFFSET.size, kind, offset)
 
 
 def copy_span(source: BinaryIO, target: BinaryIO, span: range) -> None:

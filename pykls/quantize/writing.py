@@ -1,6 +1,5 @@
 """Writes the files of a plan. Bytes that it does not replace stay as they are, gaps included."""
 
-import struct
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -12,14 +11,12 @@ from gguf import Keys
 from pykls._progress import progress_bar
 from pykls.gguf.atomic import atomic_outputs, check_free_space
 from pykls.gguf.header import Header
-from pykls.gguf.rewrite import NewValue, copy_span, output_paths, write_header
+from pykls.gguf.rewrite import NewValue, copy_span, output_paths, place_tensor, write_header
 from pykls.gguf.tables import PREFIX
 from pykls.quantize.encoder import FLOAT_TYPES, Squares, float_weights, unusable_weights
 from pykls.quantize.pieces import pieces
 from pykls.quantize.plan import Plan, Step
 from pykls.quantize.workers import Encoded, add_up, encode_in_order
-
-_TYPE_AND_OFFSET = struct.Struct("<IQ")  # the end of a tensor's entry
 
 Extent = tuple[Step, range]  # a tensor, and its bytes in the old file up to the next one
 
@@ -76,9 +73,8 @@ def _new_length(step: Step, extent: range, alignment: int) -> int:
 def _tensor_list(shard: Header, extents: list[Extent]) -> bytes:
     entries, shift = bytearray(shard.read(shard.tensor_list_span)), 0
     for step, extent in extents:
-        end = shard.tensor_spans[step.ref.name].stop - shard.tensor_list_span.start
         offset = step.ref.tensor.offset + shift
-        _TYPE_AND_OFFSET.pack_into(entries, end - _TYPE_AND_OFFSET.size, step.new_type, offset)
+        place_tensor(shard, entries, step.ref.name, step.new_type, offset)
         shift += _new_length(step, extent, shard.alignment) - len(extent)
     return bytes(entries)
 

@@ -8,6 +8,7 @@ from pykls.convert.architectures.gpt2 import Gpt2
 from pykls.convert.architectures.llama import LlamaArchitecture
 from pykls.convert.architectures.phi import Phi3
 from pykls.convert.architectures.qwen import Qwen2, Qwen3
+from pykls.convert.architectures.smollm3 import SmolLm3
 from pykls.convert.config import USE_UPSTREAM
 
 _BY_MODEL_TYPE: dict[str, type[Architecture]] = {
@@ -18,6 +19,7 @@ _BY_MODEL_TYPE: dict[str, type[Architecture]] = {
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
     "phi3": Phi3,
+    "smollm3": SmolLm3,
 }
 
 

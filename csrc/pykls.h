@@ -89,32 +89,27 @@ typedef struct pykls_detector pykls_detector;
 enum { PYKLS_CHANNELS = 4 };
 
 typedef struct {
-    int32_t ngram;       // how many words, numbers or marks must recur together
-    int32_t repeats;     // how often they must have come before
-    bool reads_numbers;  // data, and the records that hold it, are new
-    double memory;       // the score's span, in words: at least 10
-    double baseline;     // mu_0, in [0, 1)
-    double threshold;    // tau
-    double trust;        // the share by which tau grows with each thousand words that are new
-    double token_weight; // the least that a token weighs, in words: at most 0.4
+    int32_t ngram;      // how many words, numbers or marks must recur together
+    int32_t repeats;    // how often they must have come before
+    bool reads_numbers; // a number that neither stands still nor counts is new
+    double baseline;    // mu_0, in [0, 1)
+    double threshold;   // tau
 } pykls_channel;
 
 typedef struct {
     double scores[PYKLS_CHANNELS];
-    double shares[PYKLS_CHANNELS]; // each statistic, over its threshold
-    double suspicion;              // the largest of those
+    double suspicion;     // the largest statistic, over its threshold
     int32_t onset;        // tokens before the stretch that gave that evidence; all, if none did
     int32_t suspect_from; // tokens before the repeats that the text is in; all, if it is in none
-    // A pattern is three words or marks, with all numbers, all tags and all emoji alike.
-    int32_t new_patterns;  // how many this token completed that the answer had not had
-    int32_t pattern_bytes; // the text that it completed, less long runs of layout, and matrices
+    int32_t
+        stale_from; // tokens up to the latest new word. Numbers, tags and emoji are each one word
 } pykls_finding;
 
 // `plain` and `reasoning` hold PYKLS_CHANNELS each, with the same n-gram lengths.
 pykls_detector *pykls_detector_new(const pykls_channel *plain, const pykls_channel *reasoning,
                                    const char *prompt, size_t size);
 void pykls_detector_free(pykls_detector *detector);
-// Sets the statistics to zero, as after an alarm.
+// Forgets the evidence so far, as after an alarm.
 void pykls_detector_restart(pykls_detector *detector);
 // Takes a token's text. Once reasoning has ended, it may be copied as the prompt may.
 pykls_status pykls_detector_step(pykls_detector *detector, const char *piece, size_t size,

@@ -15,7 +15,7 @@ from pykls.backend.devices import backend_api_version
 from pykls.exact import device
 from tests.helpers.mock_hub import MockHub
 from tests.helpers.models import chat_model
-from tests.helpers.scripts import following
+from tests.helpers.scripts import following, judging
 from tests.helpers.tiny_models import write_model
 from tools.dev import manifest
 
@@ -88,6 +88,19 @@ def scripted(tiny_path, monkeypatch):
         return pykls.Llama(path, **TINY | options)
 
     return make
+
+
+@pytest.fixture
+def trusted(monkeypatch):
+    """Has every model pass the self-test, and say this of whether a request wants repetition."""
+
+    def say(reply):
+        monkeypatch.setattr(
+            "pykls.engine.side_questions._reply",
+            lambda context, _, tokens: judging(reply)(context.vocab.verbatim(tokens)),
+        )
+
+    return say
 
 
 @pytest.fixture

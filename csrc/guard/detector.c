@@ -6,7 +6,6 @@
 //
 // Every token keeps a snapshot of the state, so winding back is dropping records.
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "../elementary.h"
@@ -17,9 +16,9 @@
 // Text that was given may be copied twice over, and a short piece of it three times.
 enum { COPIES_PER_GIVEN = 2, SPARE_COPIES = 1 };
 enum { QUICK_CHANNELS = 2 }; // the first ones, which tell what a stream should hold back
-enum { EXACT_UNITS = 16, RECORD_UNITS = 64, ENTRIES_PER_UNIT = PYKLS_CHANNELS + 2 };
-enum { PATTERN_UNITS = 3 };
+enum { EXACT_UNITS = 16, ENTRIES_PER_UNIT = PYKLS_CHANNELS + 2 };
 static const double BYTES_PER_WORD = 6; // with its space
+static const double MEMORY_WORDS = 10;  // of a score
 
 // How often the n-gram that ends at a unit has come so far.
 typedef struct {
@@ -28,7 +27,7 @@ typedef struct {
 } counts;
 
 typedef struct {
-    uint64_t hash, pattern;
+    uint64_t hash;
     uint32_t value; // of a number
     int32_t section;
     int32_t token; // the one that it starts in
@@ -44,22 +43,20 @@ typedef struct {
 typedef struct {
     pykls_reader reader;
     channel_state channels[PYKLS_CHANNELS];
-    double new_words;
     int32_t units;
-    int32_t last_data; // units up to the latest number that was data
-    int32_t record_end;
+    int32_t last_data;    // units up to the latest number that was data
     uint32_t last_change; // of the latest number that changed
     int32_t section;      // 0 for the prompt
     int32_t section_start;
-    int32_t unit_token;                  // where the unit that is being read began
-    int32_t new_patterns, pattern_bytes; // of this token
+    int32_t unit_token; // where the unit that is being read began
+    int32_t stale_from; // the same, after the latest word that was new
     bool is_reasoning;
     pykls_finding finding;
 } token_record;
 
 struct pykls_detector {
     pykls_channel channels[2][PYKLS_CHANNELS]; // by is_reasoning
-    pykls_index index;                         // for each unit: its n-grams, exact one and pattern
+    pykls_index index;                         // for each unit: its n-grams, exact one and itself
     unit_record *units;
     token_record *tokens; // the state after the prompt, then after each token
     int32_t unit_capacity, token_capacity, length;
@@ -109,20 +106,9 @@ static bool recurs_exactly(pykls_detector *detector, int32_t units) {
     return pykls_index_add(&detector->index, hash) != PYKLS_NO_ENTRY;
 }
 
-// Whether the last units came before in this section, if numbers, tags and emoji are each alike.
-static bool pattern_recurs(pykls_detector *detector, int32_t units, int32_t section) {
-    uint64_t hash = pykls_mix(pykls_mix(0, PYKLS_CHANNELS + 1), (uint64_t)section);
-    for (int32_t at = units > PATTERN_UNITS ? units - PATTERN_UNITS : 0; at < units; at++) {
-        hash = pykls_mix(hash, detector->units[at].pattern);
-    }
-    return pykls_index_add(&detector->index, hash) != PYKLS_NO_ENTRY;
-}
-
-// A number that stands still or counts is part of a loop. Any other is data, and so is a counter in
-// a record or among cells, or one beside a counter with another step.
-static bool is_data(const pykls_unit *unit, uint32_t change, uint32_t last_change) {
-    const bool counts_on = change == 1 || change == last_change;
-    return change != 0 && (!counts_on || unit->in_record || unit->in_cells);
+static bool is_new_in_section(pykls_detector *detector, const unit_record *unit) {
+    const uint64_t hash = pykls_mix(pykls_mix(unit->hash, PYKLS_CHANNELS), (uint64_t)unit->section);
+    return pykls_index_add(&detector->index, hash) == PYKLS_NO_ENTRY;
 }
 
 static void advance(channel_state *state, const pykls_channel *channel, bool hit, double weight,
@@ -139,57 +125,47 @@ static void advance(channel_state *state, const pykls_channel *channel, bool hit
     if (state->statistic <= 0) {
         state->onset = state->stretch_start;
     }
-    state->score += weight * (hit - state->score) / channel->memory;
+    state->score += weight * (hit - state->score) / MEMORY_WORDS;
     state->statistic += weight * pykls_log(1 + state->score - channel->baseline);
     state->statistic = state->statistic > 0 ? state->statistic : 0;
 }
 
-static bool is_repeat(counts found, const pykls_channel *channel, bool in_fence) {
+static bool is_repeat(counts found, const pykls_channel *channel) {
     const int64_t copies = found.given ? (int64_t)COPIES_PER_GIVEN * found.given + SPARE_COPIES : 1;
-    // Code is often shown twice: in parts, and then whole.
-    return found.written >= copies + channel->repeats + in_fence;
+    return found.written >= copies + channel->repeats;
 }
 
 static void take_unit(pykls_detector *detector, token_record *state, const pykls_unit *unit) {
     unit_record *now = &detector->units[state->units++];
-    *now = (unit_record){unit->hash,     unit->pattern,     unit->value,
-                         state->section, state->unit_token, {{0}}};
+    *now = (unit_record){unit->hash, unit->value, state->section, state->unit_token, {{0}}};
     const unit_record *earlier = count_ngram(detector, state->units, 0);
     for (int s = 1; s < PYKLS_CHANNELS; s++) {
         count_ngram(detector, state->units, s);
     }
     const uint32_t change = earlier ? now->value - earlier->value : 0;
     const bool recurs = recurs_exactly(detector, state->units);
-    state->new_patterns += !pattern_recurs(detector, state->units, state->section);
-    state->pattern_bytes += unit->in_matrix ? 0 : unit->extent;
-    if (!recurs && is_data(unit, change, state->last_change)) {
+    // A number that stands still or counts is part of a loop. Any other is data.
+    if (!recurs && change > 1 && change != state->last_change) {
         state->last_data = state->units;
     }
-    // One new field makes its whole record new.
-    const bool is_new_word = !earlier && unit->kind == PYKLS_WORD;
-    if (unit->in_record && (is_new_word || state->last_data == state->units)) {
-        state->record_end = state->units + RECORD_UNITS;
-    }
     state->last_change = change ? change : state->last_change;
+    if (is_new_in_section(detector, now)) {
+        state->stale_from = detector->length - 1;
+    }
     if (state->section == 0) {
         return;
     }
-    const double weight = unit->in_matrix ? 0 : (unit->bytes + 1) / BYTES_PER_WORD;
-    const bool in_new_record = state->units < state->record_end;
-    const int32_t span = detector->length - state->unit_token;
-    const int32_t tokens = unit->in_matrix ? 0 : span < unit->bytes ? span : unit->bytes;
-    state->new_words += state->channels[0].lead > 0 ? 0 : weight;
+    const double weight = (unit->bytes + 1) / BYTES_PER_WORD;
     for (int s = 0; s < PYKLS_CHANNELS; s++) {
         const pykls_channel *channel = &detector->channels[state->is_reasoning][s];
-        const bool is_new = channel->reads_numbers &&
-                            (in_new_record || state->units - state->last_data < channel->ngram);
-        const bool hit = !is_new && is_repeat(now->counts[s], channel, unit->in_fence);
+        const bool is_new =
+            channel->reads_numbers && state->units - state->last_data < channel->ngram;
+        const bool hit = !is_new && is_repeat(now->counts[s], channel);
         const int32_t first = state->units > channel->ngram ? state->units - channel->ngram : 0;
         const int32_t start = detector->units[first].section == state->section
                                   ? detector->units[first].token
                                   : state->section_start;
-        advance(&state->channels[s], channel, hit, fmax(weight, channel->token_weight * tokens),
-                start, detector->length);
+        advance(&state->channels[s], channel, hit, weight, start, detector->length);
     }
 }
 
@@ -208,8 +184,7 @@ static void take_text(pykls_detector *detector, token_record *state, const uint8
 static void begin_section(token_record *state, int32_t start) {
     state->section++;
     state->reader = (pykls_reader){0};
-    state->record_end = 0;
-    state->unit_token = state->section_start = start;
+    state->unit_token = state->section_start = state->stale_from = start;
     for (int s = 0; s < PYKLS_CHANNELS; s++) {
         state->channels[s] = (channel_state){.stretch_start = start, .onset = start};
     }
@@ -221,12 +196,9 @@ static void conclude(const pykls_detector *detector, token_record *state) {
     for (int s = 0; s < PYKLS_CHANNELS; s++) {
         const pykls_channel *channel = &detector->channels[state->is_reasoning][s];
         const channel_state *now = &state->channels[s];
-        const double threshold =
-            channel->threshold * (1 + channel->trust * state->new_words / 1000);
         finding->scores[s] = now->score;
-        finding->shares[s] = now->statistic / threshold;
-        if (finding->shares[s] > finding->suspicion) {
-            finding->suspicion = finding->shares[s];
+        if (now->statistic / channel->threshold > finding->suspicion) {
+            finding->suspicion = now->statistic / channel->threshold;
             finding->onset = now->onset;
         }
         if (s < QUICK_CHANNELS && now->lead > 0 && now->stretch_start < finding->suspect_from) {
@@ -237,17 +209,15 @@ static void conclude(const pykls_detector *detector, token_record *state) {
     if (state->channels[0].lead > 0 && state->channels[0].stretch_start < finding->onset) {
         finding->onset = state->channels[0].stretch_start;
     }
-    finding->new_patterns = state->new_patterns;
-    finding->pattern_bytes = state->pattern_bytes;
+    finding->stale_from = state->stale_from;
 }
 
 static bool channels_are_valid(const pykls_channel *channels, const pykls_channel *first) {
     for (int s = 0; s < PYKLS_CHANNELS; s++) {
         const pykls_channel *channel = &channels[s];
         if (!(channel->ngram >= 1 && channel->ngram <= PYKLS_MAX_NGRAM &&
-              channel->ngram == first[s].ngram && channel->repeats >= 1 && channel->memory >= 10 &&
-              channel->baseline >= 0 && channel->baseline < 1 && channel->threshold > 0 &&
-              channel->trust >= 0 && channel->token_weight >= 0 && channel->token_weight <= 0.4)) {
+              channel->ngram == first[s].ngram && channel->repeats >= 1 && channel->baseline >= 0 &&
+              channel->baseline < 1 && channel->threshold > 0)) {
             return false;
         }
     }
@@ -304,7 +274,6 @@ pykls_status pykls_detector_step(pykls_detector *detector, const char *piece, si
     if (state.is_reasoning && !is_reasoning) {
         begin_section(&state, detector->length);
     }
-    state.new_patterns = state.pattern_bytes = 0;
     state.is_reasoning = is_reasoning;
     detector->length++;
     take_text(detector, &state, (const uint8_t *)piece, size);
@@ -314,9 +283,12 @@ pykls_status pykls_detector_step(pykls_detector *detector, const char *piece, si
 }
 
 void pykls_detector_restart(pykls_detector *detector) {
+    token_record *state = &detector->tokens[detector->length];
+    state->stale_from = detector->length;
     for (int s = 0; s < PYKLS_CHANNELS; s++) {
-        detector->tokens[detector->length].channels[s].statistic = 0;
+        state->channels[s].statistic = 0;
     }
+    conclude(detector, state);
 }
 
 pykls_status pykls_detector_rewind(pykls_detector *detector, int32_t length) {

@@ -7,11 +7,10 @@ enum {
     LONGEST_WORD = 24, // or number; what runs on past that is cut into short words
     RUN_ON_BYTES = 4,
     LONGEST_RUN = 200, // past any ruler, indentation or line of dots; each further byte is a word
-    MOST_LAYOUT = 12,
     LONGEST_TAG = 48,
-    TAG_PATTERN = 1,
-    EMOJI_PATTERN = 2,
-    LONG_NUMBER_PATTERN = 3,
+    TAG_FAMILY = 1,
+    EMOJI_FAMILY = 2,
+    LONG_NUMBER_FAMILY = 3,
 };
 
 static bool is_digit(uint8_t byte) {
@@ -43,35 +42,26 @@ static void follow_tag(pykls_reader *reader, uint8_t byte) {
     reader->tag_bytes = byte == '#' || byte == '@' ? 1 : goes_on ? reader->tag_bytes + 1 : 0;
 }
 
-static int emit(pykls_reader *reader, pykls_unit unit, pykls_unit *out) {
-    unit.pattern = unit.pattern ? unit.pattern : unit.hash;
-    const int32_t most = unit.bytes + MOST_LAYOUT;
-    unit.extent = reader->unclaimed < most ? reader->unclaimed : most;
-    reader->unclaimed = 0;
-    // A lone letter is as likely a variable, or a times sign.
-    pykls_shape_take_unit(&reader->shape, unit.kind == PYKLS_WORD && unit.bytes > 1);
-    unit.in_fence = reader->shape.in_fence;
-    unit.in_record = pykls_shape_in_record(&reader->shape);
-    unit.in_cells = pykls_shape_in_cells(&reader->shape);
-    unit.in_matrix = pykls_shape_in_matrix(&reader->shape);
+static int emit(pykls_unit unit, pykls_unit *out) {
+    unit.hash = unit.family ? unit.family : unit.hash;
     *out = unit;
     return 1;
 }
 
 // A run of one mark is one unit, and a run of spaces is none, until it is too long to be layout.
-static int emit_mark(pykls_reader *reader, uint64_t hash, uint64_t pattern, pykls_unit *out) {
+static int emit_mark(pykls_reader *reader, uint64_t hash, uint64_t family, pykls_unit *out) {
     if (hash != reader->last_mark) {
         reader->last_mark = hash;
         reader->run = 1;
-        return emit(reader,
-                    (pykls_unit){.hash = hash, .pattern = pattern, .bytes = 1, .kind = PYKLS_MARK},
+        return emit((pykls_unit){.hash = hash, .family = family, .bytes = 1, .kind = PYKLS_MARK},
                     out);
     }
     if (reader->run < LONGEST_RUN) {
         reader->run++;
         return 0;
     }
-    return emit(reader, (pykls_unit){.hash = hash, .bytes = WORD_BYTES, .kind = PYKLS_WORD}, out);
+    return emit(
+        (pykls_unit){.hash = hash, .family = family, .bytes = WORD_BYTES, .kind = PYKLS_WORD}, out);
 }
 
 static int finish_pending(pykls_reader *reader, pykls_unit *out) {
@@ -81,10 +71,10 @@ static int finish_pending(pykls_reader *reader, pykls_unit *out) {
     const pykls_unit unit = reader->pending;
     reader->pending.bytes = 0;
     if (unit.kind == PYKLS_MARK) {
-        return emit_mark(reader, unit.hash, unit.pattern, out);
+        return emit_mark(reader, unit.hash, unit.family, out);
     }
     reader->last_mark = 0;
-    return emit(reader, unit, out);
+    return emit(unit, out);
 }
 
 static bool fits_pending(const pykls_reader *reader, uint8_t byte) {
@@ -111,13 +101,13 @@ static int add_letter(pykls_reader *reader, uint8_t letter, pykls_unit *out) {
         return 0;
     }
     const pykls_unit first = {.hash = reader->earlier_hashes[(word->bytes + 1) % PYKLS_STEM_BYTES],
-                              .pattern = word->pattern,
+                              .family = word->family,
                               .bytes = word->bytes - PYKLS_STEM_BYTES,
                               .kind = PYKLS_WORD};
     word->hash = reader->stem_hash;
     word->bytes = PYKLS_STEM_BYTES;
     reader->last_mark = 0;
-    return emit(reader, first, out);
+    return emit(first, out);
 }
 
 int pykls_read_byte(pykls_reader *reader, uint8_t byte, pykls_unit *units) {
@@ -125,16 +115,15 @@ int pykls_read_byte(pykls_reader *reader, uint8_t byte, pykls_unit *units) {
     const bool is_full = reader->pending.bytes >= (reader->runs_on ? RUN_ON_BYTES : LONGEST_WORD);
     const int count = fits && !is_full ? 0 : finish_pending(reader, units);
     reader->runs_on = fits && (reader->runs_on || is_full);
-    const uint8_t previous = reader->shape.last;
-    pykls_shape_take_byte(&reader->shape, byte);
+    const uint8_t previous = reader->last_byte;
+    reader->last_byte = byte;
     const bool is_space = byte <= ' ';
-    reader->unclaimed += reader->unclaimed < LONGEST_RUN;
     reader->digits = is_digit(byte) ? reader->digits + (reader->digits < LONGEST_RUN) : 0;
     follow_tag(reader, byte);
     reader->spaces = is_space ? reader->spaces + (reader->spaces <= LONGEST_RUN) : 0;
     if (is_space) {
         const pykls_unit blank = {.hash = ' ', .bytes = WORD_BYTES, .kind = PYKLS_WORD};
-        return count + (reader->spaces > LONGEST_RUN ? emit(reader, blank, units + count) : 0);
+        return count + (reader->spaces > LONGEST_RUN ? emit(blank, units + count) : 0);
     }
     if (!is_digit(byte) && !is_letter(byte)) {
         return count + emit_mark(reader, byte, 0, units + count);
@@ -146,11 +135,11 @@ int pykls_read_byte(pykls_reader *reader, uint8_t byte, pykls_unit *units) {
     }
     reader->pending.bytes++;
     if (reader->tag_bytes) {
-        reader->pending.pattern = TAG_PATTERN;
+        reader->pending.family = TAG_FAMILY;
     } else if (reader->digits > LONGEST_WORD && reader->digits < LONGEST_RUN) {
-        reader->pending.pattern = LONG_NUMBER_PATTERN;
+        reader->pending.family = LONG_NUMBER_FAMILY;
     } else if (reader->is_wide && shows_emoji(previous, byte)) {
-        reader->pending.pattern = EMOJI_PATTERN;
+        reader->pending.family = EMOJI_FAMILY;
     }
     if (reader->pending.kind == PYKLS_NUMBER) {
         reader->pending.value = 10 * reader->pending.value + (uint32_t)(byte - '0');

@@ -8,20 +8,16 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "shape.h"
-
 enum { PYKLS_STEM_BYTES = 3 };
 
 typedef enum { PYKLS_WORD, PYKLS_NUMBER, PYKLS_MARK } pykls_unit_kind;
 
 typedef struct {
-    uint64_t hash;    // the same for all numbers
-    uint64_t pattern; // also the same for all tags, and for all emoji
-    uint32_t value;   // of a number, wrapped around
+    uint64_t hash;   // the same for all numbers
+    uint64_t family; // tags, emoji or long numbers, which stands in for the hash; or 0
+    uint32_t value;  // of a number, wrapped around
     int32_t bytes;
-    int32_t extent; // with the spaces and repeated marks before it, up to a few
     pykls_unit_kind kind;
-    bool in_fence, in_record, in_cells, in_matrix; // see shape.h
 } pykls_unit;
 
 // All zeros is the start of a text. It holds no pointer, so a copy is a snapshot.
@@ -33,11 +29,10 @@ typedef struct {
     int32_t run;                               // of the last mark
     int32_t spaces;                            // since the last unit
     uint64_t last_mark;
-    int32_t unclaimed; // bytes since the last unit
     int32_t digits;    // in a row
     int32_t tag_bytes; // of a word that begins with # or @
     bool is_wide, runs_on;
-    pykls_shape shape;
+    uint8_t last_byte;
 } pykls_reader;
 
 enum { PYKLS_MOST_UNITS_PER_BYTE = 2 };

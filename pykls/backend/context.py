@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pykls.backend.arrays import Logits
+from pykls.backend.log import quiet_log
 from pykls.backend.vocab import Vocab
 
 MAX_SLOTS = 255  # llama.cpp has 256 sequences, and we keep one spare
 CANNOT_GENERATE = "this model cannot generate: it is an encoder, or only its vocabulary"
+_SIBLING_BATCH = 128
 
 Entry = tuple[int, int, int, bool]  # token, position, sequence, whether its logits are wanted
 
@@ -54,6 +56,18 @@ class Context:
     def check_can_generate(self) -> None:
         if not self._memory:  # llama.cpp would follow a null pointer
             raise ValueError(CANNOT_GENERATE)
+
+    def sibling(self, n_ctx: int) -> "Context":
+        """A small one for the same model and device. Its caller closes it."""
+        params = type(self._params).from_buffer_copy(self._params)
+        params.n_ctx = min(n_ctx, llama_cpp.llama_model_n_ctx_train(self._model))
+        params.n_batch = params.n_ubatch = min(self.n_batch, _SIBLING_BATCH)
+        params.n_seq_max, params.embeddings = 1, False
+        with quiet_log():
+            pointer = llama_cpp.llama_init_from_model(self._model, params)
+        if not pointer:
+            raise ValueError(f"llama.cpp cannot make a context of {n_ctx:,} tokens")
+        return Context(pointer, params, self.vocab, self._device)
 
     def close(self) -> None:
         pointer, self.pointer = self.pointer, None

@@ -22,7 +22,6 @@ from pykls.gguf.shards import ModelFile
 from pykls.gguf.thresholds import Thresholds
 from pykls.guard.cusum import Channels, Cusum, CusumChannel
 from pykls.guard.reasoning import Delimiters, ReasoningState
-from pykls.guard.staleness import peak_evidence
 from pykls.sampling.params import SamplingParams
 
 MOST_BYTES = 16 * 2**20
@@ -101,7 +100,7 @@ def fit_thresholds(model: ModelFile, traces: Sequence[Trace], rate: float) -> Th
     ]
 
     peaks = sorted(
-        peak_evidence(pair for pair in findings if fitted[pair[0]])
+        max((each.suspicion for kind, each in findings if fitted[kind]), default=0.0)
         for findings in _read_all(traces, Channels(*kinds), delimiters, "Finding thresholds")
     )
     rank = math.ceil((len(peaks) + 1) * (1 - rate) - 1e-9)

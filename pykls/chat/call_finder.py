@@ -29,8 +29,10 @@ class LearnedCalls:
 
     @property
     def open_from(self) -> int | None:
-        calls = self._parser.calls[self._calls_seen :]
-        return self._offset(calls[0].start) if calls else None
+        calls, scanner = self._parser.calls[self._calls_seen :], self._parser.scanner
+        # What the parser has yet to sort may be the start of one.
+        start = calls[0].start if calls else scanner.at
+        return self._offset(start) if start < len(scanner.text) else None
 
     def find(self, text: bytearray, piece: bytes) -> tuple[int, int, CallKey] | None:
         if self._origin is None:

@@ -68,6 +68,7 @@ class Conversation:
         self.sampling = replace(sampling, seed=(sampling.seed + 1) % RANDOM_SEED)
         prompt = self._prompt(self._dropped, question)
         limits: dict[str, Any] = {"max_tokens": self.max_tokens, "stop": model.template.stop}
+        limits["guard"] = replace(model.guard, messages=self._messages(self._dropped, question))
         if sampling.grammar and sampling.grammar.is_schema and prompt.may_reason:
             limits["reasons_first"] = prompt.opened or model.template.reasoning
         request = model.request(prompt.tokens, sampling, receipt=self._with_receipts, **limits)
@@ -129,12 +130,14 @@ class Conversation:
             raise _too_long(f"{alone:,} tokens", context)
 
     def _prompt(self, dropped: int, question: str) -> Prompt:
+        return self._model.chat_prompt(self._messages(dropped, question))
+
+    def _messages(self, dropped: int, question: str) -> list[dict[str, str]]:
         said = [("system", self.chat.system)] if self.chat.system else []
         for asked, reply in self.chat.turns[dropped:]:
             said += [("user", asked), ("assistant", reply)]
         said.append(("user", question))
-        messages = [{"role": role, "content": text} for role, text in said]
-        return self._model.chat_prompt(messages)
+        return [{"role": role, "content": text} for role, text in said]
 
     def _first_that_may_fit(self, context: int) -> int:
         """So that a long saved chat is never tokenized whole."""

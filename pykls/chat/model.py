@@ -24,6 +24,7 @@ from pykls.engine.engine import CACHE_MIB, Engine
 from pykls.engine.guard_config import GuardConfig, stored_channels
 from pykls.engine.issuer import ReceiptIssuer
 from pykls.engine.request import Request
+from pykls.engine.side_questions import SideQuestions
 from pykls.engine.slot import Slot
 from pykls.exact.coverage import check_covered
 from pykls.exact.device import choose_device
@@ -94,6 +95,7 @@ class ChatModel:
             stored_channels(file),
             self.template.delimiters,
             settings.reasoning_budget,
+            SideQuestions(self.template.side_question) if source else None,
         )
         kls = stored_filter(file, arithmetic_of(on_gpu, settings.exact)) if settings.kls else None
         if kls and self.adapters:

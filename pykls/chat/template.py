@@ -110,6 +110,13 @@ class ChatTemplate:
         is_continued = bool(content or (reasoning and opened))
         return Prompt(self._tokens(text), opened, not (is_closed or content), is_continued)
 
+    def side_question(self, messages: Sequence[Json]) -> list[int]:
+        """A prompt whose next token is the reply, with no reasoning before it."""
+        prompt = self.for_request(self.as_text([*messages]), variables={"enable_thinking": False})
+        return prompt.tokens + (
+            self._vocab.insertable(prompt.opened.way_out) if prompt.opened else []
+        )
+
     def _tokens(self, text: str) -> list[int]:
         if not text:
             raise ValueError("the chat template wrote nothing for these messages")

@@ -21,9 +21,9 @@ from pykls.cli.sampling import SETTINGS
 from pykls.cli.schemas import as_usage_error, given_schema
 from pykls.cli.terminal import answers
 from pykls.cli.terminal.commands import Commands
-from pykls.cli.terminal.printing import INTERRUPTED, can_erase, note, wrapped_note
+from pykls.cli.terminal.printing import CUT_SHORT, INTERRUPTED, can_erase, note, wrapped_note
 from pykls.cli.terminal.questions import argument_text, single_question
-from pykls.engine.events import Event
+from pykls.engine.events import Event, finish_reason
 from pykls.engine.receipt_file import check_can_save, save_receipt
 from pykls.sampling.params import SamplingParams
 
@@ -99,10 +99,15 @@ def chat(
             if not as_json:
                 note(f"[seed {seed}]")
             report = conversation.report
-            if finished and grammar and report and report.stop_cause not in ("eos", "wrapped_up"):
+            if not (finished and report):
+                return INTERRUPTED
+            if grammar and report.stop_cause == "length":
                 # A script must not take the start of a value for all of it.
                 raise ValueError("the answer was cut off before its JSON was complete")
-            return 0 if finished else INTERRUPTED
+            is_callers = report.stop_cause == "length" and not (
+                conversation.is_cramped or answers.erased_tokens(report)
+            )
+            return 0 if is_callers or finish_reason(report) == "stop" else CUT_SHORT
 
         names = " + ".join([llm.file.path.name, *(each.path.name for each in llm.adapters)])
         extras = ", filter on" * bool(llm.kls) + ", JSON schema on" * bool(grammar)

@@ -26,7 +26,6 @@ from pykls.engine.receipt_json import Record
 from pykls.engine.request import Request
 from pykls.engine.sequence import Sequence
 from pykls.engine.trace import DecodeTrace
-from pykls.guard.calls import CallKey
 from pykls.guard.settings import Guard
 
 
@@ -35,7 +34,8 @@ class ChatCall:
     """What the completions have in common that a chat handler makes for one call."""
 
     reports: list[Report] = field(default_factory=list)
-    stuck_calls: frozenset[CallKey] = frozenset()
+    messages: list[Any] = field(default_factory=list)
+    schemas: str = ""
     events: list[Event] | None = None  # for `stream_events`, which takes them from here
     receipt: bool = False
 
@@ -161,7 +161,9 @@ class EngineLlama(CheckedLlama):
         request = Request(
             prompt,
             sampling,
-            replace(self._guard, stuck_calls=call.stuck_calls, only_watches=only_watches),
+            replace(
+                self._guard, messages=call.messages, schemas=call.schemas, only_watches=only_watches
+            ),
             self._filter,
             stopping_criteria=arguments["stopping_criteria"],
             draft=draft if self._logits_all else None,
@@ -194,5 +196,9 @@ class EngineLlama(CheckedLlama):
                     sequence.drop_uncommitted()
                 # The last token is read only when the next is wanted.
                 read = sequence.tokens[: max(len(sequence.tokens) - 1, sequence.n_prompt)]
-                if sequence.was_rewound or (sequence.drafter and len(slot.tokens) > len(read)):
+                if sequence.was_rewound or (
+                    sequence.trace.drafted
+                    and not sequence.request.draft
+                    and len(slot.tokens) > len(read)
+                ):
                     slot.rest_at(read)

@@ -11,6 +11,7 @@ import os
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -21,7 +22,7 @@ from pykls.backend.arrays import check_tokens
 from pykls.backend.devices import arithmetic_of
 from pykls.backend.grammar_host import Matcher
 from pykls.chat.reasoning import delimiters_of
-from pykls.chat.template import template_variables
+from pykls.chat.template import ChatTemplate, template_variables
 from pykls.compat.answering import ChatCall, EngineLlama
 from pykls.compat.checked import in_turn
 from pykls.compat.completion import Arguments, sampling_params
@@ -32,9 +33,9 @@ from pykls.engine.batch_costs import BatchCosts
 from pykls.engine.events import Done, Event, Report, Text, combine
 from pykls.engine.guard_config import GuardConfig, stored_channels
 from pykls.engine.issuer import ReceiptIssuer
+from pykls.engine.side_questions import SideQuestions
 from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import ModelFile, open_model
-from pykls.guard.calls import stuck_calls
 from pykls.guard.reasoning import ReasoningState
 from pykls.guard.settings import Guard
 from pykls.sampling.chain import Chain
@@ -126,8 +127,11 @@ class Llama(EngineLlama):
         arguments = _bind(_Stock.__init__, model_path, **kwargs)
         model = open_model(Path(model_path))
         super().__init__(model, model_path, arguments, kwargs, bool(exact))
-        delimiters = delimiters_of(self.metadata.get("tokenizer.chat_template", ""))
-        self._guard = GuardConfig(guard, stored_channels(model), delimiters, reasoning_budget)
+        source = self.metadata.get("tokenizer.chat_template", "")
+        template = functools.cache(functools.partial(ChatTemplate, source, self._vocab, ""))
+        asker = SideQuestions(lambda said: template().side_question(said)) if source else None
+        channels, delimiters = stored_channels(model), delimiters_of(source)
+        self._guard = GuardConfig(guard, channels, delimiters, reasoning_budget, asker)
         self._kls, self._speculate, self._costs = kls, speculate, BatchCosts()
         self._call: ChatCall | None = None
         # With op_offload, a GPU gets large batches even if it holds no layer.
@@ -162,7 +166,10 @@ class Llama(EngineLlama):
             vocab.spell_all(range(vocab.n_tokens))  # after which it no longer needs the model
         prompt = vocab.spell_all(tokens.tolist())
         block = ReasoningState(self._guard.delimiters, prompt)
-        return Monitor(self._guard.watcher(prompt), block, vocab.spell)
+        watching = replace(self._guard, only_watches=True)
+        return Monitor(
+            watching.controller(prompt, watching.user_request(prompt)), block, vocab.spell
+        )
 
     def stream_events(
         self, messages: list[llama_cpp.ChatCompletionRequestMessage], *args: Any, **kwargs: Any
@@ -200,9 +207,10 @@ class Llama(EngineLlama):
             raise ValueError("a receipt cannot vouch for a chat handler that reads images")
         arguments = _bind(_Stock.create_chat_completion, *args, **kwargs) | forced
         if isinstance(arguments["messages"], Sequence):
-            call.stuck_calls = stuck_calls(arguments["messages"])
+            call.messages = list(arguments["messages"])
         if schemas := _schemas_in(arguments):
             self._vocab.grammars.call("check_conversion", schemas)
+            call.schemas = "".join(schemas)
         response: Any
         with self._serving(call):
             if variables := self._template_variables | given:
@@ -271,7 +279,9 @@ class Llama(EngineLlama):
         def has_ended(*given: Any) -> bool:
             """The stock code drops the text if `generate` ends and no criterion holds."""
             cause = self._last_report and self._last_report.stop_cause
-            return cause in ("wrapped_up", "gave_up") or bool(criteria and criteria(*given))
+            return cause in ("wrapped_up", "gave_up", "calls_dropped") or bool(
+                criteria and criteria(*given)
+            )
 
         self._last_report = None
         arguments["stopping_criteria"] = has_ended

@@ -3,20 +3,30 @@
 from collections.abc import Callable
 
 from pykls._checks import check_integer, check_number
-from pykls.guard.finding import Watcher
 from pykls.guard.reasoning import ReasoningState
+from pykls.guard.remedy import Controller, Host
 
 _MAX_ENTROPY = 1000
+
+
+class _Onlooker(Host):
+    def __init__(self, block: ReasoningState) -> None:
+        self._block = block
+
+    @property
+    def way_out(self) -> bytes | None:
+        return self._block.way_out if self._block.is_open else None
 
 
 class Monitor:
     """The guard's detector alone, for one answer. `Llama.monitor` makes one."""
 
     def __init__(
-        self, watcher: Watcher, block: ReasoningState, piece: Callable[[int], bytes]
+        self, controller: Controller, block: ReasoningState, piece: Callable[[int], bytes]
     ) -> None:
-        self._watcher, self._block, self._piece = watcher, block, piece
+        self._controller, self._block, self._piece = controller, block, piece
         self._length = 0
+        self._host = _Onlooker(block)
 
     def step(self, token: int, entropy: float = 0.0) -> bool:
         """Take the answer's next token, and say whether it raises an alarm.
@@ -28,13 +38,13 @@ class Monitor:
         # A computed entropy can round to just below zero.
         entropy = max(0.0, check_number("entropy", entropy, -1e-3, _MAX_ENTROPY))
         piece = self._piece(token)
-        finding = self._watcher.step(piece, self._block.is_open, token, entropy)
+        self._controller.step(piece, self._block.is_open, token, entropy)
         self._block.append(piece)
         self._length += 1
-        return finding.runaway is not None
+        return any(self._controller.remedies(self._host, None))
 
     def rewind(self, length: int) -> None:
         """Return to the state after the first `length` tokens of the answer."""
         self._length = check_integer("length", length, 0, self._length)
-        self._watcher.rewind(self._length)
+        self._controller.rewind(self._length)
         self._block.truncate(self._length)

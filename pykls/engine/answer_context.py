@@ -9,7 +9,7 @@ import numpy as np
 from pykls.backend.arrays import Tokens
 from pykls.engine.answer import Answer
 from pykls.guard.endings import ends_character
-from pykls.guard.remedy import Grammar, SamplingOverride
+from pykls.guard.remedy import Grammar, Host, SamplingOverride
 from pykls.sampling.params import SamplingParams
 
 _TOP_K = 40
@@ -21,16 +21,13 @@ class Binding(Grammar, Protocol):
     def is_bound(self) -> bool: ...
 
 
-class AnswerContext:
-    """A `PolicyContext`."""
-
+class AnswerContext(Host):
     def __init__(self, answer: Answer, params: SamplingParams, prompt: Tokens) -> None:
         self.answer = answer
         self.constraint: Binding | None = None
         self.max_tokens = answer.max_tokens
         self.temperature = params.temperature
         self.sent_tokens = 0
-        self.discarded_tokens = 0
         self._params = params
         # A greedy answer depends on the prompt alone, and so must its retries.
         material = prompt.astype("<i4") if params.is_greedy else np.array(params.seed, dtype="<u4")
@@ -41,10 +38,6 @@ class AnswerContext:
         """Reasoning that comes before a schema is free."""
         is_free = self.constraint and not self.constraint.is_bound and self.answer.block.is_open
         return None if is_free else self.constraint
-
-    @property
-    def text(self) -> bytes:
-        return bytes(self.answer.text)
 
     @property
     def sent(self) -> int:
@@ -58,10 +51,6 @@ class AnswerContext:
     @property
     def way_out(self) -> bytes | None:
         return self.answer.block.way_out if self.answer.block.is_open else None
-
-    @property
-    def decoded_tokens(self) -> int:
-        return len(self.answer) + self.discarded_tokens
 
     def tokens_in(self, keep: int | None = None) -> int:
         return len(self.answer) if keep is None else self.answer.tokens_within(keep)

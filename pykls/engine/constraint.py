@@ -1,7 +1,6 @@
 """Holds an answer to its grammar. A JSON schema binds only once the reasoning is over."""
 
 import weakref
-from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +9,6 @@ from pykls.backend.grammar_host import GrammarSource, Mask, Matcher
 from pykls.engine.answer_context import AnswerContext
 from pykls.engine.request import Request
 from pykls.guard.reasoning import Delimiters
-from pykls.guard.remedy import END
 
 
 class Constraint:
@@ -96,17 +94,10 @@ class Constraint:
             ]
         return self._overshooting[ending]
 
-    @cached_property
-    def _characters(self) -> Mapping[int, bytes]:
-        characters = [bytes([code]) for code in (*b"\t\n", *range(0x20, 0x7F))]
-        spelled = ((self._vocab.insertable(each), each) for each in characters)
-        return {tokens[0]: each for tokens, each in spelled if len(tokens) == 1}
-
-    def next_bytes(self, keep: int, insertion: bytes) -> bytes | None:
+    def may_end(self, keep: int, insertion: bytes) -> bool | None:
         length, trial = self._context.as_tokens(keep, insertion)
         if self._start is None or length < self._start:
             return None
         tokens = self._prefix + self._answer.tokens[self._start : length]
-        if (found := self._probe.allowed_among(tokens, trial, list(self._characters))) is None:
-            return None
-        return b"".join(self._characters[token] for token in found[0]) + END * found[1]
+        found = self._probe.allowed_among(tokens, trial, [])
+        return None if found is None else bool(found[1])

@@ -54,7 +54,9 @@ class Engine:
     def add(self, request: Request) -> Sequence:
         context = self.context
         context.check_can_generate()
-        sequence = Sequence(request, context.vocab, context.n_ctx, context.is_exact)
+        sequence = Sequence(
+            request, context.vocab, context.n_ctx, context.is_exact, context.loses_past
+        )
         self.resume(sequence)
         return sequence
 
@@ -89,7 +91,7 @@ class Engine:
                 if logits is None:
                     pending.append((sequence, slot))
                 else:
-                    sequence.advance(logits)
+                    self._hand(sequence, logits)
         if pending:
             began = time.perf_counter()
             self._decode(self._with_drafts(self._batch(pending)), began)
@@ -133,11 +135,12 @@ class Engine:
         for chunk in chunks:
             sequence, answer = chunk.sequence, chunk.sequence.answer
             is_decoding = len(chunk.tokens) == 1 and chunk.start + 1 == len(sequence.tokens)
-            if sequence.drafter and is_decoding and sequence.trace.prefilled:
-                tokens, chances = sequence.drafter.propose(sequence.tokens)
+            if is_decoding and sequence.trace.prefilled and (drafter := sequence.drafter):
+                tokens, chances = drafter.propose(sequence.tokens)
                 del chances[max(min(room, answer.max_tokens - len(answer) - 1), 0) :]
                 if length := self._costs.best_length(chances, size, useful, context.is_recurrent):
                     chunk.slot.expect_draft()
+                    sequence.expect_draft()
                     tokens = chunk.tokens + tokens[:length]
                     chunk = replace(chunk, tokens=tokens, n_outputs=len(tokens))
                     size, room = size + length, room - length
@@ -166,24 +169,32 @@ class Engine:
             own, rows = rows[: chunk.n_outputs], rows[chunk.n_outputs :]
             with _failing(chunk.sequence):
                 chunk.slot.record(chunk.start, chunk.tokens, own[-1], chunk.sequence.n_prompt)
-                _advance(chunk, own)
+                self._advance(chunk, own)
 
+    def _advance(self, chunk: _Chunk, rows: Logits) -> None:
+        """Through the rows, for as long as the sequence's own tokens are those that were read."""
+        sequence = chunk.sequence
+        first, trace = len(chunk.tokens) - len(rows), sequence.trace
+        known = len(sequence.tokens)
+        trace.drafted += max(chunk.start + len(chunk.tokens) - known, 0)
+        for at, row in enumerate(rows, first):
+            position = chunk.start + at + 1
+            is_due = (
+                sequence.position == position and sequence.tokens[position - 1] == chunk.tokens[at]
+            )
+            if not is_due or (at > first and (sequence.is_finished or sequence.was_rewound)):
+                return
+            if position > known:
+                trace.accepted += 1
+                sequence.finalize_all()
+            self._hand(sequence, row)
 
-def _advance(chunk: _Chunk, rows: Logits) -> None:
-    """Through the rows, for as long as the sequence's own tokens are those that were read."""
-    sequence = chunk.sequence
-    first, trace = len(chunk.tokens) - len(rows), sequence.trace
-    known = len(sequence.tokens)
-    trace.drafted += max(chunk.start + len(chunk.tokens) - known, 0)
-    for at, row in enumerate(rows, first):
-        position = chunk.start + at + 1
-        is_due = sequence.position == position and sequence.tokens[position - 1] == chunk.tokens[at]
-        if not is_due or (at > first and (sequence.is_finished or sequence.was_rewound)):
-            return
-        if position > known:
-            trace.accepted += 1
-            sequence.finalize_all()
-        sequence.advance(row)
+    def _hand(self, sequence: Sequence, logits: Logits) -> None:
+        sequence.advance(logits)
+        if sequence.has_question:
+            asker = sequence.request.guard.side_questions
+            assert asker
+            sequence.hear(*asker.ask(self.context, sequence.user_request))
 
 
 @contextmanager

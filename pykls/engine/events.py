@@ -1,7 +1,7 @@
 """What a caller learns about an answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -22,21 +22,23 @@ class Retract:
 class Alarm:
     """We stepped in when the answer was `position` tokens long, and kept `rewound_to` of them.
 
-    `remedy` is "resample", "marker", "restore", "close_reasoning", "close", "wrap_up", "give_up",
-    or "none" if the guard let it pass; more may come.
+    `remedy` is "resample", "marker", "close_reasoning", "close", "drop_calls", "wrap_up",
+    "give_up", or "none" if the guard let it pass. `rule` says why. More of both may come.
     """
 
     position: int
     rewound_to: int
     remedy: str
+    rule: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
 class Report:
     """Everything that pykls did to one answer.
 
-    `decoded_tokens` less `discarded_tokens` is the length of the answer. `stop_cause` is "eos",
-    "stop", "wrapped_up", "length", "gave_up" or "cancelled"; more may come.
+    `decoded_tokens` less `discarded_tokens` is the length of the answer; both count what the model
+    read on the side. `stop_cause` is "eos", "stop", "calls_dropped", "wrapped_up", "length",
+    "gave_up" or "cancelled"; more may come.
     """
 
     alarms: list[Alarm]
@@ -63,18 +65,20 @@ class Delta:
 
 Event = Text | Retract | Alarm | Done
 
+_CUT_BY_US = ("wrapped_up", "gave_up")
+
 
 def finish_reason(report: Report) -> str:
-    return "length" if report.stop_cause in ("gave_up", "length") else "stop"
+    return "length" if report.stop_cause in (*_CUT_BY_US, "length") else "stop"
 
 
 def combine(reports: Sequence[Report]) -> Report:
     """One report for a request that took several answers."""
-    gave_up = any(report.stop_cause == "gave_up" for report in reports)
+    telling = next((each for each in reports if each.stop_cause in _CUT_BY_US), reports[-1])
     return Report(
         alarms=[alarm for report in reports for alarm in report.alarms],
         decoded_tokens=sum(report.decoded_tokens for report in reports),
         discarded_tokens=sum(report.discarded_tokens for report in reports),
         seed=reports[0].seed,
-        stop_cause="gave_up" if gave_up else reports[-1].stop_cause,
+        stop_cause=telling.stop_cause,
     )

@@ -1,20 +1,21 @@
-"""Puts together what watches one answer, and what acts on it."""
+"""Puts together the guard of one answer."""
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pykls.engine.answer import Answer
+from pykls.engine.side_questions import SideQuestions
 from pykls.gguf.shards import ModelFile
 from pykls.gguf.thresholds import read_thresholds
-from pykls.guard.calls import CallFinder, CallKey
+from pykls.guard.calls import CallFinder
+from pykls.guard.controller import GuardController
 from pykls.guard.cusum import Channels
-from pykls.guard.detector import Detector
-from pykls.guard.finding import Watcher
-from pykls.guard.paper import PaperMonitor, PaperPolicy
-from pykls.guard.policy import Escalation
+from pykls.guard.paper import PaperController
 from pykls.guard.reasoning import Delimiters
-from pykls.guard.remedy import Policy, PolicyContext
+from pykls.guard.remedy import Controller
+from pykls.guard.request import UserRequest
 from pykls.guard.settings import Guard, PaperGuard
 
 # Tokens kept free for an answer: a quarter of the cap, if that is worth having.
@@ -28,8 +29,10 @@ class GuardConfig:
     channels: Channels = field(default_factory=Channels)
     delimiters: Sequence[Delimiters] = ()  # of a reasoning block
     reasoning_budget: int | None = None
-    stuck_calls: frozenset[CallKey] = frozenset()  # of an agent's earlier turns
-    new_call_finder: Callable[[], CallFinder] | None = None  # for a model's own syntax
+    side_questions: SideQuestions | None = None  # for a model with a chat template
+    messages: Sequence[Any] = ()  # in OpenAI's format
+    schemas: str = ""  # from which a chat handler made the grammar
+    new_call_finder: Callable[[], CallFinder] | None = None  # where calls are parsed
     only_watches: bool = False
 
     @property
@@ -44,18 +47,17 @@ class GuardConfig:
     def is_papers(self) -> bool:
         return isinstance(self.guard, PaperGuard)
 
-    def watcher(self, prompt: bytes) -> Watcher:
-        if isinstance(self.guard, PaperGuard):
-            return PaperMonitor(self.guard)
-        sensitivity = float(self.settings.sensitivity)
+    def controller(self, prompt: bytes, request: UserRequest) -> Controller:
+        settings = self.settings if self.rewinds else replace(self.settings, max_retries=0)
+        if isinstance(settings, PaperGuard):
+            return PaperController(settings)
         finder = self.new_call_finder() if self.new_call_finder else None
-        return Detector(prompt, self.channels, sensitivity, self.stuck_calls, finder)
+        return GuardController(settings, request, prompt, self.channels, finder)
 
-    def policy(self, watcher: Watcher, context: PolicyContext) -> Policy:
-        if isinstance(self.guard, PaperGuard):
-            return PaperPolicy(self.guard, context)
-        assert isinstance(watcher, Detector)
-        return Escalation(self.settings, context, watcher)
+    def user_request(self, prompt: bytes, grammar: str = "") -> UserRequest:
+        """A completion has no messages, so all of its prompt counts as the user's."""
+        said = [{"role": "user", "content": prompt.decode(errors="ignore")}]
+        return UserRequest(self.messages or said, grammar and grammar + self.schemas)
 
     def has_reasoned_enough(self, answer: Answer) -> bool:
         """By the caller's budget, or because little room is left for the answer itself."""

@@ -32,3 +32,9 @@ class Request:
     draft: Callable[[Tokens], Sequence[int]] | None = None  # guesses at the next tokens
     speculate: bool = False  # guess at them from n-grams, where `draft` has none
     detokenize: Callable[[list[int]], bytes] | None = None  # in place of the vocabulary's
+
+    @property
+    def can_be_repeated(self) -> bool:
+        """A part of the answer can be drawn twice, with the same result and no one the wiser."""
+        sampling = self.sampling
+        return not (self.draft or self.kls or sampling.logits_processor or sampling.xtc_probability)

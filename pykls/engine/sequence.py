@@ -20,14 +20,11 @@ from pykls.engine.steering import Steering
 from pykls.engine.trace import DecodeTrace
 from pykls.engine.transcript import Stream, Transcript
 from pykls.guard.endings import ends_character
-from pykls.guard.finding import Finding
 from pykls.guard.reasoning import ReasoningState
-from pykls.guard.remedy import Remedy
+from pykls.guard.remedy import Question, Remedy, Verdict
 from pykls.sampling.chain import Chain, own_sampler
 from pykls.sampling.logprobs import Logprob, logprob_of
 
-# The most text that a stream holds back while the evidence of a runaway grows.
-MAX_HELD_BYTES = 4096
 # Tokens for the model to finish a character, or a closing of its own, before we write ours.
 _MOST_CLOSING_DELAY = 12
 
@@ -41,7 +38,9 @@ class _TokenRemedy:
 
 
 class Sequence:
-    def __init__(self, request: Request, vocab: Vocab, n_ctx: int, exact: bool) -> None:
+    def __init__(
+        self, request: Request, vocab: Vocab, n_ctx: int, exact: bool, loses_past: bool = False
+    ) -> None:
         if not request.prompt:
             raise ValueError("the prompt is empty, and this model adds no start token")
         self.request = request
@@ -51,7 +50,8 @@ class Sequence:
         self.error: Exception | None = None
         self.was_rewound = False  # since its last logits, so the model has read past its end
         self.logits_digest = LogitsDigest() if request.receipt else None
-        self.drafter = NgramDrafter(vocab.is_eog) if request.speculate else None
+        self.has_question = False  # for the model, on the side
+        self._drafter = NgramDrafter(vocab.is_eog)
         self._is_exact = exact
         self._tokens = np.array(request.prompt, dtype=np.intc)  # then the answer, then spare room
 
@@ -73,11 +73,19 @@ class Sequence:
         self._constraint = context.constraint = (
             Constraint(context, params.grammar, request) if params.grammar else None
         )
-        self._watcher = watcher = guard.watcher(prompt) if guard.guard else None
-        self._policy = guard.policy(watcher, context) if watcher and guard.rewinds else None
+        grammar = params.grammar.text if params.grammar else ""
+        self.user_request = guard.user_request(prompt, grammar)
+        self._guard = guard.controller(prompt, self.user_request) if guard.guard else None
+        context.verdict = None if guard.side_questions and guard.rewinds else Verdict.UNKNOWN
+        self._steps: Iterator[Remedy | Question] = iter(())
+        self._side_tokens = 0
+        can_look = guard.rewinds and request.can_be_repeated and not (exact or loses_past)
+        self._may_look_ahead = can_look and not request.speculate
+        self._fork: int | None = None  # from where tokens were read in batches, and are not shown
+        self._looked_to = 0
 
         self._plan: _TokenRemedy | None = None  # the latest, while it lasts
-        self._closed_at = math.inf  # where we closed a block or a structure
+        self._closed_at = math.inf  # where we closed a structure
         self._closing_delay = 0
         self._transcript, self._stream = Transcript(), Stream()
         self._alarms_told = 0
@@ -116,18 +124,40 @@ class Sequence:
             self._apply(closing)
         inserted = self._next_inserted()
         token = self._pick(logits) if inserted is None else self._chain.force(inserted)
-        if request.stopping_criteria and request.stopping_criteria(self.tokens, logits.copy()):
+        criteria = request.stopping_criteria if self._fork is None else None
+        if criteria and criteria(self.tokens, logits.copy()):
             self.ended_by = "stop"
             return
         if self.logits_digest:
             self.logits_digest.add(logits)
         if request.logprobs is not None:
             answer.logprobs.append(self._logprob(token, logits))
-        finding = self._append(token)
+        self._append(token)
         if inserted is not None:
             self._end_if_due()
-        elif finding and answer.ending not in ("eos", "stop") and (remedy := self._react(finding)):
-            self._apply(remedy)
+        elif self._guard:
+            is_stopped = answer.ending == "stop"
+            self._steps = iter(
+                () if is_stopped else self._guard.remedies(self._context, answer.ending)
+            )
+            self._react()
+
+    def hear(self, verdict: Verdict, tokens_read: int) -> None:
+        """The reply to its question."""
+        self._context.verdict = verdict
+        self._side_tokens += tokens_read
+        self._react()
+
+    @property
+    def drafter(self) -> NgramDrafter | None:
+        """If the next tokens may be guessed."""
+        may_look = self._may_look_ahead and len(self.answer) >= self._looked_to
+        is_looking = may_look and self._guard and self._guard.looks_ahead
+        return self._drafter if self.request.speculate or is_looking else None
+
+    def expect_draft(self) -> None:
+        if self._may_look_ahead and self._fork is None:
+            self._fork = len(self.answer)
 
     def events(self) -> Iterator[Event | Delta]:
         """What is new for the reader: `Delta`s for a stream, and else `Text` and `Retract`."""
@@ -143,7 +173,7 @@ class Sequence:
                 yield from self._stream.rest(answer)
         elif self.is_finished:
             yield from self._transcript.become(answer.final_text)
-        else:
+        elif self._fork is None:
             yield from (self._transcript.rewound if alarms else self._transcript.grown)(answer)
         if self.is_finished:
             yield Done(self.report())
@@ -163,15 +193,11 @@ class Sequence:
 
     def _finalize_one(self) -> bool:
         answer, context = self.answer, self._context
-        if context.sent_tokens == len(answer):
+        if context.sent_tokens in (len(answer), self._fork):
             return False
-        if self._policy and self._watcher and not self.is_finished:
-            is_few = len(answer.text) - context.sent < MAX_HELD_BYTES
-            if (
-                is_few
-                and answer.text_offset(context.sent_tokens + 1) > self._watcher.suspect_from()
-            ):
-                return False
+        guard = self._guard if self.request.guard.rewinds and not self.is_finished else None
+        if guard and answer.text_offset(context.sent_tokens + 1) > guard.suspect_from():
+            return False
         context.sent_tokens += 1
         return True
 
@@ -185,18 +211,29 @@ class Sequence:
         cause = stop_cause or self.ended_by or self.answer.ending or "cancelled"
         if cause in ("eos", "stop") and self._closed_at < math.inf:
             cause = "wrapped_up"
-        discarded, seed = self._context.discarded_tokens, self.request.sampling.seed
+        discarded, seed = (
+            self._context.discarded_tokens + self._side_tokens,
+            self.request.sampling.seed,
+        )
+        if self._may_look_ahead:
+            discarded += self.trace.drafted - self.trace.accepted
         decoded = self.answer.n_tokens + discarded
         return Report(list(self.trace.alarms), decoded, discarded, seed, cause)
 
     def _logprob(self, token: int, logits: Logits) -> Logprob:
         return logprob_of(token, logits, self.request.logprobs or 0, self._is_exact)
 
-    def _react(self, finding: Finding) -> Remedy | None:
-        if self._policy:
-            return self._policy.react(finding)
-        is_capped = self.answer.ending == "length" and self._watcher and self._watcher.at_limit()
-        return Remedy("none", len(self.answer.text)) if finding.runaway or is_capped else None
+    def _react(self) -> None:
+        step = next(self._steps, None)
+        self.has_question = isinstance(step, Question)
+        if isinstance(step, Remedy):
+            passing = Remedy("none", len(self.answer.text), rule=step.rule)
+            self._apply(step if self.request.guard.rewinds else passing)
+        is_over = self.answer.ending or not (self._guard and self._guard.looks_ahead)
+        if is_over and self._fork is not None and not self.has_question:
+            # The model leaves by itself. It gets to do so one token at a time, with stock's bits.
+            fork, self._fork, self._looked_to = self._fork, None, len(self.answer)
+            self._rewind(fork)
 
     def _next_inserted(self) -> int | None:
         if self._plan is None:
@@ -213,7 +250,9 @@ class Sequence:
             self._closing_delay += 1
             if self._closing_delay <= _MOST_CLOSING_DELAY:
                 return None
-        remedy = Remedy("close_reasoning", len(answer.text), answer.block.way_out)
+        remedy = Remedy(
+            "close_reasoning", len(answer.text), answer.block.way_out, rule="reasoning_budget"
+        )
         return remedy if self._context.can_write(remedy.keep, remedy.insertion) else None
 
     def _pick(self, logits: Logits) -> int:
@@ -223,7 +262,7 @@ class Sequence:
         allowed = self._constraint.allowed() if self._constraint else None
         return self._chain.sample_or_end(logits, self.tokens, allowed, self.answer.vocab)
 
-    def _append(self, token: int) -> Finding | None:
+    def _append(self, token: int) -> None:
         answer = self.answer
         length = self.n_prompt + len(answer)
         if length == len(self._tokens):
@@ -231,13 +270,10 @@ class Sequence:
         self._tokens[length] = token
         is_reasoning = answer.block.is_open
         answer.append(token)
-        if self._watcher is None:
-            return None
-        finding = self._watcher.step(
-            answer.vocab.spell(token), is_reasoning, token, self._chain.entropy
-        )
-        self.trace.findings.append((len(answer), finding))
-        return finding
+        if self._guard:
+            piece = answer.vocab.spell(token)
+            finding = self._guard.step(piece, is_reasoning, token, self._chain.entropy)
+            self.trace.findings.append((len(answer), finding))
 
     def _apply(self, remedy: Remedy) -> None:
         answer, context, override = self.answer, self._context, remedy.override
@@ -245,17 +281,18 @@ class Sequence:
             keep, insertion = context.as_tokens(remedy.keep, remedy.insertion)
         else:
             keep, insertion = answer.tokens_within(remedy.keep), []
-        alarm = Alarm(len(answer), keep, remedy.name)
+        alarm = Alarm(len(answer), keep, remedy.name, remedy.rule)
         self.trace.alarms.append(alarm)
         self.trace.alarm_steps.append(len(self.trace.findings))
         self.trace.erased.append(bytes(answer.data[answer.offset(keep) :]))
         if remedy.name == "none":
             return
-        tried, erased = self.tokens, answer.tokens[keep:]
+        self._fork, self._looked_to = None, 0
+        tried, erased = list(answer.tokens), answer.tokens[keep:]
         steering = resampling = None
         if override and override.penalty:
             vocab = answer.vocab
-            steering = Steering(tried, len(erased), override, vocab.spell, vocab.is_eog)
+            steering = Steering(tried, keep, self.n_prompt, override, vocab.spell, vocab.is_eog)
         if erased:
             self._rewind(keep)
         self._plan = _TokenRemedy(
@@ -268,7 +305,7 @@ class Sequence:
             self._chain.begin_override(resampling.sampling, steering)
         action = GuardAction(remedy.name, keep, erased, len(insertion), resampling)
         self.trace.actions.append(action)
-        if remedy.name in ("close_reasoning", "close"):
+        if remedy.name == "close":
             self._closed_at = min(self._closed_at, keep)
         self._end_if_due()
 
@@ -282,10 +319,9 @@ class Sequence:
         self._chain.rewind(length)
         if self._constraint:
             self._constraint.rewind(length)
-        if self._watcher:
-            self._watcher.rewind(length)
-        if self.drafter:
-            self.drafter.forget_guess()
+        if self._guard:
+            self._guard.rewind(length)
+        self._drafter.forget_guess()
         if self._plan and length < self._plan.keep:
             self._plan = None
         if length < self._closed_at:

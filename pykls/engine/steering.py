@@ -20,34 +20,33 @@ class Steering:
 
     def __init__(
         self,
-        tried: Tokens,
-        erased: int,
+        tried: Sequence[int],
+        kept: int,
+        n_prompt: int,
         override: SamplingOverride,
         piece: Callable[[int], bytes],
         is_end: Callable[[int], bool],
     ) -> None:
-        """`tried` is the prompt and the answer before the rewind, which takes `erased` tokens."""
+        """`tried` is the answer before the rewind, of which `kept` tokens stay."""
         self._override, self._piece, self._is_end = override, piece, is_end
         self.penalties: Penalties = {}  # all that it has dealt out
         self._taken: set[_Step] = set()
-        self._kept = self._read = len(tried) - erased
-        start = max(self._read, len(tried) - _REMEMBERED_TOKENS)
-        self._recent = self._kinds_before(tried, start)
-        self._learn(tried[start:].tolist(), is_erased=True)
-        self._recent = self._kinds_before(tried, self._read)
+        self._kept = self._read = n_prompt + kept
+        self._recent: list[bytes] = []
+        self._learn(tried[max(kept - _REMEMBERED_TOKENS, 0) : kept + _REMEMBERED_TOKENS])
+        self._recent = [self._kind(token) for token in tried[max(kept - _LONG, 0) : kept]]
 
     def __call__(self, context: Tokens, logits: Logits) -> Logits:
-        self._learn(context[self._read :].tolist(), is_erased=False)
+        self._learn(context[self._read :].tolist())
         self._read = len(context)
 
         logits = logits.copy()
         among, penalties = contenders(logits, self._is_end), dict[int, float]()
         contexts = self._contexts()
-        counts_on = self._override.may_count_on or not self._starts_line
         for token in among.tolist():
             kind = self._kind(token)
             # Indentation has to be right, and so has a number, unless it counts a list's items.
-            if not (kind.isspace() or (kind == _NUMBER and counts_on)):
+            if not (kind.isspace() or (kind == _NUMBER and not self._starts_line)):
                 share = sum(part for each, part in contexts if (each, kind) in self._taken)
                 if share:
                     penalties[token] = min(share, 1) * self._override.penalty
@@ -60,9 +59,6 @@ class Steering:
         piece = self._piece(token)
         return _NUMBER if piece.strip().isdigit() else piece.lower()
 
-    def _kinds_before(self, tokens: Tokens, end: int) -> list[bytes]:
-        return [self._kind(token) for token in tokens[max(end - _LONG, 0) : end].tolist()]
-
     @property
     def _starts_line(self) -> bool:
         return bool(self._recent) and self._recent[-1].endswith(b"\n")
@@ -72,10 +68,8 @@ class Steering:
         contexts = [(tuple(self._recent[-size:]), 0.5) for size in (_LONG, _SHORT)]
         return [*contexts, (_LINE_START, 0.5)] if self._starts_line else contexts
 
-    def _learn(self, tokens: Sequence[int], is_erased: bool) -> None:
-        """Of the retry's own text, only long phrases count."""
+    def _learn(self, tokens: Sequence[int]) -> None:
         for token in tokens:
             kind = self._kind(token)
-            contexts = self._contexts()[: None if is_erased else 1]
-            self._taken.update((each, kind) for each, _ in contexts)
+            self._taken.update((each, kind) for each, _ in self._contexts())
             self._recent = [*self._recent[1 - _LONG :], kind]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pykls.engine.answer import Answer
 from pykls.engine.events import Alarm
 from pykls.engine.receipt import GuardAction
-from pykls.guard.finding import Finding
+from pykls.guard.remedy import Finding
 
 
 @dataclass

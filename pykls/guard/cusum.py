@@ -1,9 +1,11 @@
 """The e-CUSUM channels and their settings. csrc/guard/detector.c has the arithmetic."""
 
+import codecs
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
-from pykls._native import Handle, ffi, lib, owned
+from pykls._native import Handle, lib, owned
 
 Limits = Sequence[tuple[float, float]]  # a baseline and a threshold for each channel
 
@@ -14,12 +16,9 @@ class CusumChannel:
 
     ngram: int
     repeats: int
-    reads_numbers: bool
-    memory: float
-    baseline: float
-    threshold: float
-    trust: float
-    token_weight: float
+    reads_numbers: bool = False
+    baseline: float = 0.0
+    threshold: float = 0.0
 
     @property
     def patience(self) -> float:
@@ -32,36 +31,19 @@ class CusumChannel:
         )
 
 
-def _channel(
-    ngram: int,
-    repeats: int,
-    baseline: float,
-    patience: float,
-    *,
-    reads_numbers: bool = False,
-    trust: float = 0,
-    token_weight: float = 0,
-) -> CusumChannel:
-    channel = CusumChannel(ngram, repeats, reads_numbers, _MEMORY_WORDS, 0, 0, trust, token_weight)
-    return channel.with_limits(baseline, patience)
-
-
-_MEMORY_WORDS = 10
 CHANNEL_NAMES = ("phrases", "passages", "cycles", "drift")
-DRIFT = CHANNEL_NAMES.index("drift")
-# docs/guard.md says what each is for, and docs/results/guard.md how they were chosen.
 _PLAIN = (
-    _channel(3, 1, 0.85, 50, reads_numbers=True, trust=1),
-    _channel(8, 1, 0.6, 50, reads_numbers=True, trust=1),
-    _channel(8, 5, 0.8, 25, reads_numbers=True, token_weight=0.4),
-    _channel(8, 1, 0.9, 3000),
+    CusumChannel(3, 1).with_limits(0.85, 50),
+    CusumChannel(8, 1).with_limits(0.6, 50),
+    CusumChannel(8, 5).with_limits(0.8, 25),
+    CusumChannel(8, 1).with_limits(0.9, 3000),
 )
 # Sound reasoning restates itself at length, and tries one case after another.
 _REASONING = (
-    _channel(3, 1, 0.9, 750),
-    _channel(8, 1, 0.5, 550, reads_numbers=True),
-    _channel(8, 3, 0.85, 80, reads_numbers=True),
-    _channel(8, 1, 0.2, 3600),
+    CusumChannel(3, 1).with_limits(0.9, 750),
+    CusumChannel(8, 1, reads_numbers=True).with_limits(0.5, 550),
+    CusumChannel(8, 3, reads_numbers=True).with_limits(0.85, 80),
+    CusumChannel(8, 1).with_limits(0.2, 3600),
 )
 
 
@@ -70,21 +52,8 @@ class Channels:
     plain: tuple[CusumChannel, ...] = _PLAIN
     reasoning: tuple[CusumChannel, ...] = _REASONING
 
-    def keener(self, factor: float) -> "Channels":
-        """With the thresholds divided by `factor`."""
-        plain, reasoning = (
-            tuple(replace(each, threshold=each.threshold / factor) for each in channels)
-            for channels in (self.plain, self.reasoning)
-        )
-        return Channels(plain, reasoning)
-
     def calibrated(self, plain: Limits | None, reasoning: Limits | None) -> "Channels":
         return Channels(_with_limits(self.plain, plain), _with_limits(self.reasoning, reasoning))
-
-    @property
-    def leniency(self) -> float:
-        """The patience for answers, over the default. Calibrating scales all channels alike."""
-        return self.plain[DRIFT].patience / _PLAIN[DRIFT].patience
 
 
 def _with_limits(
@@ -99,22 +68,41 @@ def _with_limits(
 
 
 class Cusum:
-    def __init__(self, channels: Channels, prompt: bytes) -> None:
+    """Over an answer's pieces of text. `found` is a pykls_finding, whose positions count those."""
+
+    def __init__(self, channels: Channels, prompt: bytes, sensitivity: float = 1.0) -> None:
         both = [
-            ffi.new("pykls_channel[]", list(map(asdict, each)))
-            for each in (channels.plain, channels.reasoning)
+            [asdict(each) | {"threshold": each.threshold / sensitivity} for each in kind]
+            for kind in (channels.plain, channels.reasoning)
         ]
         handle = lib.pykls_detector_new(*both, prompt, len(prompt))
         self._state = owned(handle, lib.pykls_detector_free)
+        self.text = bytearray()
+        self.ends = [0]  # of the text, after each number of pieces
+        self.found: Handle = lib.pykls_detector_finding(self._state)
 
     def step(self, piece: bytes, is_reasoning: bool) -> Handle:
-        """A pykls_finding, whose positions count pieces."""
+        self.text += piece
+        self.ends.append(len(self.text))
+        if not piece.isascii():
+            piece = self._with_ascii_digits(self.ends[-2])
         if lib.pykls_detector_step(self._state, piece, len(piece), is_reasoning) != lib.PYKLS_OK:
             raise MemoryError("the detector cannot hold more tokens")
-        return lib.pykls_detector_finding(self._state)
+        self.found = lib.pykls_detector_finding(self._state)
+        return self.found
+
+    def _with_ascii_digits(self, start: int) -> bytes:
+        """The characters that the text from `start` on completes."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        decoder.decode(self.text[max(start - 3, 0) : start])
+        completed = decoder.decode(self.text[start:])
+        return re.sub(r"\d", lambda digit: str(int(digit[0])), completed).encode()
 
     def restart(self) -> None:
         lib.pykls_detector_restart(self._state)
+        self.found = lib.pykls_detector_finding(self._state)
 
     def rewind(self, length: int) -> None:
         lib.pykls_detector_rewind(self._state, length)
+        del self.text[self.ends[length] :], self.ends[length + 1 :]
+        self.found = lib.pykls_detector_finding(self._state)

@@ -1,43 +1,35 @@
-"""Places where prose or code can be cut and still read as whole."""
+"""Ends an answer that has run away, so that what is kept reads and parses as whole."""
 
 import codecs
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 
-_LOOK_BYTES = 200
-_CHARACTER_BYTES = 4
-_SENTENCE = re.compile(r"""[.!?…]["'”’)\]*_`]*$|[#@]\w+$|[\U0001f000-\U0001faff]$""")  # noqa: RUF001
-_UNSPACED_SENTENCE = re.compile(r"[。！？।؟][」』）”]*$")  # noqa: RUF001
-# A heading, a list's bare number or bullet, or a line that announces more.
-_OPENS_MORE = re.compile(
-    r"(?:^#+(?: .*)?|^\W*\d+[.)]|^[-*+]|^(?:\d+[.)] |[-*+] )?\*\*[^*]*\*\*|[:,(\[{]\**|^```\w+"
-    r"|<tool_call>)$"
+from pykls._text import parse_json
+from pykls.guard.remedy import Host, Remedy
+
+_SENTENCE_END = re.compile(
+    rb"""\n\s*\n|\n|(?<=[^\d\s])[.!?]["')*]* +(?!\s)|(?:%s)(?!\n)""" % "。|！|？|। |؟ ".encode()  # noqa: RUF001
 )
-_GAP = re.compile(rb"(?<=\S)(?=\s)|(?<=[\x80-\xbf])(?=[^\x80-\xbf])")
 _FENCE = re.compile(rb"^([ \t]*)(`{3,}|~{3,})([^`\n]*)$", re.MULTILINE)
+_JSON_TOKEN = re.compile(rb'"(?:[^"\\\n]+|\\.?)*("?)|[\[\]{},]')
+
+Text = bytes | bytearray
 
 
-def boundaries(text: bytes, start: int, end: int) -> list[int]:
-    """The lengths from `start` to `end` at which a sentence or a line ends."""
-    start = max(start, 0)
-    gaps = [start, *(gap.start() for gap in _GAP.finditer(text, start, end + 1))]
-    return [at for at in dict.fromkeys(gaps) if at <= end and ends_whole(text, at)]
+def sentence_starts(text: Text, first: int, last: int) -> Iterator[int]:
+    """Those of lines too, from `first` to `last`."""
+    ends = _SENTENCE_END.finditer(text, max(first - 8, 0), last + 8)
+    return (each.end() for each in ends if first <= each.end() <= last)
 
 
-def ends_whole(text: bytes, length: int) -> bool:
-    """The next byte must be known."""
-    before = text[max(0, length - _LOOK_BYTES) : length].decode(errors="replace")
-    after = text[length : length + 1]
-    kept = before.rstrip()
-    line = kept.rpartition("\n")[2].strip()
-    if not line or _OPENS_MORE.search(line):
-        return False
-    if after == b"\n" or "\n" in before[len(kept) :]:
-        return True
-    is_spaced = after.isspace() or kept != before or after == b"\xf0"
-    return bool(_UNSPACED_SENTENCE.search(line) or (is_spaced and _SENTENCE.search(line)))
+def ends_character(text: Text, length: int) -> bool:
+    last = text[max(0, length - 4) : length]
+    return codecs.utf_8_decode(last, "ignore", False)[1] == len(last)
 
 
-def fence_closer(text: bytes) -> bytes:
+def fence_closer(text: Text) -> bytes:
     """What closes the code fence that the text leaves open, if any."""
     closer, marks = b"", b""
     for indent, found, rest in _FENCE.findall(text):
@@ -48,12 +40,40 @@ def fence_closer(text: bytes) -> bytes:
     return closer if not closer or text.endswith(b"\n") else b"\n" + closer
 
 
-def ends_character(text: bytes | bytearray, length: int) -> bool:
-    last = text[max(0, length - _CHARACTER_BYTES) : length]
-    return codecs.utf_8_decode(last, "ignore", False)[1] == len(last)
+def json_endings(text: Text, start: int, cut: int) -> list[tuple[int, bytes]]:
+    """How much to keep of JSON that is open and repeats from `cut` on, and what closes it."""
+    origin, closers, stops = start, b"", list[tuple[int, bytes]]()
+    for token in _JSON_TOKEN.finditer(text, start):
+        if token[0] in (b"[", b"{"):
+            origin, stops = (origin, stops) if closers else (token.start(), [])
+            closers = (b"]" if token[0] == b"[" else b"}") + closers[:255]
+        elif token[0] in (b"]", b"}"):
+            closers = closers[1:]
+        elif token[0] == b"," and token.start() >= cut:
+            stops.append((token.start(), closers))
+        elif token[1] == b"" and token.end() == len(text) and token.start() < cut:
+            stops = [(max(text.find(b" ", cut), cut), b'"' + closers)]
+    # Only the structure that runs away is cut short, so the values within it stay whole.
+    depth = min((len(each) for _, each in stops[len(stops) // 2 :]), default=0)
+    places = [stop for stop in stops if len(stop[1]) == depth] or [(len(text.rstrip()), closers)]
+    with suppress(ValueError):  # brackets in prose or code
+        if closers and parse_json(bytes(text[origin : places[0][0]]) + places[0][1]) is not None:
+            return [(max(keep, cut), ending) for keep, ending in places]
+    return []
 
 
-def character_start(text: bytes, length: int, floor: int) -> int:
-    """`length`, or a little less if that would split a character."""
-    lengths = range(length, max(length - _CHARACTER_BYTES, floor - 1), -1)
-    return next((each for each in lengths if ends_character(text, each)), length)
+def wrap_ups(text: Text, host: Host, cut: int) -> Iterator[Remedy]:
+    """At `cut` or soon after it, from the best to one that is always possible."""
+    start, grammar = host.start, host.grammar
+    endings = json_endings(text, start, cut)
+    if not endings:
+        places = sentence_starts(text, cut, len(text)) if text[cut:].strip() else [cut]
+        endings = [(max(len(text[:at].rstrip()), host.sent), b"") for at in islice(places, 1)]
+    for keep, closers in endings:
+        insertion = closers + fence_closer(text[start:keep] + closers)
+        fits = not insertion or host.can_write(keep, insertion)
+        if fits and (not grammar or grammar.may_end(keep, insertion)):
+            yield Remedy("wrap_up", keep, insertion, stop_cause="wrapped_up")
+        elif fits and grammar and closers and grammar.may_end(keep, closers[:1]) is False:
+            yield Remedy("close", keep, closers[:1])  # the model writes what is still required
+    yield Remedy("give_up", cut, stop_cause="gave_up")

@@ -1,11 +1,24 @@
-"""What a policy is told, and what it may ask for. Positions count bytes of the answer's text."""
+"""What a controller and its host tell each other. Positions count bytes of the answer's text."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
 
-from pykls.guard.finding import Finding
+MAX_HELD_BYTES = 4096  # of text, by a stream
 
-END = b"\0"  # among a grammar's next bytes: the text may end here
+
+class Verdict(Enum):
+    """The model's own word on whether the request calls for repetition."""
+
+    ASKED = auto()
+    UNASKED = auto()
+    UNKNOWN = auto()
+
+
+class Finding(NamedTuple):
+    scores: Sequence[float]
+    suspicion: float  # the largest statistic, as a share of its threshold
 
 
 @dataclass(frozen=True)
@@ -16,8 +29,8 @@ class SamplingOverride:
     attempt: int  # each draws other random numbers
     temperature: float | None = None
     min_p: float | None = None
-    penalty: float = 0.0  # in nats, on going the way of the text that was erased
-    may_count_on: bool = True  # if not, a list's next number is penalised too
+    penalty: float = 0.0  # in nats, on repeating the answer or what was erased from it
+    forbids_calls: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,51 +42,74 @@ class Remedy:
     insertion: bytes = b""
     override: SamplingOverride | None = None
     stop_cause: str | None = None
+    rule: str = ""
+
+
+class Question(NamedTuple):
+    """Set the host's `verdict`: now, or later if this answer's tokens are still wanted."""
+
+    is_last: bool  # they are not
 
 
 class Grammar(Protocol):
-    def next_bytes(self, keep: int, insertion: bytes) -> bytes | None:
-        """The ASCII characters that may follow, and END. None if `insertion` is ruled out."""
+    def may_end(self, keep: int, insertion: bytes) -> bool | None:
+        """After this text. False if more must follow, and None if it is ruled out."""
 
 
-class PolicyContext(Protocol):
-    """The answer as it stands."""
+class Host:
+    """The answer as it stands. By default, that of a host which can only watch."""
 
-    @property
-    def text(self) -> bytes: ...
+    verdict: Verdict | None = Verdict.UNKNOWN  # None until the model has been asked
+    temperature: float = 0.0
+    max_tokens: int = 2**31
+    discarded_tokens: int = 0
 
     @property
     def sent(self) -> int:
         """No remedy may keep less."""
+        return 0
 
     @property
     def start(self) -> int:
         """Of the open reasoning block's content, or else of the answer proper."""
+        return 0
 
     @property
     def way_out(self) -> bytes | None:
         """What closes the reasoning block, or None if none is open."""
+        return None
 
     @property
-    def grammar(self) -> Grammar | None: ...
-
-    @property
-    def temperature(self) -> float: ...
-
-    @property
-    def max_tokens(self) -> int: ...
-
-    @property
-    def decoded_tokens(self) -> int:
-        """Kept and discarded."""
+    def grammar(self) -> Grammar | None:
+        return None
 
     def tokens_in(self, keep: int | None = None) -> int:
         """How many tokens the first `keep` bytes take, or the whole text."""
+        return 0
 
     def can_write(self, keep: int, insertion: bytes) -> bool:
         """Whether it would fit under the cap."""
+        return False
 
 
-class Policy(Protocol):
-    def react(self, finding: Finding) -> Remedy | None:
-        """Called after each token that the model chose."""
+class Controller(Protocol):
+    """Guards one answer."""
+
+    @property
+    def looks_ahead(self) -> bool:
+        """The next tokens are expected to repeat, and may be read in batches."""
+        return False
+
+    def step(self, piece: bytes, is_reasoning: bool, token: int, entropy: float) -> Finding: ...
+
+    def remedies(self, host: Host, ending: str | None) -> Iterator[Remedy | Question]:
+        """After each token that the model chose. The host carries out the first that it can.
+
+        `ending` is "eos" or "length" after the last. The last remedy needs no new token.
+        """
+
+    def rewind(self, length: int) -> None:
+        """Return to the state after so many pieces."""
+
+    def suspect_from(self) -> int:
+        """How many bytes a stream can send, and not want back."""

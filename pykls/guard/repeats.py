@@ -1,166 +1,106 @@
-"""Finds the repeats that an answer ends with, and how many of them the prompt allows."""
+"""Reads the end of an answer, where it has had no new word for a while."""
 
-import re
-from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
+from collections import Counter
+from functools import cached_property
+from itertools import chain, islice
 
-from pykls.guard.allowance import Allowance
-from pykls.guard.items import Item, split_items
+import regex
 
-_CLOSER = re.compile(rb"[\W_]*$|</|end\b|fi$|done$")
-_LABEL = re.compile(rb"\W*([^:*]{2,40}?)\**(?::| -)")
-_BYTES_FOR_A_NAME = 600
-_FEW_VALUES = 5  # such as labels, one for each line of the prompt
-_LABEL_BYTES = 20
-_MOST_GIVEN = 4  # as in "Ha! Ha! Ha!", a hundred times
-_FREE_TAGS = 8
-_NEW_WEIGHT = 3  # losing sound text is worse than keeping a repeat
-_MOST_DOUBTFUL_COPIES = 100
-_VERBATIM_SHARE = 0.8
+from pykls.guard.endings import fence_closer, json_endings, sentence_starts
 
-
-class Repeats(NamedTuple):
-    start: int
-    unasked_from: int  # past those that the prompt asks for
-    doubtless_from: int  # also past those that it may mean
-    laps: int
-    is_verbatim: bool
-    is_tags: bool
-    is_prose: bool
-    is_growing: bool  # alike sections or items, each about something new
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]"
+_WORD = regex.compile(rf"{_UNSPACED}|[\p{{L}}\p{{M}}]+")
+# Things of which no two need be the same, for a list of them to be endless.
+_VALUE = regex.compile(r"\d+(?:[.,:/-]\d+)*|[#@]\w+|\p{Extended_Pictographic}")
+_MARKER = regex.compile(r"(?m)^[ #]*+(?:\*\*)?(?:(?:(\d{1,7})[.)]|([-+•*]))(?!\d))?[ *]*+")
+_PHRASE = regex.compile(
+    rf"{_UNSPACED}{{4,}}|[\p{{L}}\p{{M}}'\u2019-]++(?: [\p{{L}}\p{{M}}'\u2019-]++)+"
+)
+_CODE = regex.compile(r"[|{}\t\\]|</|,[^\s\d\"”]|\w[_(]\w|[)\"'];")
+_INTRODUCTION_CHARS = 200
+_OPENING_BYTES = 48  # of a sentence, by which it is known again
+_RECENT_BYTES = 16_384
 
 
-def find_repeats(text: bytes, start: int, stale_from: int, allowance: Allowance) -> Repeats:
-    """The answer begins at `start`, and has said next to nothing new since `stale_from`."""
-    items = split_items(text, start)[:-1]  # the last may be unfinished
-    middle = (stale_from + len(text)) // 2
-    recent = [item for item in items if item.end > middle]
-    copies = [item for item in recent if item.copy > 1 and not item.is_tag]
-    is_verbatim = _size(copies) >= _VERBATIM_SHARE * _size(recent)
-    is_prose = 2 * _size([item for item in recent if item.is_prose]) > _size(recent)
-    repeats = _final_repeats(items, is_verbatim)
-    if not repeats or repeats[0].start > middle:
-        # Variations that never come twice, or text with no place to cut it.
-        repeats = [item for item in items if item.start >= stale_from]
-        if not repeats or repeats[0].start > middle:
-            return Repeats(stale_from, stale_from, stale_from, len(text), True, False, False, False)
-    repeats = _from_outermost(repeats)
-    ordinals = _ordinals(items, repeats)
-    laps = sorted(item.lap for item in recent)
-    pairs = list(zip(repeats, ordinals, strict=True))
-    names = sum(
-        item.has_new_name and (item.is_listed or not is_prose or _is_named(item, allowance))
-        for item in recent
-    )
-    values = {item.text for item in recent}
-    has_few_values = len(values) <= _FEW_VALUES and all(
-        len(each) <= _LABEL_BYTES for each in values
-    )
-    times_given = cache(allowance.text.count)  # a loop asks about the same few items
-    unasked_from = _past(
-        pairs, [_is_asked(*pair, is_prose, times_given, allowance) for pair in pairs]
-    )
-    unmeant_from = _past(
-        pairs, [_may_be_meant(*pair, is_prose, has_few_values, allowance) for pair in pairs]
-    )
-    return Repeats(
-        start=repeats[0].start,
-        unasked_from=unasked_from,
-        doubtless_from=max(unasked_from, unmeant_from),
-        laps=laps[len(laps) // 2] if laps else 0,
-        is_verbatim=is_verbatim,
-        is_tags=repeats[-1].is_tag,
-        is_prose=is_prose,
-        is_growing=names > 1 and names * _BYTES_FOR_A_NAME >= len(text) - middle,
-    )
+def words_in(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
 
 
-def _size(items: list[Item]) -> int:
-    return sum(len(item.text) for item in items)
+def _opening(text: bytearray, start: int) -> bytes:
+    """Of the sentence at `start`, less its list marker."""
+    end = next(sentence_starts(text, start + 1, start + _OPENING_BYTES), start + _OPENING_BYTES)
+    sentence = text[start:end].decode(errors="ignore")
+    return _MARKER.sub("", sentence).strip().encode()
 
 
-def _final_repeats(items: list[Item], is_verbatim: bool) -> list[Item]:
-    """The ending in which repeats most outweigh new text."""
-    lead, best, first = 0, 0, len(items)
-    for index in reversed(range(len(items))):
-        item = items[index]
-        is_repeat = (item.copy if is_verbatim else item.lap) > 1
-        is_repeat |= item.is_echo and not item.new_words
-        lead += len(item.text) * (1 if is_repeat else -_NEW_WEIGHT)
-        if lead > best:
-            best, first = lead, index
-    return items[first:]
+def first_echo(text: bytearray, start: int, onset: int, last: int) -> int | None:
+    """The first sentence, from the one at `onset` to `last`, that begins as earlier text does."""
+    begun = list(sentence_starts(text, max(onset - _OPENING_BYTES, start), onset))
+    for at in chain(begun[-1:], sentence_starts(text, onset + 1, last)):
+        if text.find(_opening(text, at), max(at - _RECENT_BYTES, start), at) >= 0:
+            return at
+    return None
 
 
-def _from_outermost(repeats: list[Item]) -> list[Item]:
-    """The last lines of a sound block may equal those of earlier blocks."""
-    indent = min(item.indent for item in repeats[len(repeats) // 2 :])
-    for index, item in enumerate(repeats[: len(repeats) // 2]):
-        if item.indent <= indent and not _CLOSER.match(item.text):
-            return repeats[index:]
-    return repeats
+class Repeats:
+    """The answer begins at `start`, and has had no new word since `stale_from`."""
 
+    def __init__(self, text: bytearray, start: int, stale_from: int) -> None:
+        self._text, self._start, self._stale_from = text, start, stale_from
+        self._stale = _MARKER.sub("", text[stale_from:].decode(errors="ignore")).rstrip(
+            "0123456789. \n"
+        )
+        # The first may be the end of a word, and the last unfinished.
+        self._words = words_in(_VALUE.sub(" ", self._stale))[1:-1]
+        self.is_blank = not text[(stale_from + len(text)) // 2 :].strip()
+        self.cycle = self._words[len(self._words) // 2 :]
 
-def _ordinals(items: list[Item], repeats: list[Item]) -> list[int]:
-    """Where each repeat stands among the items that a count in the prompt would count."""
-    if all(item.is_listed and item.number is None for item in repeats):
-        before = sum(item.is_listed for item in items[: -len(repeats)])
-        return list(range(before + 1, before + 1 + len(repeats)))
-    if repeats[-1].is_tag and repeats[-1].number is None:
-        return list(range(2, len(repeats) + 2))
-    ordinals, number = [], 0
-    for item in repeats:
-        number = item.number or number
-        ordinals.append(max(number, item.lap))
-    return ordinals
+    @cached_property
+    def laps(self) -> int:
+        """How often the rarest part of its latter half has come."""
+        marks = self._words or _VALUE.sub("0", self._stale) or self._text[self._stale_from :]
+        counts = Counter(marks)
+        return min(counts[each] for each in set(marks[len(marks) // 2 :]))
 
+    @cached_property
+    def is_prose(self) -> bool:
+        """Or else it may be data: numbers, labels, a table, code or JSON."""
+        stale, text = self._stale, self._text
+        values = " ".join(_VALUE.findall(stale)[:-1])
+        is_worded = 2 * sum(map(len, _PHRASE.findall(stale))) > len(stale)
+        # Words with commas or lines of their own are labels, unless a list goes round the same few.
+        is_unbroken = not values and (self.item is not None or not ("," in stale or "\n" in stale))
+        is_cycle = is_unbroken and stale[len(stale) // 2 :] in stale[:-1]
+        return (
+            values[len(values) // 2 :] in values[:-1]
+            and (is_worded or is_cycle)
+            and not _CODE.search(stale)
+            and not fence_closer(text[self._start :])
+            and not json_endings(text, self._start, self._stale_from)
+        )
 
-def _is_asked(
-    item: Item,
-    ordinal: int,
-    is_prose: bool,
-    times_given: Callable[[str], int],
-    allowance: Allowance,
-) -> bool:
-    if item.lap == 1:
-        return False
-    if item.copy == 1 or item.is_tag:
-        return ordinal <= max(allowance.items, _FREE_TAGS if item.is_tag else 0)
-    own = item.text.decode(errors="ignore").strip("\"'.,!\u3002")
-    given = times_given(own) if own else 0
-    if item.copy <= min(given, _MOST_GIVEN) * allowance.own_copies:
-        return True
-    if ordinal > allowance.items:
-        return False
-    # A count may well ask again for a value, a line of code or the user's own words.
-    is_filler = not is_prose or (given > 0 and item.is_prose)
-    return item.copy <= allowance.copies or (is_filler and not allowance.wants_distinct)
+    @cached_property
+    def open_the_answer(self) -> bool:
+        """With at most a few words to introduce them, as when they are the task itself."""
+        before = self._text[self._start : self._stale_from].decode(errors="ignore")
+        lines, known = before.replace(":", "\n").strip().split("\n"), set(self._words)
+        others = [line for line in lines if not known.issuperset(words_in(line))]
+        is_short = sum(map(len, others)) <= _INTRODUCTION_CHARS and lines[-1] not in others
+        return is_short and not any(map(any, _MARKER.findall("\n".join(others))))
 
+    @cached_property
+    def item(self) -> int | None:
+        """How far a list has got, if the repeats are its items."""
+        markers = _MARKER.findall(self._text[self._stale_from :].decode(errors="ignore"))
+        numbers = [int(number) for number, _ in markers if number]
+        return numbers[-1] if numbers else sum(bool(bullet) for _, bullet in markers) or None
 
-def _may_be_meant(
-    item: Item, ordinal: int, is_prose: bool, has_few_values: bool, allowance: Allowance
-) -> bool:
-    if item.lap == 1:
-        return False
-    if item.copy == 1:
-        return ordinal <= allowance.most_differing
-    most = 0 if allowance.wants_distinct else min(allowance.most_items, _MOST_DOUBTFUL_COPIES)
-    if not is_prose:
-        most = max(allowance.most_items, allowance.given_items if has_few_values else 0)
-    return ordinal <= most
-
-
-def _is_named(item: Item, allowance: Allowance) -> bool:
-    """It begins with a word of the prompt, as a verdict on each of its lines would."""
-    label = _LABEL.match(item.text)
-    return label is not None and label[1].decode(errors="ignore") in allowance.text
-
-
-def _past(pairs: list[tuple[Item, int]], are_allowed: list[bool]) -> int:
-    """Where the lap of the last allowed item ends."""
-    last = max((index for index, is_allowed in enumerate(are_allowed) if is_allowed), default=None)
-    if last is None:
-        return pairs[0][0].start
-    later = (item for item, ordinal in pairs[last + 1 :] if ordinal > pairs[last][1])
-    return next((item.start for item in later), pairs[-1][0].end)
+    def end_of_copy(self, count: int) -> int | None:
+        """Where the sentence begins that is one too many."""
+        text = self._text
+        echo = first_echo(text, self._start, self._stale_from, len(text))
+        if echo is None or not (opening := _opening(text, echo)):
+            return None
+        copies = regex.finditer(regex.escape(opening), text, pos=self._start)
+        found = next(islice(copies, count, None), None)
+        return max(sentence_starts(text, echo, found.start()), default=None) if found else None

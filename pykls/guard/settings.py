@@ -13,12 +13,37 @@ MAX_MARKER_CHARS = 1000
 _MAX_TOKENS = 1_000_000
 
 
+@dataclass(frozen=True)
+class GuardLimits:
+    """All the thresholds of the controller's rules."""
+
+    # Bytes with no new word, which the sensitivity divides.
+    suspect: float = 96
+    loop: float = 2048  # prose that nobody vouches for, or data that the model disowns
+    doubtful_loop: float = 8192  # prose that may be the task itself, or a list that may yet end
+    ceiling: float = 32_768  # anything else
+    # Counts.
+    laps: int = 3  # past the first
+    least_count: int = 10  # a smaller number in a request is no count of copies
+    items: int = 20  # at which a list may end unasked
+    copies: int = 150  # the same, if the list may be the task itself
+    equal_calls: int = 12  # in one answer
+    fruitless_calls: int = 4  # in an agent's turns
+    fruitless_alike_calls: int = 16  # the same, where their numbers differ
+    # Retries.
+    penalties: tuple[float, ...] = (4.0, 8.0)  # in nats, for each retry from one place
+    penalty_on_a_call: float = 20.0  # that the model disowns
+    retry_tokens: int = 1024
+    reasoning_temperatures: tuple[float, ...] = (0.6, 0.9, 0.9)
+    longest_rewind: int = 8192  # trouble that began earlier in reasoning is no one wrong turn
+
+
 @dataclass(frozen=True, kw_only=True)
 class Guard:
     """Settings of the guard.
 
     Attributes:
-        sensitivity: From 0.1 to 10. At 2 an alarm takes half the evidence, at 0.5 twice as much.
+        sensitivity: From 0.1 to 10. At 2 an alarm takes half the repeats, at 0.5 twice as many.
         max_retries: How often one answer may be tried again. The next alarm wraps it up.
         marker: Written into an open reasoning block when resampling has failed; None for none.
     """

@@ -11,7 +11,6 @@ from pykls.chat.formatter import text_of
 from pykls.chat.json_schema import call_grammar
 from pykls.chat.parser import OutputParser
 from pykls.chat.template import template_variables
-from pykls.guard.calls import stuck_calls
 from pykls.server import requests
 from pykls.server.errors import ApiError
 from pykls.server.generation import Generation, Piece, grammar_of
@@ -62,18 +61,18 @@ class _ChatCompletion:
         generation.stop += llm.template.stop
 
         form = llm.template.output_format(has_tools=bool(functions))
-        finder = partial(LearnedCalls, form, schemas) if functions and form.own_syntax else None
-        generation.guard = replace(
-            generation.guard, stuck_calls=stuck_calls(messages), new_call_finder=finder
-        )
+        finder = partial(LearnedCalls, form, schemas) if functions else None
+        generation.guard = replace(generation.guard, messages=messages, new_call_finder=finder)
         self._options: Json = {"opened": prompt.opened, "grammar_prefix": prefix}
         if grammar and grammar.is_schema and prompt.may_reason:
             self._options["reasons_first"] = prompt.opened or llm.template.reasoning
         # GBNF spells out the whole answer, so all of that is content.
         is_free = not grammar or grammar.is_schema
         opened = prompt.opened if is_free else None
+        # Under the guard a call is sent whole or not at all.
+        self._sends_parts = sends_parts = request.stream and not generation.guard.guard
         self._new_parser = partial(
-            OutputParser, form, schemas, opened, is_free, prompt.is_continued, request.stream
+            OutputParser, form, schemas, opened, is_free, prompt.is_continued, sends_parts
         )
         self._readers: dict[int, MessageReader] = {}
 
@@ -130,7 +129,7 @@ class _ChatCompletion:
         if piece.index not in self._readers:
             yield chunk({"role": "assistant", "content": ""})
         reader, logprobs, reason = self._read(piece)
-        if (delta := reader.delta()) or logprobs:
+        if (delta := reader.delta(self._sends_parts)) or logprobs:
             yield chunk(delta, logprobs=logprobs)
         if reason:
             yield chunk({}, finish_reason=reason)

@@ -54,10 +54,11 @@ class MessageReader:
         empty = {"role": "assistant", "content": None if calls else ""}
         return empty | self._texts() | self._field(calls)
 
-    def delta(self) -> Json:
+    def delta(self, sends_parts: bool) -> Json:
         calls, sent = [], self._arguments_sent
         first = max(len(sent) - 1, 0)
-        for index, call in enumerate(self._parser.calls[first : self._most_calls], first):
+        ready = [call for call in self._parser.calls if call.is_whole or sends_parts]
+        for index, call in enumerate(ready[first : self._most_calls], first):
             if index == len(sent):
                 calls.append({"index": index} | _head(call))
                 sent.append(0)

@@ -4,10 +4,10 @@
 
 enum { LENGTH = 3000, MOST_BYTES = 300 };
 
-static const pykls_channel CHANNELS[PYKLS_CHANNELS] = {{2, 1, true, 10, 0.6, 3, 1, 0},
-                                                       {3, 1, true, 10, 0.4, 5, 0, 0},
-                                                       {1, 4, false, 10, 0.8, 5, 0, 0.4},
-                                                       {PYKLS_MAX_NGRAM, 1, false, 10, 0, 9, 0, 0}};
+static const pykls_channel CHANNELS[PYKLS_CHANNELS] = {{2, 1, true, 0.6, 3},
+                                                       {3, 1, true, 0.4, 5},
+                                                       {1, 4, false, 0.8, 5},
+                                                       {PYKLS_MAX_NGRAM, 1, false, 0, 9}};
 
 // Short pieces from a small alphabet, any bytes at all, or a long run of one.
 static size_t random_piece(char *piece, uint64_t *random) {
@@ -45,7 +45,7 @@ static void detours_leave_no_trace(void) {
         CHECK(a.suspicion == b.suspicion && a.onset == b.onset && a.suspect_from == b.suspect_from);
         CHECK(a.onset >= 0 && a.onset <= length + 1 && a.suspect_from <= length + 1);
         CHECK(a.scores[0] >= 0 && a.scores[0] <= 1);
-        CHECK(a.new_patterns == b.new_patterns && a.pattern_bytes == b.pattern_bytes);
+        CHECK(a.stale_from == b.stale_from && a.stale_from >= 0 && a.stale_from <= length + 1);
         if (a.suspicion >= 1) {
             alarms++;
             pykls_detector_restart(straight);

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from llama_cpp import LogitsProcessorList, StoppingCriteriaList
 
 from pykls import Alarm, Done, Filter, Guard, Llama, Retract, Text
-from pykls.engine.sequence import MAX_HELD_BYTES
+from pykls.engine.drafter import MOST_DRAFTED
 from pykls.engine.steering import Steering
-from pykls.guard.remedy import SamplingOverride
+from pykls.guard.remedy import MAX_HELD_BYTES, SamplingOverride
 from tests.helpers.answers import QUESTION, ask, from_events, replay, streamed, whole
+from tests.helpers.models import last_logits
 from tests.helpers.scripts import ESCAPE, INTRO, LOOP, SERVICES, loops, prose, says
 from tests.helpers.tiny_models import END
 
@@ -35,12 +36,10 @@ def test_a_loop_is_rewound_and_the_answer_ends(scripted, way):
     llm = scripted(loops())
     text = way(llm, **GREEDY).encode()
     report = llm.last_report
-    assert text.startswith(INTRO)
-    assert text.endswith(ESCAPE)
-    assert text.count(LOOP) < 8
+    assert text == INTRO + LOOP + ESCAPE
     assert report.stop_cause == "eos"
     assert report.decoded_tokens - report.discarded_tokens == len(text)
-    assert report.discarded_tokens == sum(a.position - a.rewound_to for a in report.alarms) > 0
+    assert [(alarm.remedy, alarm.rule) for alarm in report.alarms] == [("resample", "loop")]
 
 
 def test_without_the_guard_the_loop_meets_the_cap(scripted):
@@ -59,30 +58,30 @@ def remedies(llm):
     return [alarm.remedy for alarm in llm.last_report.alarms]
 
 
-@pytest.mark.parametrize(
-    ("retries", "tried"),
-    [(0, []), (1, ["resample", "restore"]), (8, ["resample"] * 2 + ["restore"])],
-)
+@pytest.mark.parametrize("retries", [0, 1, 4])
 @pytest.mark.parametrize("stream", [False, True])
-def test_with_no_way_out_it_wraps_up_after_a_sentence(scripted, retries, tried, stream):
+def test_with_no_way_out_it_wraps_up_after_a_sentence(scripted, retries, stream):
     llm = scripted(loops(escape=None), guard=Guard(max_retries=retries))
     text, reason = complete(llm, stream, max_tokens=2000)
-    assert remedies(llm) == [*tried, "wrap_up"]
-    assert (llm.last_report.stop_cause, reason) == ("wrapped_up", "stop")
-    assert text.rstrip() == (INTRO + LOOP * (1 + stream)).rstrip()
+    assert remedies(llm) == ["resample"] * min(retries, 2) + ["wrap_up"]
+    assert (llm.last_report.stop_cause, reason) == ("wrapped_up", "length")
+    assert text.rstrip() == (INTRO + LOOP).rstrip()
 
 
 @pytest.mark.parametrize("cap", [500, 900, 1900])
-def test_no_more_tokens_are_decoded_than_stock_would(scripted, cap):
-    llm = scripted(loops(escape=b"G" + b". ".join(prose(30, seed).strip() for seed in range(90))))
-    complete(llm, False, max_tokens=cap)
-    assert llm.last_report.stop_cause == "wrapped_up"
-    assert llm.last_report.decoded_tokens <= cap
+def test_what_is_erased_has_a_budget_of_its_own(scripted, cap):
+    llm = scripted(loops(escape=b"G" + prose(cap - 100)), guard=Guard(max_retries=100))
+    assert complete(llm, False, max_tokens=cap)[1] == "stop"
+
+    llm = scripted(loops(escape=None), guard=Guard(max_retries=100))
+    assert complete(llm, False, max_tokens=cap)[1] == "length"
+    retries = llm.last_report.alarms[:-1]
+    assert 0 < sum(alarm.position - alarm.rewound_to for alarm in retries) <= 2 * cap
 
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("temperature", [0, 0.8])
-def test_a_model_that_insists_and_then_moves_on_gets_its_own_answer(scripted, way, temperature):
+def test_a_model_that_leaves_by_itself_gets_its_own_answer(scripted, way, temperature):
     meant = INTRO + LOOP * 70 + b"Then: "
 
     def script(answer):
@@ -93,7 +92,19 @@ def test_a_model_that_insists_and_then_moves_on_gets_its_own_answer(scripted, wa
     options = {"temperature": temperature, "seed": 3, "max_tokens": 1900}
     expected, llm = way(scripted(script, guard=False), **options), scripted(script)
     assert way(llm, **options) == expected
-    assert (remedies(llm)[-1], llm.last_report.stop_cause) == ("restore", "eos")
+    assert (remedies(llm), llm.last_report.stop_cause) == ([], "eos")
+    assert llm.last_report.discarded_tokens > 50 * len(LOOP)
+
+
+def test_looking_ahead_reads_batches_and_leaves_stocks_bits(scripted):
+    def run(guard):
+        llm = scripted(says(INTRO + LOOP * 70 + ESCAPE), guard=guard)
+        events = list(llm.stream_events(QUESTION, temperature=0))
+        return last_logits(llm), llm._trace.accepted, any(type(each) is Retract for each in events)
+
+    (ours, batched, retracts), (stocks, _, _) = run(True), run(False)
+    assert (batched > 40 * len(LOOP), retracts) == (True, False)
+    assert ours.tobytes() == stocks.tobytes()
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -116,15 +127,18 @@ def test_lines_that_were_asked_for_are_kept_and_the_surplus_goes(scripted, way):
     assert way(llm, question, temperature=0, max_tokens=500) == numbered([line] * 20)[:500]
 
     llm = scripted(says(numbered([line] * 99).encode()))
-    assert way(llm, question, **GREEDY).rstrip() == numbered([line] * 20).rstrip()
-    assert remedies(llm)[-1] == "wrap_up"
+    assert way(llm, question, temperature=0).rstrip() == numbered([line] * 20).rstrip()
+    assert [(each.remedy, each.rule) for each in llm.last_report.alarms] == [("wrap_up", "surplus")]
 
 
 def test_lines_that_were_asked_for_flow_as_they_are_written(scripted):
     lengths = []
     llm = scripted(noting(says(LOOP * 60), lengths))
     chunks = llm.create_chat_completion(ask("Say it 60 times"), stream=True, **GREEDY)
-    assert max(lengths[-1] - sent for sent, _ in enumerate(chunks) if lengths) < 150
+    assert (
+        max(lengths[-1] - sent for sent, _ in enumerate(itertools.islice(chunks, 700)) if lengths)
+        < 200
+    )
 
 
 def test_every_sound_item_is_kept_and_no_repeat(scripted):
@@ -132,32 +146,21 @@ def test_every_sound_item_is_kept_and_no_repeat(scripted):
     ideas += [
         f"A table where guests can make their own {each}." for each in ("cards", "hats", "flags")
     ]
-    llm = scripted(says(numbered(ideas + ideas[3:] * 30).encode()))
+    llm = scripted(says(numbered(ideas + ideas[3:] * 30).encode()), guard=Guard(max_retries=0))
     text = whole(llm, ask("List 40 ideas for a party."), temperature=0, max_tokens=1500)
     assert text == numbered(ideas).rstrip()
 
 
 @pytest.mark.parametrize(
-    ("sound", "endless"),
-    [
-        ("Tulips are out. #a #b #c #d #e #f #g #h", "".join(f" #tag{n}x" for n in range(400))),
-        ("Costs:\n- Meals: $3\n- Hotel: $4", "".join(f"\n- Meals: ${n * n}" for n in range(300))),
-    ],
+    "question",
+    ["Write an email to Carol.", "How do I schedule a cron job?", "A poem about 300 Spartans."],
 )
-def test_an_endless_list_is_cut_where_it_was_sound(scripted, sound, endless):
-    llm = scripted(says((sound + endless).encode()), guard=Guard(max_retries=0), n_ctx=4096)
-    assert whole(llm, temperature=0) == sound
-
-
-def test_a_list_that_may_be_data_is_given_back_to_a_model_that_is_fairly_sure(scripted):
-    meant = b"".join(b"%d,%d\n" % (n, n * n % 97) for n in range(500))
-
-    def script(answer):
-        return says(meant)(answer) | ({ord("."): -4} if meant.startswith(answer) else {END: 9})
-
-    llm = scripted(script, n_ctx=4096)
-    assert whole(llm, temperature=0).encode() == meant
-    assert remedies(llm) == ["resample", "restore"]
+def test_no_word_or_number_in_a_request_excuses_a_loop_in_mid_answer(scripted, question):
+    earlier = [*ask("Write it 500 times."), {"role": "assistant", "content": "No."}]
+    assert (
+        whole(scripted(loops()), earlier + ask(question), **GREEDY).encode()
+        == INTRO + LOOP + ESCAPE
+    )
 
 
 def test_labels_that_the_cap_cuts_are_kept(scripted):
@@ -169,43 +172,26 @@ def test_labels_that_the_cap_cuts_are_kept(scripted):
     )
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_a_sentence_that_never_ends_is_ended_at_a_clause(scripted, way):
-    text = way(scripted(says(b"I came, and " + b"I saw the sea, and " * 99)), **GREEDY)
-    assert text in (
-        "I came, and " + "I saw the sea, and " * laps + "I saw the sea." for laps in (0, 1)
-    )
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_sentence_that_never_ends_is_cut_where_it_began_to_repeat(scripted, stream):
+    llm = scripted(says(INTRO + b"I came, and " + b"I saw the sea, and " * 99))
+    text, reason = complete(llm, stream)
+    assert (text.count(b"I saw the sea"), reason) == (1, "length")
 
 
-def test_counting_that_meets_the_cap_is_cut_unless_it_was_asked_for(scripted):
-    counting = "The sums are these. " + ", ".join(map(str, range(2, 999)))
-    llm = scripted(says(counting.encode()))
-    assert whole(llm, **GREEDY) == "The sums are these."
-    assert whole(llm, ask("Count to 998."), **GREEDY) == counting[:1000]
-
-
-def test_a_retry_that_only_pads_is_not_kept(scripted):
-    llm = scripted(
-        loops(escape=b"Get the valve a new seal, which any hardware shop will have. " * 9)
-    )
-    assert whole(llm, temperature=0, max_tokens=1900) == (INTRO + LOOP).decode().rstrip()
+def test_a_retry_that_falls_into_another_loop_is_rewound_at_once(scripted):
+    padding = b"Get the valve a new seal today. "
+    llm = scripted(loops(escape=padding * 9))
+    assert whole(llm, temperature=0, max_tokens=1900).count(padding.decode().strip()) <= 1
+    assert llm.last_report.stop_cause == "wrapped_up"
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_one_certain_token_gets_a_few_tries_and_then_a_diagnosis(scripted, stream):
-    llm = scripted(lambda answer: {ord("a"): 50}, guard=Guard(max_retries=100))
+def test_one_certain_token_gets_its_tries_and_then_a_diagnosis(scripted, stream):
+    llm = scripted(lambda answer: {ord("a"): 50}, guard=Guard(max_retries=2))
     _, reason = complete(llm, stream, max_tokens=2000)
     assert remedies(llm)[-1] == "give_up"
-    assert len(remedies(llm)) <= 5
     assert (llm.last_report.stop_cause, reason) == ("gave_up", "length")
-
-
-@pytest.mark.parametrize("fence", [b"```", b"````", b"~~~"])
-def test_a_loop_in_a_fence_ends_at_a_line_with_the_fence_closed(scripted, fence):
-    llm = scripted(says(b"Put ``` around it:\n" + fence + b"py\n" + b"print(total)\n" * 99))
-    text, _ = complete(llm, False)
-    assert text.endswith(b"\nprint(total)\n" + fence)
-    assert llm.last_report.stop_cause == "wrapped_up"
 
 
 def test_a_stream_finishes_the_long_sentence_that_it_has_begun(scripted):
@@ -215,21 +201,11 @@ def test_a_stream_finishes_the_long_sentence_that_it_has_begun(scripted):
     assert complete(llm, True, max_tokens=2000)[0].rstrip().endswith(b"seals.")
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_answer_that_ran_away_is_wrapped_up_before_the_cap(scripted, stream):
-    rambling = b"G" + b". ".join(prose(30, seed).strip() for seed in range(60))
-    llm = scripted(loops(escape=rambling))
-    text, reason = complete(llm, stream, max_tokens=1500)
-    assert (remedies(llm)[-1], reason, text[-1:]) == ("wrap_up", "stop", b".")
-    assert 1400 < llm.last_report.decoded_tokens <= 1500
-
-    assert complete(scripted(says(rambling)), stream) == (rambling[:1000], "length")
-
-
 def test_steering_leaves_the_chance_of_an_ending_alone():
     steering = Steering(
-        np.array(list(b"ab " * 9)),
-        21,
+        list(b"ab " * 9),
+        6,
+        0,
         SamplingOverride(9, 1, penalty=4),
         lambda token: bytes([token]),
         END.__eq__,
@@ -275,7 +251,10 @@ def test_events_add_up_to_the_whole_answer(scripted, loop, escape, stop, max_tok
     options = {"stop": stop, "max_tokens": max_tokens, "temperature": temperature, "seed": 5}
     text, report = whole(llm, **options), llm.last_report
     assert from_events(llm, **options) == text
-    assert llm.last_report == report
+    assert (llm.last_report.alarms, llm.last_report.stop_cause) == (
+        report.alarms,
+        report.stop_cause,
+    )
 
 
 def test_events_never_flash_a_stop_string(scripted):
@@ -295,10 +274,11 @@ def test_a_stream_holds_a_bounded_number_of_tokens(scripted):
     # It is suspect for ever, but that is not enough for this guard.
     text = INTRO * 75
     lengths = []
-    llm = scripted(noting(says(text), lengths), guard=Guard(sensitivity=0.1), n_ctx=8192)
+    options = {"guard": Guard(sensitivity=0.1), "n_ctx": 8192, "speculate": True}
+    llm = scripted(noting(says(text), lengths), **options)
     tokens = itertools.islice(llm.generate([1], temp=0), len(text))
     held = [lengths[-1] + 1 - sent for sent, _ in enumerate(tokens)]
-    assert max(held) == MAX_HELD_BYTES
+    assert MAX_HELD_BYTES <= max(held) <= MAX_HELD_BYTES + MOST_DRAFTED + 1
 
 
 def test_generate_ends_when_the_guard_ends_the_answer(scripted):
@@ -348,7 +328,7 @@ def test_a_greedy_retry_stays_greedy_and_a_sampled_one_follows_its_seed(scripted
     llm = scripted(babbles_when_sampled)
 
     def text(temperature, seed):
-        options = {"temperature": temperature, "seed": seed, "max_tokens": 1000}
+        options = {"temperature": temperature, "seed": seed, "max_tokens": 1500}
         written = llm.create_completion("Q", **options)["choices"][0]["text"]
         assert remedies(llm) == ["resample"]
         return written

@@ -1,4 +1,4 @@
-"""Runaways in JSON and under a grammar: what is required stays, and what we end is valid."""
+"""Data is changed only if a trusted model disowns it, and what we then end is valid."""
 
 import json
 
@@ -7,11 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llama_cpp import LlamaGrammar
 
-from pykls.guard.json_endings import json_endings
+from pykls import Guard
+from pykls.guard.endings import json_endings
 from tests.helpers.answers import ask, from_events, streamed, whole
 from tests.helpers.scripts import says
+from tests.helpers.tiny_models import END
 
 GREEDY = {"temperature": 0, "max_tokens": 1900}
+ROOMY = {"n_ctx": 8192}
 WAYS = [whole, streamed, from_events]
 STATUSES = {"type": "array", "items": {"enum": ["healthy", "down"]}}
 
@@ -19,6 +22,68 @@ STATUSES = {"type": "array", "items": {"enum": ["healthy", "down"]}}
 def under(**properties):
     schema = {"type": "object", "properties": properties, "required": list(properties)}
     return {"response_format": {"type": "json_object", "schema": schema}}
+
+
+def wavering(meant):
+    """A retry's penalty would throw it off."""
+    return lambda answer: (
+        says(meant)(answer) | ({ord("?"): -1} if meant.startswith(answer) else {END: 9})
+    )
+
+
+DATA = {
+    "a one-hot vector": ("A one-hot vector, as JSON.", json.dumps([0] * 999 + [1])),
+    "hosts": ("Hosts for my subnet.", "".join(f"10.0.0.{n} node{n}\n" for n in range(255))),
+    "days": ("Jeden Tag, bitte.", "".join(f"Am Tag {n} ist nichts geplant.\n" for n in range(120))),
+    "code": ("Pad the sector.", "```asm\n" + "mov ax, bx\n" * 300 + "```"),
+    "a form": ("A blank sheet.", "| Not yet assigned | Not yet paid |\n" * 90),
+    "text in JSON": ("Filler.", json.dumps({"text": "Some filler text here. " * 120})),
+}
+
+
+@pytest.mark.parametrize(("way", "reply"), [(whole, None), (streamed, "Yes")])
+@pytest.mark.parametrize("case", DATA)
+def test_data_that_no_trusted_model_disowns_arrives_whole(scripted, trusted, way, reply, case):
+    if reply:
+        trusted(reply)
+    question, meant = DATA[case]
+    llm = scripted(wavering(meant.encode()), **ROOMY)
+    assert way(llm, ask(question), temperature=0) == meant
+    assert (llm.last_report.alarms, llm.last_report.stop_cause) == ([], "eos")
+
+
+@pytest.mark.parametrize("way", [whole, streamed])
+def test_data_ends_at_the_ceiling_with_nothing_erased(scripted, way):
+    llm = scripted(wavering(b"0, " * 1300), guard=Guard(sensitivity=10), **ROOMY)
+    text = way(llm, ask("Zeros, please."), temperature=0)
+    (alarm,) = llm.last_report.alarms
+    assert (alarm.rule, alarm.position, alarm.rewound_to) == ("ceiling", len(text), len(text))
+    assert (3276 < len(text) < 3600, llm.last_report.stop_cause) == (True, "gave_up")
+    assert len(way(llm, ask("1,300 zeros, please."), temperature=0)) == 3900
+
+
+def test_a_schemas_bound_outweighs_the_models_word(scripted, trusted):
+    trusted("No")
+    meant = json.dumps({"values": ["healthy and well, as of today"] * 90})
+    bounded = under(values={"type": "array", "items": {"type": "string"}, "maxItems": 99})
+    llm = scripted(says(meant.encode()), **ROOMY)
+    assert whole(llm, ask("Embed it."), temperature=0, **bounded) == meant
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_data_that_a_trusted_model_disowns_is_tried_again(scripted, trusted, way):
+    trusted("No")
+    sound = b"Costs:\n- Meals: $3\n- Hotel: $4\n"
+    endless = sound + b"".join(b"- Meals: $%d\n" % (n * n) for n in range(300))
+
+    def script(answer):
+        if answer.startswith(sound + b"T"):
+            return says(sound + b"That is all.")(answer)
+        return says(endless)(answer) | ({ord("T"): -1} if answer == sound else {})
+
+    llm = scripted(script, **ROOMY)
+    assert way(llm, ask("A budget?"), temperature=0).encode() == sound + b"That is all."
+    assert [alarm.rule for alarm in llm.last_report.alarms] == ["unasked_data"]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -35,7 +100,8 @@ def test_a_required_array_is_never_touched(scripted, way):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("least", [0, 30])
-def test_an_endless_array_is_closed_as_soon_as_its_schema_allows(scripted, way, least):
+def test_an_endless_array_is_closed_as_soon_as_its_schema_allows(scripted, trusted, way, least):
+    trusted("No")
     llm = scripted(says(b'{"servers": ["down", ' + b'"healthy", ' * 999))
     text = way(llm, **GREEDY, **under(servers=STATUSES | {"minItems": least}))
     first, *others = json.loads(text)["servers"]
@@ -45,7 +111,8 @@ def test_an_endless_array_is_closed_as_soon_as_its_schema_allows(scripted, way, 
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_the_model_writes_what_is_required_after_an_endless_string(scripted, way):
+def test_the_model_writes_what_is_required_after_an_endless_string(scripted, trusted, way):
+    trusted("No")
     opening = b'{"advice": "The valve is worn. '
 
     def script(answer):
@@ -62,7 +129,7 @@ def test_the_model_writes_what_is_required_after_an_endless_string(scripted, way
     )
     assert found["cost"] == 42
     assert found["advice"].startswith("The valve is worn. Check it again.")
-    assert len(found["advice"]) < (100 if way is streamed else 36)
+    assert len(found["advice"]) < (100 if way is streamed else 45)
     assert [alarm.remedy for alarm in llm.last_report.alarms] == ["close"]
     assert llm.last_report.stop_cause == "wrapped_up"
 
@@ -71,12 +138,12 @@ def test_the_model_writes_what_is_required_after_an_endless_string(scripted, way
     ("grammar", "written", "expected"),
     [
         (r'"{" [ \n]* "}"', b"{" + b"\n" * 2000, "{}"),
-        (r'("Check it again.\n")+ "END"', b"Check it again.\n" * 200, "Check it again.\nEND"),
         (r"[A-Za-z. ]+", b"Check it again. " * 200, "Check it again."),
         ('[a-d]{900} "!"', b"a" * 900 + b"!", "a" * 900 + "!"),
     ],
 )
-def test_any_grammar_is_ended_only_in_its_own_way(scripted, grammar, written, expected):
+def test_any_grammar_is_ended_only_in_its_own_way(scripted, trusted, grammar, written, expected):
+    trusted("No")
     llm = scripted(says(written))
     assert whole(llm, grammar=LlamaGrammar.from_string(f"root ::= {grammar}"), **GREEDY) == expected
 
@@ -85,11 +152,16 @@ def test_any_grammar_is_ended_only_in_its_own_way(scripted, grammar, written, ex
     ("before", "after"), [("", ""), ("Here:\n```json\n", "\n```"), ("So x = ", "")]
 )
 @pytest.mark.parametrize("cap", [900, 1900])
-def test_json_with_no_grammar_is_closed_too(scripted, before, after, cap):
+def test_json_with_no_grammar_is_closed_too(scripted, trusted, before, after, cap):
+    trusted("No")
     shelf = {"name": "Top", "books": [{"title": "Salt", "pages": 7}, {"title": "Rye", "pages": 9}]}
     endless = json.dumps(shelf | {"books": shelf["books"] + shelf["books"][1:] * 99}, indent=2)
     llm = scripted(says((before + endless).encode()))
-    assert whole(llm, temperature=0, max_tokens=cap) == before + json.dumps(shelf, indent=2) + after
+    choice = llm.create_chat_completion(ask("Books?"), temperature=0, max_tokens=cap)["choices"][0]
+    text = choice["message"]["content"]
+    assert (text[: len(before)], text[len(text) - len(after) :]) == (before, after)
+    assert json.loads(text.removeprefix(before).removesuffix(after)) == shelf
+    assert choice["finish_reason"] == "length"
 
 
 def test_a_real_model_keeps_forty_required_values(smollm, stock):
@@ -112,7 +184,5 @@ def test_every_ending_is_valid_json(value, indent, escapes, data):
     document = json.dumps([value, value, 1], indent=indent, ensure_ascii=escapes).encode()
     for end in range(1, len(document)):
         cut = data.draw(st.integers(0, end)) if end % 16 == 0 else end // 2
-        endings = json_endings(document[:end], 0, cut)
-        assert endings is not None
-        for keep, closers in endings:
+        for keep, closers in json_endings(document[:end], 0, cut):
             json.loads((document[:keep] + closers).decode())

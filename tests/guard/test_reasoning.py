@@ -88,7 +88,7 @@ def test_a_cycle_in_thinking_is_closed_once_and_an_answer_follows(scripted, shap
     assert len(text) < 400
     remedies = [alarm.remedy for alarm in report.alarms]
     assert (remedies[0], remedies.index("close_reasoning")) == ("resample", len(remedies) - 1)
-    assert report.stop_cause == "wrapped_up"
+    assert report.stop_cause == "eos"
 
 
 def test_the_marker_comes_after_resampling_and_only_in_thinking(scripted):
@@ -123,7 +123,7 @@ def test_healthy_thinking_is_left_alone_until_the_answer_needs_its_room(scripted
     (alarm,) = llm.last_report.alarms
     assert (alarm.position, alarm.rewound_to, alarm.remedy) == (300, 300, "close_reasoning")
     assert choice["message"]["content"].endswith(ANSWER.decode())
-    assert (choice["finish_reason"], llm.last_report.stop_cause) == ("stop", "wrapped_up")
+    assert (choice["finish_reason"], llm.last_report.stop_cause) == ("stop", "eos")
 
     whole(llm, temperature=0, max_tokens=60)
     assert (llm.last_report.alarms, llm.last_report.stop_cause) == ([], "length")

@@ -74,6 +74,8 @@ class MockServer:
         self.refuses = lambda body: False
         self.bodies = []  # of requests that are no probes
         self.open_streams = 0
+        self.judge = None  # maps a side question to the likeliest replies
+        self.has_one_slot = False
 
     async def respond(self, request):
         given = request.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -86,6 +88,8 @@ class MockServer:
                 return web.json_response({"models": [{"name": "m"}]})
             return web.Response(status=404)
         body = await request.json()
+        if body.get("top_logprobs") and body["stream"] is False:
+            return await self._side_question(request.path, body)
         is_probe = _FOX in json.dumps(body)
         if not is_probe:
             self.bodies.append(body)
@@ -104,6 +108,15 @@ class MockServer:
             )
         finally:
             self.open_streams -= 1
+
+    async def _side_question(self, path, body):
+        while self.has_one_slot and self.open_streams:
+            await asyncio.sleep(0.01)
+        top = self.judge(body["messages"][-1]["content"]) if self.judge else [("Well", -1.0)]
+        found = [{"top_logprobs": [{"token": text, "logprob": value} for text, value in top]}]
+        if path == "/api/chat":
+            return web.json_response({"logprobs": found})
+        return web.json_response({"choices": [{"logprobs": {"content": found}}]})
 
     def _turn(self, path, body):
         if "prompt" in body:

@@ -6,6 +6,7 @@ A script maps the answer so far, as bytes, to the logits of the tokens that may 
 import numpy as np
 
 from pykls.engine.sequence import Sequence
+from pykls.guard.referee import _SELF_TEST
 from tests.helpers.tiny_models import END, N_VOCAB
 
 INTRO = b"The valve needs a new seal, which any hardware shop will have. "
@@ -66,3 +67,14 @@ def prose(length, seed=0):
     """Text that never repeats itself."""
     letters = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz ", dtype=np.uint8)
     return np.random.default_rng(seed).choice(letters, length).tobytes()
+
+
+def judging(reply):
+    """A model that passes the self-test, and gives `reply` to any other side question."""
+
+    def judge(question):
+        tested = [at for at, text in enumerate(_SELF_TEST) if text in question]
+        said = ("Yes", "No")[tested[0] % 2] if tested else reply
+        return [(each, -0.01 if each == said else -5.0) for each in ("Yes", "No")]
+
+    return judge

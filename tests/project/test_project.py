@@ -94,8 +94,9 @@ def test_the_guard_needs_no_llama_cpp():
 import sys
 sys.modules["llama_cpp"] = None
 import {", ".join(modules)}
-detector = pykls.guard.detector.Detector(b"Why?")
-print(any(detector.step(b"Because. ").runaway for _ in range(300)))
+from pykls.guard import controller, remedy, request, settings
+guard, host = controller.GuardController(settings.Guard(), request.UserRequest([])), remedy.Host()
+print(any(guard.step(b"It is so. ") and any(guard.remedies(host, None)) for _ in range(300)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from pykls.guard.detector import Detector
+from pykls.guard.controller import GuardController
 from tests.helpers.mock_servers import (
     ESCAPE,
     INTRO,
@@ -23,7 +23,7 @@ from tests.helpers.mock_servers import (
     tokens,
 )
 from tests.helpers.proxy_clients import QUESTION, ROUTES, ask, body_for, http, soon
-from tests.helpers.scripts import prose
+from tests.helpers.scripts import judging, prose
 
 CHAT, TEXT, OLLAMA, GENERATE, MESSAGES, RESPONSES = ROUTES
 ASKED = [{"role": "user", "content": QUESTION}]
@@ -31,9 +31,7 @@ both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "stre
 
 
 def is_sound(text, ending=""):
-    """The loop's first laps may stay, since a stream has sent them."""
-    laps = text.removeprefix(INTRO).removesuffix(ending)
-    return text == INTRO + laps + ending and LOOP * 4 not in laps and (LOOP * 4).startswith(laps)
+    return text == INTRO + LOOP + ending
 
 
 @both_ways
@@ -84,7 +82,7 @@ def test_the_real_clients_read_a_rescued_answer(guarded, stream):
             with client.chat.completions.stream(model="m", messages=ASKED) as events:
                 reply = events.get_final_completion()
             with client.responses.stream(model="m", input=QUESTION) as events:
-                response = events.get_final_response()
+                response = list(events)[-1].response
         else:
             reply = client.chat.completions.create(model="m", messages=ASKED)
             response = client.responses.create(model="m", input=QUESTION)
@@ -105,7 +103,7 @@ def test_a_server_that_cannot_continue_is_asked_afresh_or_ended(guarded, route, 
     streamed = ask(url, route, True)
     assert is_sound(streamed.text)
     assert streamed.text.endswith(".")
-    assert (streamed.reason, streamed.report["stop_cause"]) == ("stop", "wrapped_up")
+    assert (streamed.reason, streamed.report["stop_cause"]) == ("length", "wrapped_up")
     assert any("cannot continue" in line for line in server.log)
 
 
@@ -115,18 +113,18 @@ def test_a_server_that_cannot_continue_is_asked_afresh_or_ended(guarded, route, 
 def test_a_model_that_never_stops_is_ended_at_a_sentence(guarded, cap, continues, stream):
     url, server = guarded(always_looping, continues=continues)
     reply = ask(url, CHAT, stream, cap)
-    assert (reply.reason, reply.report["stop_cause"]) == ("stop", "wrapped_up")
+    assert (reply.reason, reply.report["stop_cause"]) == ("length", "wrapped_up")
     assert is_sound(reply.text)
     assert reply.text.endswith(".")
     assert all(body["max_tokens"] <= cap for body in server.bodies if cap)
 
 
 @both_ways
-def test_a_model_that_insists_and_then_moves_on_keeps_its_repeats(guarded, stream):
+def test_a_model_that_leaves_by_itself_keeps_its_repeats(guarded, stream):
     text = INTRO + LOOP * 70 + ESCAPE
     url, _ = guarded(lambda turn: tokens(text.removeprefix(turn.content)))
     reply = ask(url, CHAT, stream)
-    assert (reply.text, reply.remedies[-1]) == (text, "restore")
+    assert (reply.text, reply.remedies) == (text, [])
 
 
 @both_ways
@@ -137,36 +135,41 @@ def test_a_long_prompt_changes_nothing(guarded, stream):
     assert long.remedies == ["resample"]
 
 
-@pytest.mark.parametrize(
-    ("retried", "reason", "last"),
-    [(" heat it. And then", "stop", "wrap_up"), (" able to be" * 30, "length", "give_up")],
-)
-def test_a_stream_that_is_cut_within_a_sentence_gets_to_end_it(guarded, retried, reason, last):
-    def model(turn):
-        return tokens(retried if turn.content else "It should be" + " able to be" * 50)
-
-    reply = ask(guarded(model)[0], CHAT, True, cap=130)
-    assert (reply.reason, reply.remedies) == (reason, ["resample", last])
-    assert reply.text.endswith(" heat it.") == (reason == "stop")
+ONE_HOT = json.dumps([0] * 999 + [1])
 
 
-def test_the_last_sentence_gets_what_is_left_of_the_cap(guarded):
-    def model(turn):
-        return tokens(" heat it. And" if turn.content else "It should be" + " able to be" * 50)
+@both_ways
+@pytest.mark.parametrize("route", ROUTES)
+def test_data_arrives_whole_from_a_model_that_a_retry_would_throw_off(guarded, route, stream):
+    url, _ = guarded(lambda turn: tokens("0]" if turn.is_retry else ONE_HOT), route)
+    reply = ask(url, route, stream, question="Return a one-hot vector, as JSON.")
+    assert (reply.text, reply.reason, reply.remedies) == (ONE_HOT, "stop", [])
 
-    url, server = guarded(model)
-    reply = ask(url, CHAT, True, cap=66, guard={"sensitivity": 4})
-    assert (reply.reason, reply.text[-9:]) == ("stop", " heat it.")
-    retry = server.bodies[1]
-    assert len(tokens(retry["messages"][-1]["content"])) + retry["max_tokens"] == 66
+
+@both_ways
+@pytest.mark.parametrize("route", ROUTES)
+def test_endless_data_ends_at_the_ceiling_with_all_that_was_written(guarded, route, stream):
+    url, _ = guarded(lambda _: (f"10.0.0.{n} node{n}\n" for n in itertools.count()), route)
+    reply = ask(url, route, stream)
+    (alarm,) = reply.report["alarms"]
+    assert (reply.reason, alarm["rule"]) == ("length", "ceiling")
+    assert alarm["position"] == alarm["rewound_to"] == reply.text.count("\n")
+    assert 32_768 < len(reply.text) < 36_000
+
+
+@both_ways
+def test_a_client_that_turns_parallel_calls_off_gets_one(guarded, stream):
+    url, _ = guarded(lambda _: call("shell", {"command": "df"}) * 9)
+    reply = ask(url, CHAT, stream, parallel_tool_calls=False)
+    assert (reply.calls, reply.reason) == ([["shell", '{"command": "df"}']], "tool_calls")
 
 
 def test_repeats_that_were_asked_for_and_a_guard_that_is_off_raise_no_alarm(guarded):
-    url, server = guarded(lambda _: tokens(LOOP * 90))
-    assert ask(url, CHAT, True, question=f"Write '{LOOP}' 90 times.").remedies == []
+    url, server = guarded(lambda _: tokens(INTRO + LOOP * 190))
+    assert ask(url, CHAT, True, question=f"Write '{LOOP}' 190 times.").remedies == []
     assert ask(url, CHAT, True, guard={"sensitivity": 0.1}).remedies == []
     unguarded = ask(url, CHAT, True, guard=False)
-    assert (unguarded.text, unguarded.reports) == (LOOP * 90, [])
+    assert (unguarded.text, unguarded.reports) == (INTRO + LOOP * 190, [])
     assert ask(url, CHAT, True, guard={"max_retries": 0}).remedies == ["wrap_up"]
     assert not any("guard" in body for body in server.bodies)
 
@@ -206,14 +209,13 @@ def test_messages_and_responses_end_in_their_own_format(guarded, route, stream):
     url, _ = guarded(looping)
     reply = ask(url, route, stream, cap=2000)
     assert is_sound(reply.text)
-    assert (reply.reason, reply.remedies) == ("stop", ["wrap_up"])
+    assert (reply.reason, reply.remedies) == ("length", ["wrap_up"])
     assert reply.counts == (PROMPT_TOKENS, len(tokens(reply.text)))
     url, _ = guarded(lambda _: tokens(reply.text))
     usual = ask(url, route, stream, cap=2000)
     for name in ("type", "sequence_number"):
-        assert [each.get(name) for each in reply.events] == [
-            each.get(name) for each in usual.events
-        ]
+        ours, servers = ([each.get(name) for each in one.events] for one in (reply, usual))
+        assert str(ours).replace("incomplete", "completed") == str(servers)
 
 
 def thinking(turn):
@@ -234,7 +236,7 @@ def thinking(turn):
 def test_endless_reasoning_is_closed_so_that_an_answer_follows(guarded, route, kind, can, stream):
     url, _ = guarded(thinking, route, kind, continues_reasoning=can)
     reply = ask(url, route, stream)
-    assert (reply.text, reply.reason, reply.report["stop_cause"]) == (INTRO, "stop", "wrapped_up")
+    assert (reply.text, reply.reason, reply.report["stop_cause"]) == (INTRO, "stop", "eos")
     assert reply.remedies[-1] == "close_reasoning"
     assert ("marker" in reply.remedies) == ("re-check" in reply.reasoning) == can
     assert len(reply.reasoning) < 600
@@ -269,7 +271,9 @@ CALLERS = pytest.mark.parametrize(
 @pytest.mark.parametrize("cap", [None, 80], ids=["endless", "capped"])
 def test_a_call_that_repeats_is_delivered_once(guarded, route, kind, stream, cap):
     first, second = call("read", {"path": "a"}), call("read", {"path": "b"})
-    url, _ = guarded(lambda _: itertools.chain(first, itertools.cycle(second)), route, kind)
+    url, server = guarded(lambda _: itertools.chain(first, itertools.cycle(second)), route, kind)
+    assert ask(url, route, stream, cap, model="weak").reason == "length"
+    server.judge, server.has_one_slot = judging("No"), True
     reply = ask(url, route, stream, cap)
     assert reply.calls == [["read", '{"path": "a"}'], ["read", '{"path": "b"}']]
     assert (reply.text, reply.reason) == ("", "stop" if route == OLLAMA else "tool_calls")
@@ -290,7 +294,7 @@ def test_a_call_with_endless_arguments_is_never_passed_off_as_whole(guarded, str
     url, _ = guarded(lambda _: itertools.chain(start, itertools.cycle(tokens(LOOP, "arguments"))))
     reply = ask(url, CHAT, stream)
     assert (reply.reason, reply.report["stop_cause"]) == ("length", "gave_up")
-    assert len(reply.calls) == stream
+    assert reply.calls == []
 
 
 def history(results):
@@ -306,12 +310,12 @@ def history(results):
 @pytest.mark.parametrize(("route", "kind"), [(CHAT, "llama"), (CHAT, "vllm"), (OLLAMA, "")])
 def test_an_agent_that_is_stuck_does_something_else(guarded, route, kind, stream):
     def model(turn):
-        may_call = "tools" in turn.body and turn.body.get("tool_choice") != "none"
-        return call("status", {"job": 7}) if may_call else tokens("The job is stuck.")
+        return call("status", {"job": 7}) if "tools" in turn.body else tokens("The job is stuck.")
 
-    url, _ = guarded(model, route, kind)
+    url, server = guarded(model, route, kind)
+    server.judge = judging("No")
     stuck = ask(url, route, stream, messages=history("aaaa"), tools=[])
-    assert (stuck.text, stuck.calls, stuck.remedies) == ("The job is stuck.", [], ["resample"] * 2)
+    assert (stuck.text, stuck.calls, stuck.remedies) == ("The job is stuck.", [], ["resample"])
     polling = ask(url, route, stream, messages=history("abcd"), tools=[])
     assert (polling.calls, polling.remedies) == ([["status", '{"job": 7}']], [])
     url, _ = guarded(lambda _: call("status", {"job": 7}), route, kind)
@@ -329,6 +333,7 @@ def test_endless_json_is_closed_only_where_its_schema_allows(guarded):
         return ask(url, CHAT, stream, cap=800, response_format=form)
 
     url, server = guarded(endless_array)
+    server.judge = judging("No")
     for stream in (False, True):
         closed = reply_for({"required": ["tags"]}, stream)
         assert json.loads(closed.text)["tags"][0] == "tap"
@@ -340,20 +345,20 @@ def test_endless_json_is_closed_only_where_its_schema_allows(guarded):
         {"$ref": "#/$defs/d0", "$defs": doubling | {"d40": False}},
     ):
         left = reply_for(schema)
-        assert (left.reason, left.remedies) == ("length", ["none"])
+        assert (left.reason, left.remedies) == ("length", ["give_up"])
     assert not any("seed" in body for body in server.bodies)
 
 
 @both_ways
 @pytest.mark.parametrize("end", [SILENCE, REPEAT_LIMIT], ids=["silently", "with an error"])
-def test_an_answer_that_ollama_drops_for_a_repeated_token_is_continued(guarded, end, stream):
+def test_an_answer_that_ollama_drops_for_a_repeated_token_is_not_called_finished(
+    guarded, end, stream
+):
     def model(turn):
-        return tokens(ESCAPE) if turn.content else [*tokens(INTRO), *[" ha"] * 31, end]
+        return [*tokens(INTRO), *["0"] * 31, end]
 
     reply = ask(guarded(model, OLLAMA)[0], OLLAMA, stream)
-    assert reply.text.startswith(INTRO)
-    assert reply.text.endswith(ESCAPE)
-    assert reply.remedies == ["resample"]
+    assert (reply.text, reply.reason) == (INTRO + "0" * 31, "length")
 
 
 @pytest.mark.parametrize(
@@ -426,7 +431,7 @@ def test_a_rescued_answer_has_the_figures_that_clients_compute_with(guarded):
     assert (sum(durations), min(durations[1:]) > 0) == (last.total_duration, True)
     with openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as client:
         response = client.responses.create(model="m", input=QUESTION)
-    assert 0 < response.created_at <= response.completed_at
+    assert (response.created_at > 0, response.status) == (True, "incomplete")
     assert response.usage.input_tokens_details.cached_tokens == 0
     assert response.usage.output_tokens_details.reasoning_tokens == 0
 
@@ -436,7 +441,7 @@ def test_an_answer_is_freed_without_the_cycle_collector(guarded, stream):
     """The collector does not see a detector's memory in C, so it would be in no hurry."""
 
     def detectors():
-        return sum(type(each) is Detector for each in gc.get_objects())
+        return sum(type(each) is GuardController for each in gc.get_objects())
 
     url, _ = guarded(lambda _: tokens(prose(300).decode()), CHAT)
     gc.collect()

@@ -19,7 +19,10 @@ from pykls.backend.arrays import Logits
 from pykls.backend.binding import HOST
 from pykls.backend.samplers import Sampler, SamplerChain
 from pykls.compat.memory import StockContext
-from pykls.guard.detector import Detector
+from pykls.guard.controller import GuardController
+from pykls.guard.remedy import Host
+from pykls.guard.request import UserRequest
+from pykls.guard.settings import Guard
 from pykls.sampling.chain import own_sampler
 from pykls.sampling.filter import fresh_state
 from pykls.sampling.params import SamplingParams
@@ -89,9 +92,11 @@ def time_detector(tokens: int) -> None:
     words = [
         b" w%c%c" % tuple(pair) for pair in np.random.default_rng(0).integers(97, 101, (tokens, 2))
     ]
-    detector, start = Detector(b""), time.perf_counter()
+    guard, host = GuardController(Guard(), UserRequest([])), Host()
+    start = time.perf_counter()
     for word in words:
-        detector.step(word)
+        guard.step(word)
+        next(guard.remedies(host, None), None)
     each = (time.perf_counter() - start) / tokens
     print(f"the detector, over {tokens:,} tokens: {each * 1e6:.1f} us a token")
 

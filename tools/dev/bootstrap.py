@@ -30,7 +30,7 @@ ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 OLDEST_PYTHON = (3, 10)
 
-_PROXY_NEEDS = ("aiohttp", "cffi", "click", "jsonschema", "pydantic")
+_PROXY_NEEDS = ("aiohttp", "cffi", "click", "jsonschema", "pydantic", "regex")
 _LLAMA = "llama-cpp-python"
 
 

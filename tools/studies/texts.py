@@ -1,61 +1,62 @@
-"""Runs the detector alone over saved texts: endless ones, and sound ones.
+"""Shows the guard saved texts: endless ones, and sound ones.
 
-    python -m tools.studies.texts TEXTS.jsonl... [--model MODEL]
+    python -m tools.studies.texts TEXTS.jsonl... --answers verdicts.jsonl [--model MODEL]
 
 Each line has a `prompt`, and either `sound` and `endless`, which follows it and may be empty, or an
-`answer` and perhaps its `reasoning`. The model lends its tokenizer and its chat template.
+`answer` and perhaps its `reasoning`. The model lends its tokenizer, and answers the side questions.
 """
 
 import argparse
 import json
-import zlib
 from pathlib import Path
 
 import pykls
 from pykls._text import read_text
-from pykls.chat.template import ChatTemplate
+from pykls.backend.log import quiet_log
+from pykls.chat.model import ChatModel, ModelSettings
+from pykls.gguf.shards import open_model
 from tools.dev import manifest
 from tools.studies.common.proportions import share
+from tools.studies.common.replay import Asking, asking, first_remedy
+from tools.studies.common.saved import Saved
 
 _DEADLINE_BYTES = 3000
 
 
-def first_alarm(llm: pykls.Llama, prompt: str, text: str) -> int | None:
-    """How many bytes had been read by then."""
-    template = ChatTemplate(llm.metadata.get("tokenizer.chat_template", ""), llm._vocab, "")
-    monitor = llm.monitor(template.prompt([{"role": "user", "content": prompt}]))
-    tokens = llm.tokenize(text.encode(), add_bos=False)
-    first = next((at for at, token in enumerate(tokens) if monitor.step(token)), None)
-    return None if first is None else len(llm.detokenize(tokens[: first + 1]))
+def study(path: Path, model: ChatModel, ask: Asking) -> None:
+    in_time, harmed = [], []
+    for number, line in enumerate(read_text(path).strip().split("\n"), 1):
+        row, vocab = json.loads(line), model.vocab
+        thought = f"<think>{row['reasoning']}</think>" if row.get("reasoning") else ""
+        sound, endless = thought + row.get("sound", row.get("answer")), row.get("endless", "")
+        tokens = vocab.tokenize((sound + endless).encode(), add_special=False)
+        messages = [{"role": "user", "content": row["prompt"]}]
+        found = first_remedy(list(map(vocab.spell, tokens)), messages, ask)
+        if endless:
+            in_time.append(bool(found and 0 < found[0] - len(sound.encode()) <= _DEADLINE_BYTES))
+        else:
+            harmed.append(found is not None)
+        if not in_time[-1] if endless else harmed[-1]:
+            deed = f"{found[1].rule} at byte {found[0]:,}" if found else "no alarm"
+            print(f"  line {number}, {row.get('kind', 'an answer')}: {deed}")
+    print(f"{path.name}: sound texts acted on {share(harmed)}")
+    if in_time:
+        print(f"{path.name}: endless texts acted on within 3 kB {share(in_time)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("texts", type=Path, nargs="+")
+    parser.add_argument("--answers", type=Path, required=True, help="a JSON Lines file to fill")
     parser.add_argument("--model", default=manifest.model("smollm2"))
+    parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
-    llm = pykls.Llama(pykls.resolve(options.model), verbose=False)
-    for path in options.texts:
-        delays, alarms, held_out = [], [], []
-        for number, line in enumerate(read_text(path).strip().split("\n"), 1):
-            row = json.loads(line)
-            thought = f"<think>{row['reasoning']}</think>" if row.get("reasoning") else ""
-            sound, endless = thought + row.get("sound", row.get("answer")), row.get("endless", "")
-            found = first_alarm(llm, row["prompt"], sound + endless)
-            delay = None if found is None else found - len(sound.encode())
-            if endless:
-                delays.append(delay if delay and 0 < delay <= _DEADLINE_BYTES else None)
-            else:
-                alarms.append(found is not None)
-                # The settings were chosen on the answers whose prompts have an even checksum.
-                held_out += alarms[-1:] if zlib.crc32(row["prompt"].encode()) % 2 else []
-            if delays[-1] is None if endless else alarms[-1]:
-                print(f"  line {number}, {row.get('kind', 'an answer')}: alarm at byte {found}")
-        print(f"{path.name}: alarms on sound texts {share(alarms)}; odd half {share(held_out)}")
-        if delays:
-            caught = share([delay is not None for delay in delays])
-            latest = max(filter(None, delays), default=0)
-            print(f"{path.name}: endless texts caught in time {caught}; at most {latest:,} bytes")
+    file = open_model(pykls.resolve(options.model))
+    with quiet_log():
+        model = ChatModel(file, ModelSettings(n_ctx=256, n_threads=options.threads))
+        ask = asking(model, Saved(options.answers, file.path.name))
+        for path in options.texts:
+            study(path, model, ask)
 
 
 if __name__ == "__main__":

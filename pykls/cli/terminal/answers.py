@@ -12,7 +12,8 @@ from pykls.engine.trace import DecodeTrace
 _RETRIES = ("resample", "marker")
 _LAST_REMEDIES = {
     "close_reasoning": "its reasoning was closed for it",
-    "restore": "it insisted, so it was let go on",
+    "close": "a value kept repeating itself, so it was closed, and may be incomplete",
+    "drop_calls": "its repeated calls were dropped",
     "wrap_up": "it kept repeating itself, so it was ended there, and may be incomplete",
 }
 _ENDINGS = {
@@ -51,6 +52,10 @@ def erased_passages(trace: DecodeTrace | None) -> list[str]:
     return [each.decode(errors="replace") for each in trace.erased if each] if trace else []
 
 
+def erased_tokens(report: Report) -> int:
+    return sum(alarm.position - alarm.rewound_to for alarm in report.alarms)
+
+
 def print_json(text: str, reasoning_chars: int, report: Report, erased: list[str]) -> None:
     parts = {"reasoning": text[:reasoning_chars], "answer": text[reasoning_chars:].lstrip()}
     record = {"text": text, **(parts if reasoning_chars else {}), "report": asdict(report)}
@@ -60,15 +65,16 @@ def print_json(text: str, reasoning_chars: int, report: Report, erased: list[str
 def summarise(report: Report, seconds: float, is_chatting: bool, is_cramped: bool) -> None:
     """Say how fast it went, what the guard did, and why it ended if the model did not end it."""
     remarks = [counted(report.decoded_tokens - report.discarded_tokens, "token")]
-    if seconds > 0 and report.decoded_tokens > 1:  # the clock starts after the first
-        remarks[0] += f", {(report.decoded_tokens - 1) / seconds:,.1f} a second"
+    written = report.decoded_tokens - report.discarded_tokens + erased_tokens(report)
+    if seconds > 0 and written > 1:  # the clock starts after the first
+        remarks[0] += f", {(written - 1) / seconds:,.1f} a second"
     rewinds = sum(alarm.remedy in _RETRIES for alarm in report.alarms)
     if rewinds:
         times = "once" if rewinds == 1 else f"{rewinds} times"
         remarks.append(f"rewound {times} for repetition")
-    if any(alarm.rewound_to < alarm.position for alarm in report.alarms):
+    if erased := erased_tokens(report):
         hint = " (/erased shows them)" if is_chatting else ""
-        remarks.append(f"{counted(report.discarded_tokens, 'token')} erased{hint}")
+        remarks.append(f"{counted(erased, 'token')} erased{hint}")
     remarks += [
         _LAST_REMEDIES[each.remedy] for each in report.alarms if each.remedy in _LAST_REMEDIES
     ]

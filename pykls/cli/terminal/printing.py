@@ -6,6 +6,7 @@ import sys
 import textwrap
 from typing import TextIO
 
+CUT_SHORT = 3  # the exit status for an answer that neither the model nor the caller ended
 INTERRUPTED = 130  # the exit status after Ctrl-C
 
 _CONTROL_PICTURES = 0x2400

@@ -1,24 +1,26 @@
 """One guarded answer: the client's request, any retries, and the ending."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
+from itertools import chain
 from os.path import commonprefix
 
 import aiohttp
 from aiohttp import web
 
 from pykls.engine.events import Report, finish_reason
-from pykls.guard.remedy import Remedy
+from pykls.guard.controller import Steps
+from pykls.guard.remedy import Question, Remedy
 from pykls.guard.settings import Guard
 from pykls.server.errors import ApiError
 from pykls.server.proxy.answer import RelayedAnswer
 from pykls.server.proxy.delivery import Delivery, ServerFailure
 from pykls.server.proxy.probe import Prober, summaries
-from pykls.server.proxy.retries import RetryPlan, RetryPlanner
+from pykls.server.proxy.retries import requests_for
 from pykls.server.proxy.upstream import Caller, Upstream
-from pykls.server.proxy.watch import RESUME, AnswerWatch
 from pykls.server.wire.dialect import (
     MISSHAPEN,
     AnswerEnd,
@@ -32,7 +34,8 @@ from pykls.server.wire.framing import Json, event_in
 
 MAX_EVENTS = 2**21
 
-_REPEAT_LIMIT = b"token repeat limit"  # in an error of ollama's
+_CALL_END = MessagePart(PartKind.CALL_END, ")\n")
+_OLLAMAS_REPEATS = 30
 
 
 class _Attempt:
@@ -43,6 +46,7 @@ class _Attempt:
         self.finish: str | None = None
         self.tail: list[bytes] = []  # the frames from the one that finishes the answer on
         self.says_done = False
+        self.lasts_to: int | None = None  # in tokens; then the client's own sampling returns
         self.events = self.tokens = self.uncounted_tokens = 0
         texts = {PartKind.REASONING: echo.reasoning, PartKind.CONTENT: echo.content} if echo else {}
         self._echoes = {kind: text.lstrip() for kind, text in texts.items()}
@@ -74,9 +78,9 @@ class Exchange:
     ) -> None:
         self._dialect, self._caller = dialect, caller
         self._upstream, self._prober, self._log = upstream, prober, log
-        self._answer = RelayedAnswer(dialect, float(guard.sensitivity))
-        self._watch = AnswerWatch(self._answer, guard)
-        self._planner = RetryPlanner(dialect, self._answer)
+        self._answer = RelayedAnswer(dialect, guard)
+        self._asking: asyncio.Future[None] | None = None
+        self._side_tokens = 0
         self._attempt = _Attempt()
         self._prompt_tokens: int | None = None
         self._stop_cause: str | None = None  # if we ended it
@@ -90,35 +94,68 @@ class Exchange:
             while response is not None:
                 with closing(response):  # which makes the server stop
                     await delivery.begin()
-                    remedy = await self._read(response, delivery)
-                response = await self._carry_out(remedy) if remedy else None
+                    steps = await self._read(response, delivery)
+                response = await self._carry_out(steps) if steps else None
         except (ApiError, ServerFailure) as error:
             cause = error if isinstance(error, ApiError) else "the server sent an error"
             self._log(f"{self._dialect.path}: {cause}")
             delivery.add(answer.release(everything=True))
             return await delivery.fail(error)
+        finally:
+            if self._asking:
+                self._asking.cancel()
         return await self._finish(delivery)
 
-    async def _read(self, response: aiohttp.ClientResponse, delivery: Delivery) -> Remedy | None:
+    async def _read(self, response: aiohttp.ClientResponse, delivery: Delivery) -> Steps | None:
         """To the first remedy, or else to the end."""
         answer, attempt, dialect = self._answer, self._attempt, self._dialect
         async for frames in self._upstream.frames(response):
             for frame in frames:
-                if answer.awaits_detector:
+                if answer.awaits_guard:
                     await delivery.flush()
-                    await answer.wait_for_detector()
-                if remedy := self._take(frame, delivery):
-                    return remedy
+                    await answer.wait_for_guard()
+                if steps := self._take(frame, delivery):
+                    return steps
                 if dialect.is_streamed or not answer.parts:
                     delivery.add(answer.release())
             await delivery.flush()
         if attempt.finish is None and not attempt.says_done:
-            if remedy := self._watch.after_repeated_token():
-                return remedy
-            raise self._upstream.broke_off("it ended before the answer did")
-        return self._watch.finish(attempt.finish or "stop")
+            return self._if_dropped(self._upstream.broke_off("it ended before the answer did"))
+        if attempt.finish == "length":  # the cap may be the server's own, or its context's
+            answer.max_tokens = answer.tokens_in()
+            return self._react("length")
+        if answer.open_from is not None:
+            answer.append(_CALL_END, 0)
+        return self._react("eos")
 
-    def _take(self, frame: bytes, delivery: Delivery) -> Remedy | None:
+    def _if_dropped(self, error: Exception) -> Steps:
+        """ollama drops an answer, with an error or without, once a token has come 30 times."""
+        last = [part.text.strip() for part in self._answer.parts[-_OLLAMAS_REPEATS:]]
+        if last != last[:1] * _OLLAMAS_REPEATS or not last:
+            raise error
+        keep = self._answer.size if self._answer.open_from is None else self._answer.open_from
+        cut = Remedy("give_up", keep, stop_cause="gave_up", rule="dropped")
+        return chain(self._react("length") or (), [cut])
+
+    def _react(self, ending: str | None = None) -> Steps | None:
+        """The guard's steps, from the first for which this request has to end."""
+        answer = self._answer
+        # At the cap, the server's next event tells whether the answer ended by itself.
+        if answer.runs_ahead or (ending is None and answer.tokens_in() >= answer.max_tokens):
+            return None
+        for step in (steps := answer.guard.remedies(answer, ending)):
+            if isinstance(step, Question):
+                self._asking = self._asking or asyncio.ensure_future(self._ask_the_model())
+            if isinstance(step, Remedy) or step.is_last:
+                return chain([step], steps)
+        return None
+
+    async def _ask_the_model(self) -> None:
+        """Beside the answer, which a server with one slot makes it wait for."""
+        asked = self._prober.verdict(self._dialect, self._caller, self._answer.request)
+        self._answer.verdict, self._side_tokens = await asked
+
+    def _take(self, frame: bytes, delivery: Delivery) -> Steps | None:
         answer, attempt, dialect = self._answer, self._attempt, self._dialect
         attempt.events += 1
         if attempt.events > MAX_EVENTS:
@@ -132,9 +169,9 @@ class Exchange:
             return None
         try:
             summary = self._summary(frame, event)
-        except ServerFailure:
-            if _REPEAT_LIMIT in frame and (remedy := self._watch.after_repeated_token()):
-                return remedy
+        except ServerFailure as error:
+            if b"token repeat limit" in frame:
+                return self._if_dropped(error)
             raise
         parts = attempt.less_echo(summary.parts) if attempt.is_retry else summary.parts
         attempt.tokens += bool(parts)
@@ -144,8 +181,12 @@ class Exchange:
             attempt.uncounted_tokens = summary.completion_tokens - attempt.tokens
         if not attempt.is_retry:
             self._prompt_tokens = summary.prompt_tokens or self._prompt_tokens
-        if remedy := self._watch.step(parts):
-            return remedy
+        for index, part in enumerate(parts):
+            is_next_call = part.kind is not PartKind.ARGUMENTS and answer.open_from is not None
+            for each in [_CALL_END] * is_next_call + [part]:
+                answer.append(each, tokens=int(index == 0 and each is part))
+                if steps := self._react():
+                    return steps
         attempt.finish = attempt.finish or summary.finish
         if attempt.finish:
             attempt.tail.append(frame)
@@ -155,7 +196,16 @@ class Exchange:
             if parts == summary.parts:
                 answer.hold(dialect.frame(dialect.adopt(event)))
             answer.hold_own_frames()
-            return None if attempt.finish else self._watch.override_end()
+            is_due = attempt.lasts_to and answer.tokens_in() >= attempt.lasts_to
+            # Templates trim a space at the end.
+            if (
+                is_due
+                and not attempt.finish
+                and parts[-1].kind is PartKind.CONTENT
+                and parts[-1].text[-1].strip()
+            ):
+                keep = answer.size
+                return iter([Remedy("resume", keep), Remedy("give_up", keep, stop_cause="gave_up")])
         return None
 
     def _summary(self, frame: bytes, event: Json) -> EventSummary:
@@ -166,24 +216,30 @@ class Exchange:
         except MISSHAPEN:
             return EventSummary([])
 
-    async def _carry_out(self, remedy: Remedy) -> aiohttp.ClientResponse | None:
-        """The stream that goes on, if any does."""
-        answer, planner, is_stuck = self._answer, self._planner, self._watch.is_stuck
-        remedy = planner.fitted(remedy)
-        is_last_try = self._watch.may_retry and planner.may_end_sentence(remedy)
-        if is_last_try or not remedy.stop_cause:
-            abilities = await self._prober.abilities(self._dialect, self._caller)
-            plans = planner.plans_for_stuck_call if is_stuck else planner.plans
-            plans = planner.plans_to_end_sentence if is_last_try else plans
-            for plan in plans(remedy, abilities):
-                if response := await self._ask(plan.request):
-                    self._begin(plan, abilities.echoes)
-                    return response
-            remedy = remedy if is_last_try else planner.ending(remedy)
-        if is_stuck:  # the answer is complete, and its call goes through
-            remedy = Remedy("none", len(answer.text))
-        answer.apply(remedy)
-        self._stop_cause = remedy.stop_cause
+    async def _carry_out(self, steps: Steps) -> aiohttp.ClientResponse | None:
+        """The first remedy that the server allows. Gives the stream that goes on, if any does."""
+        answer, dialect = self._answer, self._dialect
+        for step in steps:
+            if isinstance(step, Question):
+                await asyncio.wait([self._asking or asyncio.ensure_future(self._ask_the_model())])
+            elif step.stop_cause or step.name == "none":
+                answer.apply(step)
+                self._stop_cause = step.stop_cause
+                return None
+            else:
+                abilities = await self._prober.abilities(dialect, self._caller)
+                for retry in requests_for(step, answer, dialect, abilities):
+                    if response := await self._ask(retry):
+                        answer.apply(step)
+                        self._attempt = _Attempt(True, retry if abilities.echoes else None)
+                        if (
+                            step.override
+                            and retry.sampling
+                            and retry.sampling.strength
+                            and abilities.continues
+                        ):
+                            self._attempt.lasts_to = answer.tokens_in() + step.override.tokens
+                        return response
         return None
 
     async def _ask(self, retry: RetryRequest) -> aiohttp.ClientResponse | None:
@@ -198,20 +254,6 @@ class Exchange:
         response.close()
         self._log(f"{self._dialect.path}: a retry got status {response.status}, and no stream")
         return None
-
-    def _begin(self, plan: RetryPlan, echoes: bool) -> None:
-        answer, watch, override = self._answer, self._watch, plan.remedy.override
-        answer.apply(plan.remedy, is_alarm=plan.remedy.name != RESUME)
-        self._attempt = _Attempt(is_retry=True, echo=plan.request if echoes else None)
-        is_timed = override and plan.request.continues and not watch.is_stuck
-        watch.override_ends = (
-            answer.tokens_in() + override.tokens if override and is_timed else None
-        )
-        watch.is_stuck = False
-        if plan.starts_afresh:
-            watch.start_afresh()
-        if plan.ends_sentence:
-            watch.end_after_sentence()
 
     async def _finish(self, delivery: Delivery) -> web.StreamResponse:
         answer, attempt, dialect = self._answer, self._attempt, self._dialect
@@ -228,7 +270,7 @@ class Exchange:
             frames = attempt.tail
         delivery.add([*self._with_report(frames, asdict(report))])
         if report.alarms:
-            remedies = ", ".join(alarm.remedy for alarm in report.alarms)
+            remedies = ", ".join(f"{each.remedy} ({each.rule})" for each in report.alarms)
             self._log(f"{dialect.path}: alarms: {remedies}; end: {report.stop_cause}")
         return await delivery.finish(asdict(report))
 
@@ -243,15 +285,14 @@ class Exchange:
     def _report(self) -> Report:
         answer, attempt = self._answer, self._attempt
         cause = self._stop_cause or ("length" if attempt.finish == "length" else "eos")
-        if cause == "eos" and any(alarm.remedy == "close_reasoning" for alarm in answer.alarms):
-            cause = "wrapped_up"
         # Only a request that ends by itself gets the server's count, which is the better one.
         uncounted = 0 if self._stop_cause else attempt.uncounted_tokens
+        discarded = answer.discarded_tokens + self._side_tokens
         seed = self._dialect.sampling.get("seed")
         return Report(
             answer.alarms,
-            answer.decoded_tokens + uncounted,
-            answer.discarded_tokens,
+            answer.tokens_in() + uncounted + discarded,
+            discarded,
             seed if isinstance(seed, int) else -1,
             cause,
         )

@@ -1,13 +1,17 @@
-"""Finds out whether a server can go on with an answer that it is handed."""
+"""Asks a server on the side: whether it can continue an answer, and the guard's questions."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from pykls._text import parse_json
+from pykls.guard.referee import Hearing, Referee
+from pykls.guard.remedy import Verdict
+from pykls.guard.request import UserRequest
 from pykls.server.errors import ApiError
 from pykls.server.proxy.upstream import FAILURES, Caller, Upstream
 from pykls.server.wire.dialect import (
@@ -18,7 +22,7 @@ from pykls.server.wire.dialect import (
     RetryRequest,
     RetrySampling,
 )
-from pykls.server.wire.framing import event_in
+from pykls.server.wire.framing import Json, event_in
 from pykls.server.wire.ollama import OllamaChatDialect
 from pykls.server.wire.openai import ChatDialect
 
@@ -47,14 +51,18 @@ class Abilities:
         return "can continue an answer" + " and its reasoning" * self.continues_reasoning
 
 
+def _check_status(status: int) -> None:
+    if status not in (200, *REFUSALS):
+        raise ApiError(status, f"the server answered with status {status}")
+
+
 async def summaries(
     upstream: Upstream, caller: Caller, dialect: Dialect, retry: RetryRequest
 ) -> list[EventSummary]:
     """Of the events of a short answer. There are none if the server refuses the request."""
     path, body = dialect.request(retry)
     with closing(await upstream.post(path, caller, body)) as response:
-        if response.status not in (200, *REFUSALS):
-            raise ApiError(response.status, f"the server answered with status {response.status}")
+        _check_status(response.status)
         found: list[EventSummary] = []
         if response.status == 200 and response.content_type == dialect.media_type:
             async for frames in upstream.frames(response):
@@ -69,6 +77,33 @@ class Prober:
     def __init__(self, upstream: Upstream, log: Callable[[str], None]) -> None:
         self._upstream, self._log = upstream, log
         self._known: dict[str, tuple[float, Abilities]] = {}
+        self._referee = lru_cache(_MOST_REMEMBERED)(lambda _model: Referee())
+
+    async def verdict(
+        self, dialect: Dialect, caller: Caller, request: UserRequest
+    ) -> tuple[Verdict, int]:
+        """With the number of tokens that the model read for it."""
+        hearing, read = Hearing(self._referee(str(dialect.body.get("model"))), request), 0
+        with suppress(ApiError, asyncio.TimeoutError, *FAILURES, *MISSHAPEN):
+            while messages := hearing.question:
+                path, body = dialect.side_question(messages)
+                reply = await asyncio.wait_for(self._reply(path, caller, body), _MOST_SECONDS)
+                read += (reply.get("usage") or {}).get(
+                    "prompt_tokens", reply.get("prompt_eval_count", 0)
+                )
+                logprobs = reply["choices"][0].get("logprobs") if "choices" in reply else reply
+                listed = (logprobs or {}).get("content") or (logprobs or {}).get("logprobs") or [{}]
+                hearing.hear(
+                    [(each["token"], each["logprob"]) for each in listed[0].get("top_logprobs", ())]
+                )
+        return hearing.verdict, read
+
+    async def _reply(self, path: str, caller: Caller, body: Json) -> Any:
+        """Empty if the server refuses."""
+        with closing(await self._upstream.post(path, caller, body)) as response:
+            _check_status(response.status)
+            is_whole = response.status == 200 and response.content_type == "application/json"
+            return parse_json(await response.read()) if is_whole else {}
 
     async def abilities(self, dialect: Dialect, caller: Caller) -> Abilities:
         if (probe := dialect.probe(_QUESTION)) is None:

@@ -11,7 +11,6 @@ from pykls._text import parse_json
 from pykls.server.wire.framing import Json
 
 # For all checks of one answer together, since every other stream waits meanwhile.
-_MOST_CHECKS = 256
 _MOST_STEPS = 10_000
 _PATTERNS = ('"pattern":', '"patternProperties":')  # a regular expression can take for ever
 
@@ -20,15 +19,10 @@ class SchemaCheck:
     def __init__(self, schema: Json) -> None:
         self._schema = schema
         self._validator: Any = None
-        self._checks = self._steps = 0
-
-    @property
-    def is_spent(self) -> bool:
-        return self._checks >= _MOST_CHECKS or self._steps >= _MOST_STEPS
+        self._steps = 0
 
     def fits(self, text: bytes) -> bool:
         """False too where that cannot be told quickly."""
-        self._checks += 1
         try:
             value = parse_json(text)
             self._validator = self._validator or self._bounded_validator()

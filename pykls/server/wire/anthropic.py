@@ -11,7 +11,6 @@ from pykls.server.wire.dialect import (
     MessagePart,
     PartKind,
     RetryRequest,
-    as_prompt,
     count_in,
     first_cap,
     merge,
@@ -22,6 +21,13 @@ from pykls.server.wire.openai import schema_of
 
 _TEXTS = frozenset({"text", "thinking", "signature", "partial_json"})
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+def _with_role(message: Json) -> Json:
+    """A tool's result comes in a turn of the user's, but is no request."""
+    blocks = message["content"] if isinstance(message.get("content"), list) else []
+    is_result = any(each.get("type") == "tool_result" for each in blocks)
+    return message | {"role": "tool"} if is_result else message
 
 
 class MessagesDialect(Dialect):
@@ -35,9 +41,9 @@ class MessagesDialect(Dialect):
         self._open: int | None = None
 
     @property
-    def prompt(self) -> str:
+    def messages(self) -> list[Json]:
         system = {"role": "system", "content": self.body.get("system")}
-        return as_prompt([system, *self.body["messages"]])
+        return [system, *map(_with_role, self.body["messages"])]
 
     @property
     def max_tokens(self) -> int | None:

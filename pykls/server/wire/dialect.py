@@ -1,12 +1,13 @@
 """What the proxy needs to know about an API."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
-from pykls.guard.calls import CallKey, stuck_calls
+from pykls.guard.referee import TOP_LOGPROBS, Messages
+from pykls.guard.request import UserRequest, text_in
 from pykls.server.errors import ApiError
 from pykls.server.wire.framing import EVENT_STREAM, Json, sse
 
@@ -93,8 +94,23 @@ class Dialect(ABC):
 
     @property
     @abstractmethod
+    def messages(self) -> list[Json]:
+        """In OpenAI's format. A completion's prompt is the user's."""
+
+    @property
     def prompt(self) -> str:
-        """As the guard reads it."""
+        return "\n".join(text_in(each.get("content")) for each in self.messages)
+
+    def user_request(self) -> UserRequest:
+        is_single = self.body.get("parallel_tool_calls") is False
+        return UserRequest(self.messages, json.dumps(self.schema), not is_single)
+
+    def side_question(self, messages: Messages) -> tuple[str, Json]:
+        """The path and the body of a request for one token's logprobs, with thinking off."""
+        body = {"model": self.body["model"]} if "model" in self.body else {}
+        body |= {"messages": messages, "max_tokens": 1, "temperature": 0, "stream": False}
+        body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        return "/v1/chat/completions", body | {"chat_template_kwargs": {"enable_thinking": False}}
 
     @property
     @abstractmethod
@@ -104,10 +120,6 @@ class Dialect(ABC):
     def sampling(self) -> Json:
         """Where `temperature` and `seed` are."""
         return self.body
-
-    @property
-    def stuck_calls(self) -> frozenset[CallKey]:
-        return stuck_calls(self.body.get("messages") or ()) if self.can_retry else frozenset()
 
     @property
     def schema(self) -> Json | None:
@@ -183,18 +195,6 @@ class Dialect(ABC):
 
 
 MISSHAPEN = (AttributeError, IndexError, KeyError, TypeError, ValueError)
-
-
-def text_in(content: Any) -> str:
-    """A message's content is a string or a list of blocks."""
-    if isinstance(content, list):
-        return "\n".join(text_in(block.get("text") or block.get("content")) for block in content)
-    return content if isinstance(content, str) else ""
-
-
-def as_prompt(messages: Iterable[Json]) -> str:
-    """With markers by which the guard finds the user's turns."""
-    return "".join(f"<|{each.get('role')}|>\n{text_in(each.get('content'))}\n" for each in messages)
 
 
 def text_parts(reasoning: Any, content: Any) -> list[MessagePart]:

@@ -4,6 +4,7 @@ import json
 from abc import abstractmethod
 from datetime import datetime, timezone
 
+from pykls.guard.referee import TOP_LOGPROBS, Messages
 from pykls.server.errors import ApiError
 from pykls.server.wire.dialect import (
     AnswerEnd,
@@ -12,12 +13,10 @@ from pykls.server.wire.dialect import (
     MessagePart,
     PartKind,
     RetryRequest,
-    as_prompt,
     count_in,
     first_cap,
     merge,
     raised,
-    text_in,
     text_parts,
 )
 from pykls.server.wire.framing import JSON_LINES, Json, json_line
@@ -60,6 +59,11 @@ class _OllamaDialect(Dialect):
         options = {name: value for name, value in self.sampling.items() if name in _LOADING}
         kept = {name: self.body[name] for name in ("model", "keep_alive") if name in self.body}
         return kept | {"options": options}
+
+    def side_question(self, messages: Messages) -> tuple[str, Json]:
+        body: Json = self._loading | {"messages": messages, "stream": False, "think": False}
+        body["options"] |= {"num_predict": 1, "temperature": 0}
+        return "/api/chat", body | {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
 
     def request(self, retry: RetryRequest) -> tuple[str, Json]:
         options = self.sampling | ({"num_predict": retry.max_tokens} if retry.max_tokens else {})
@@ -147,8 +151,8 @@ def _prefill(retry: RetryRequest) -> Json:
 
 class OllamaChatDialect(_OllamaDialect):
     @property
-    def prompt(self) -> str:
-        return as_prompt(self.body.get("messages") or ())
+    def messages(self) -> list[Json]:
+        return list(self.body.get("messages") or ())
 
     def probe(self, question: str) -> Dialect | None:
         if any(last.get("role") == "assistant" for last in (self.body.get("messages") or ())[-1:]):
@@ -165,16 +169,11 @@ class OllamaChatDialect(_OllamaDialect):
 
 class OllamaGenerateDialect(_OllamaDialect):
     @property
-    def _messages(self) -> list[Json]:
+    def messages(self) -> list[Json]:
         body = self.body
         system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
         images = {"images": body["images"]} if body.get("images") else {}
         return [*system, {"role": "user", "content": body.get("prompt")} | images]
-
-    @property
-    def prompt(self) -> str:
-        is_raw = self.body.get("raw")
-        return text_in(self.body.get("prompt")) if is_raw else as_prompt(self._messages)
 
     def probe(self, question: str) -> Dialect | None:
         if any(self.body.get(name) for name in ("suffix", "template", "context")):
@@ -184,11 +183,11 @@ class OllamaGenerateDialect(_OllamaDialect):
 
     def _continued(self, body: Json, retry: RetryRequest) -> tuple[str, Json]:
         if body.get("raw"):
-            return self.path, body | {"prompt": self.prompt + retry.content}
+            return self.path, body | {"prompt": f"{body.get('prompt') or ''}{retry.content}"}
         # Only a chat has a place for the start of the answer.
         rest = {k: v for k, v in body.items() if k not in ("prompt", "system", "images", "raw")}
         path = self.path.removesuffix("generate") + "chat"
-        return path, rest | {"messages": [*self._messages, _prefill(retry)]}
+        return path, rest | {"messages": [*self.messages, _prefill(retry)]}
 
     def _holding(self, message: Json) -> Json:
         thinking = {"thinking": message["thinking"]} if message.get("thinking") else {}

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+from pykls.guard.referee import Messages
 from pykls.server.wire.dialect import (
     AnswerEnd,
     Dialect,
@@ -11,7 +12,6 @@ from pykls.server.wire.dialect import (
     PartKind,
     RetryRequest,
     RetrySampling,
-    as_prompt,
     count_in,
     first_cap,
     merge,
@@ -101,6 +101,8 @@ class _OpenAIDialect(Dialect):
     def request(self, retry: RetryRequest) -> tuple[str, Json]:
         body = self.streamed() | self._changes(retry)
         body.pop("min_tokens", None)  # it may be over the new cap
+        if not retry.may_call and body.get("tool_choice") in (None, "auto"):
+            body = {name: value for name, value in body.items() if "tool" not in name}
         if retry.max_tokens:
             caps = [name for name in _CAPS if name in body]
             body |= dict.fromkeys(["max_tokens", *caps], retry.max_tokens)
@@ -118,6 +120,14 @@ class _OpenAIDialect(Dialect):
         }
         fields = {"seed": sampling.seed, "temperature": sampling.temperature}
         return fields | (raised(self.body, penalties) if strength else {})
+
+    def side_question(self, messages: Messages) -> tuple[str, Json]:
+        path, body = super().side_question(messages)
+        return path, body | ({"reasoning_effort": "none"} if self._is_ollama else {})
+
+    @property
+    def _is_ollama(self) -> bool:
+        return self._envelope.get("system_fingerprint") == "fp_ollama"
 
     def read(self, event: Json) -> EventSummary:
         if not self._envelope.get("id"):
@@ -168,12 +178,8 @@ class ChatDialect(_OpenAIDialect):
         self._call: Json | None = None  # the first fragment of the latest
 
     @property
-    def prompt(self) -> str:
-        return as_prompt(self.body["messages"])
-
-    @property
-    def _is_ollama(self) -> bool:
-        return self._envelope.get("system_fingerprint") == "fp_ollama"
+    def messages(self) -> list[Json]:
+        return list(self.body["messages"])
 
     def probe(self, question: str) -> Dialect | None:
         # Servers differ on whether they continue a last message of the client's own.
@@ -200,8 +206,6 @@ class ChatDialect(_OpenAIDialect):
             changes["chat_template_kwargs"] = variables | {"enable_thinking": False}
             if self._is_ollama:
                 changes["reasoning_effort"] = "none"
-        if not retry.may_call and self.body.get("tool_choice") in (None, "auto"):
-            changes["tool_choice"] = "none"
         return changes
 
     def _parts(self, choice: Json) -> list[MessagePart]:
@@ -269,8 +273,8 @@ class TextDialect(_OpenAIDialect):
         return only if isinstance(only, str) else None
 
     @property
-    def prompt(self) -> str:
-        return self._text or ""
+    def messages(self) -> list[Json]:
+        return [{"role": "user", "content": self._text}]
 
     @property
     def obstacle(self) -> str | None:

@@ -11,7 +11,6 @@ from pykls.server.wire.dialect import (
     MessagePart,
     PartKind,
     RetryRequest,
-    as_prompt,
     count_in,
     first_cap,
 )
@@ -76,10 +75,10 @@ class ResponsesDialect(Dialect):
         self._number = -1  # of the last event that is final
 
     @property
-    def prompt(self) -> str:
+    def messages(self) -> list[Json]:
         given = self.body.get("input") or []
         turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        return as_prompt([{"role": "system", "content": self.body.get("instructions")}, *turns])
+        return [{"role": "system", "content": self.body.get("instructions")}, *turns]
 
     @property
     def max_tokens(self) -> int | None:

@@ -1,0 +1,66 @@
+"""Shows the guard a text that is written already. Until it acts, it changes no token."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pykls.chat.model import ChatModel
+from pykls.guard.controller import GuardController
+from pykls.guard.reasoning import Delimiters, ReasoningState
+from pykls.guard.remedy import Host, Question, Remedy, Verdict
+from pykls.guard.request import UserRequest
+from pykls.guard.settings import Guard
+from tools.studies.common.saved import Saved
+
+Asking = Callable[[UserRequest], Verdict]
+
+_THINK = Delimiters(b"<think>", b"</think>", b"</think>")
+
+
+class _Recording(Host):
+    def __init__(self, max_tokens: int) -> None:
+        self.block, self.verdict, self.max_tokens = ReasoningState([_THINK], b""), None, max_tokens
+        self.answer_start = 0
+
+    @property
+    def start(self) -> int:
+        return 0 if self.block.is_open else self.answer_start
+
+    @property
+    def way_out(self) -> bytes | None:
+        return self.block.way_out if self.block.is_open else None
+
+
+def first_remedy(
+    pieces: Sequence[bytes],
+    messages: list[Any],
+    ask: Asking = lambda _: Verdict.UNKNOWN,
+    max_tokens: int = Host.max_tokens,
+    schema: str = "",
+) -> tuple[int, Remedy] | None:
+    """With the number of bytes that had been read by then."""
+    request, host, read = UserRequest(messages, schema), _Recording(max_tokens), 0
+    guard = GuardController(Guard(), request, request.text.encode(errors="replace"))
+    for piece in pieces:
+        guard.step(piece, is_reasoning := host.block.is_open)
+        host.block.append(piece)
+        read += len(piece)
+        host.answer_start = read if is_reasoning else host.answer_start
+        for step in guard.remedies(host, None):
+            if not isinstance(step, Question):
+                return read, step
+            host.verdict = ask(request)
+    return None
+
+
+def asking(model: ChatModel, saved: Saved) -> Asking:
+    """Each verdict is saved, since a large model takes seconds over it."""
+
+    def ask(request: UserRequest) -> Verdict:
+        if not (asker := model.guard.side_questions):
+            return Verdict.UNKNOWN
+        if not saved.get("verdict", request.text):
+            verdict, _ = asker.ask(model.engine.context, request)
+            saved.put({"verdict": verdict.name}, "verdict", request.text)
+        return Verdict[saved.get("verdict", request.text)["verdict"]]
+
+    return ask

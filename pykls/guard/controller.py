@@ -162,7 +162,8 @@ class GuardController(Controller):
         limits = self._limits
         # A list's numbers give it a cue to stop by, at a round one or at the one asked for.
         last = max(limits.copies if is_task else limits.items, self._request.most_items)
-        if is_task if repeats.item is None else repeats.item <= last:
+        are_copies = is_task and repeats.end_of_copy(1) is not None
+        if are_copies if repeats.item is None else repeats.item <= last:
             return limits.doubtful_loop
         return min(limits.loop, host.max_tokens)  # under a low limit, less is at stake
 

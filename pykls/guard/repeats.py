@@ -12,7 +12,10 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]"
 _WORD = regex.compile(rf"{_UNSPACED}|[\p{{L}}\p{{M}}]+")
 # Things of which no two need be the same, for a list of them to be endless.
 _VALUE = regex.compile(r"\d+(?:[.,:/-]\d+)*|[#@]\w+|\p{Extended_Pictographic}")
-_MARKER = regex.compile(r"(?m)^[ #]*+(?:\*\*)?(?:(?:(\d{1,7})[.)]|([-+•*]))(?!\d))?[ *]*+")
+# Of a list's item or a heading. The last line's may be unfinished.
+_MARKER = regex.compile(
+    r"(?m)^ *+(?:#+ )?(?:\*\*)?(?:(\d{1,7})[.)](?![\d.])|([-+•*]) |\d+\Z)?[ *]*+"
+)
 _PHRASE = regex.compile(
     rf"{_UNSPACED}{{4,}}|[\p{{L}}\p{{M}}'\u2019-]++(?: [\p{{L}}\p{{M}}'\u2019-]++)+"
 )
@@ -47,9 +50,7 @@ class Repeats:
 
     def __init__(self, text: bytearray, start: int, stale_from: int) -> None:
         self._text, self._start, self._stale_from = text, start, stale_from
-        self._stale = _MARKER.sub("", text[stale_from:].decode(errors="ignore")).rstrip(
-            "0123456789. \n"
-        )
+        self._stale = _MARKER.sub("", text[stale_from:].decode(errors="ignore"))
         # The first may be the end of a word, and the last unfinished.
         self._words = words_in(_VALUE.sub(" ", self._stale))[1:-1]
         self.is_blank = not text[(stale_from + len(text)) // 2 :].strip()
@@ -60,7 +61,7 @@ class Repeats:
         """How often the rarest part of its latter half has come."""
         marks = self._words or _VALUE.sub("0", self._stale) or self._text[self._stale_from :]
         counts = Counter(marks)
-        return min(counts[each] for each in set(marks[len(marks) // 2 :]))
+        return min((counts[each] for each in set(marks[len(marks) // 2 :])), default=0)
 
     @cached_property
     def is_prose(self) -> bool:
@@ -70,7 +71,8 @@ class Repeats:
         is_worded = 2 * sum(map(len, _PHRASE.findall(stale))) > len(stale)
         # Words with commas or lines of their own are labels, unless a list goes round the same few.
         is_unbroken = not values and (self.item is not None or not ("," in stale or "\n" in stale))
-        is_cycle = is_unbroken and stale[len(stale) // 2 :] in stale[:-1]
+        half = stale[len(stale) // 2 :]
+        is_cycle = is_unbroken and bool(half.strip()) and half in stale[:-1]
         return (
             values[len(values) // 2 :] in values[:-1]
             and (is_worded or is_cycle)

@@ -6,6 +6,8 @@ import json
 import random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pykls import Guard, Llama
 from pykls.guard.remedy import Verdict
@@ -114,6 +116,18 @@ WANTED = {
         "Write 'I will close the gate' 100 times.",
         "<think>" + "I will close the gate.\n" * 100,
     ),
+    "counting on lines": ("", lines(2500, str)),
+    "counting with dots": ("", "... ".join(map(str, range(1500)))),
+    "a numbered blank page": ("", lines(2000, lambda n: f"{n}.")),
+    "labels in a list": ("", lines(900, lambda n: f"{n}. {('spam', 'ham')[n**3 % 1009 % 2]}")),
+    "many lines": ("Apologise 900 times.", "I am so very sorry.\n" * 900),
+    "a verdict on each line, after a remark": (
+        lines(90, lambda n: WORDS[n]) + "\nCheck each name.",
+        HEALTHY[:300] + "This name is spelled as it should be.\n" * 90,
+    ),
+    "a worded table": ("", HEALTHY[:300] + "| Not yet assigned | Not yet paid |\n" * 90),
+    "worded code": ("", HEALTHY[:300] + "\n```\n" + "push the next value\n" * 150),
+    "worded JSON": ("", json.dumps({"note": HEALTHY[:300], "text": "Some filler here. " * 150})),
     "a long healthy text": ("", HEALTHY + prose(16_000, 1).decode()),
 }
 RUNAWAYS = {
@@ -138,6 +152,7 @@ RUNAWAYS = {
     "Arabic page numbers": lines(400, lambda n: f"صفحة {str(n).translate(ARABIC_DIGITS)}"),
     "numbers for ever": ", ".join(str(RANDOM.randrange(999)) for _ in range(1000)),
     "new hashtags": " ".join(f"#{word}" for word in LONG_WORDS),
+    "new hashtags on lines": "\n".join(f"#{word}" for word in LONG_WORDS),
     "new emoji": "".join(chr(RANDOM.randrange(0x1F330, 0x1F390)) for _ in range(1000)),
     "counting cells": "<tr>" + "".join(f"<td>{n}</td>" for n in range(500)),
     "counting keys": "{\n" + lines(300, lambda n: f'  "size_{n}": {n + 70},'),
@@ -252,6 +267,30 @@ def test_the_text_that_reviews_read_grows_no_faster_than_the_answer(monkeypatch)
     monkeypatch.setattr("pykls.guard.controller.Repeats", noted)
     assert first_remedy([b"0, "] * 100_000, ask("100000 zeros.")) is None
     assert 300_000 < sum(sizes) < 20 * 300_000
+
+
+PARTS = [
+    b"<think>",
+    b"</think>",
+    b"\n",
+    b" ",
+    b"1. ",
+    b"- ",
+    b'{"a": [',
+    b'"',
+    b"]}",
+    b"```",
+    b", ",
+]
+PARTS += [b"It is so. ", b"7", b"\xe0\xb9", b"\x91", b"#a", b"<tool_call>", b"</tool_call>", b"\\"]
+LAPS = st.tuples(st.lists(st.sampled_from(PARTS), max_size=4), st.sampled_from([1, 40, 400]))
+
+
+@given(st.lists(LAPS, max_size=4), st.sampled_from(Verdict))
+def test_any_remedy_keeps_a_part_of_what_was_written(laps, verdict):
+    pieces = [piece for lap, count in laps for piece in lap * count]
+    if found := first_remedy(pieces, ask("It is 12."), lambda _: verdict):
+        assert 0 <= found[1].keep <= found[0]
 
 
 def test_rewinding_forgets_a_loop(tiny):

@@ -34,16 +34,23 @@ def _repeated(rows: list[Row]) -> str:
     return share([each for row in rows for each in repeated_sentences(row["text"])])
 
 
+def _tokens(rows: list[Row]) -> int:
+    return sum(row["decoded_tokens"] for row in rows)
+
+
 def summarise(rows: dict[str, list[Row]]) -> None:
     stock = rows["stock"]
     # A repeat that the model leaves by itself is no runaway, so changing it counts as harm.
     loops = [at for at, row in enumerate(stock) if is_degenerate(row["text"])]
     runaways = [at for at in loops if stock[at]["stop_cause"] == "length"]
     others = [at for at in range(len(stock)) if at not in runaways]
+    finished = [at for at in others if stock[at]["stop_cause"] == "eos"]
     print(f"stock runs away on {len(runaways)} of {len(stock)}\n")
     print(
         "| Method | Runaways that end whole, with no loop | Ended by the model | How they end "
-        "| Others changed | Tokens decoded | Their repeated sentences |\n" + "|---" * 7 + "|"
+        "| Finished answers changed | Others changed | Tokens decoded | Their repeated sentences |\n"
+        + "|---" * 8
+        + "|"
     )
     for method, answers in rows.items():
         causes = [
@@ -54,8 +61,11 @@ def summarise(rows: dict[str, list[Row]]) -> None:
             share([cause in _ENDED for cause in causes]),
             share([cause == "eos" for cause in causes]),
             ", ".join(f"{cause} {count}" for cause, count in Counter(causes).most_common()),
-            share([answers[at]["text"] != stock[at]["text"] for at in others]),
-            f"{sum(row['decoded_tokens'] for row in answers):,}",
+            share([answers[at]["text"] != stock[at]["text"] for at in finished]),
+            share(
+                [answers[at]["text"] != stock[at]["text"] for at in others if at not in finished]
+            ),
+            f"{_tokens(answers):,} ({_tokens(answers) / _tokens(stock):.2f})",
             _repeated([answers[at] for at in runaways if answers[at]["stop_cause"] in _ENDED]),
         ]
         print(f"| {method} | {' | '.join(cells)} |")

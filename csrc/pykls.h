@@ -106,12 +106,11 @@ typedef struct {
 } pykls_finding;
 
 // `plain` and `reasoning` hold PYKLS_CHANNELS each, with the same n-gram lengths.
-pykls_detector *pykls_detector_new(const pykls_channel *plain, const pykls_channel *reasoning,
-                                   const char *prompt, size_t size);
+pykls_detector *pykls_detector_new(const pykls_channel *plain, const pykls_channel *reasoning);
 void pykls_detector_free(pykls_detector *detector);
 // Forgets the evidence so far, as after an alarm.
 void pykls_detector_restart(pykls_detector *detector);
-// Takes a token's text. Once reasoning has ended, it may be copied as the prompt may.
+// Takes a token's text. Once reasoning has ended, the answer may say it all again.
 pykls_status pykls_detector_step(pykls_detector *detector, const char *piece, size_t size,
                                  bool is_reasoning);
 // Returns to the exact state after the first `length` tokens of the answer.

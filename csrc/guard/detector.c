@@ -13,25 +13,17 @@
 #include "index.h"
 #include "words.h"
 
-// Text that was given may be copied twice over, and a short piece of it three times.
-enum { COPIES_PER_GIVEN = 2, SPARE_COPIES = 1 };
 enum { QUICK_CHANNELS = 2 }; // the first ones, which tell what a stream should hold back
 enum { EXACT_UNITS = 16, ENTRIES_PER_UNIT = PYKLS_CHANNELS + 2 };
 static const double BYTES_PER_WORD = 6; // with its space
 static const double MEMORY_WORDS = 10;  // of a score
 
-// How often the n-gram that ends at a unit has come so far.
-typedef struct {
-    int32_t given; // in the prompt, or in reasoning that has ended
-    int32_t written;
-} counts;
-
 typedef struct {
     uint64_t hash;
     uint32_t value; // of a number
     int32_t section;
-    int32_t token; // the one that it starts in
-    counts counts[PYKLS_CHANNELS];
+    int32_t token;                  // the one that it starts in
+    int32_t counts[PYKLS_CHANNELS]; // how often the n-gram that ends here has come in its section
 } unit_record;
 
 typedef struct {
@@ -46,7 +38,7 @@ typedef struct {
     int32_t units;
     int32_t last_data;    // units up to the latest number that was data
     uint32_t last_change; // of the latest number that changed
-    int32_t section;      // 0 for the prompt
+    int32_t section;      // reasoning has one of its own
     int32_t section_start;
     int32_t unit_token; // where the unit that is being read began
     int32_t stale_from; // the same, after the latest word that was new
@@ -58,7 +50,7 @@ struct pykls_detector {
     pykls_channel channels[2][PYKLS_CHANNELS]; // by is_reasoning
     pykls_index index;                         // for each unit: its n-grams, exact one and itself
     unit_record *units;
-    token_record *tokens; // the state after the prompt, then after each token
+    token_record *tokens; // the state at the start, then after each token
     int32_t unit_capacity, token_capacity, length;
 };
 
@@ -80,20 +72,15 @@ static bool reserve(pykls_detector *detector, int64_t units, int64_t tokens) {
 // Counts the n-gram that ends at the last unit. Returns where it last ended, if anywhere.
 static const unit_record *count_ngram(pykls_detector *detector, int32_t units, int channel) {
     const int32_t ngram = detector->channels[0][channel].ngram;
-    uint64_t hash = pykls_mix(0, (uint64_t)channel);
+    unit_record *now = &detector->units[units - 1];
+    uint64_t hash = pykls_mix(pykls_mix(0, (uint64_t)channel), (uint64_t)now->section);
     for (int32_t at = units > ngram ? units - ngram : 0; at < units; at++) {
         hash = pykls_mix(hash, detector->units[at].hash);
     }
     const int32_t entry = pykls_index_add(&detector->index, hash);
-    unit_record *now = &detector->units[units - 1];
     const unit_record *earlier =
         entry == PYKLS_NO_ENTRY ? NULL : &detector->units[entry / ENTRIES_PER_UNIT];
-    counts found = earlier ? earlier->counts[channel] : (counts){0};
-    if (earlier && earlier->section != now->section) {
-        found = (counts){found.given + found.written, 0};
-    }
-    found.written++;
-    now->counts[channel] = found;
+    now->counts[channel] = 1 + (earlier ? earlier->counts[channel] : 0);
     return earlier;
 }
 
@@ -130,14 +117,9 @@ static void advance(channel_state *state, const pykls_channel *channel, bool hit
     state->statistic = state->statistic > 0 ? state->statistic : 0;
 }
 
-static bool is_repeat(counts found, const pykls_channel *channel) {
-    const int64_t copies = found.given ? (int64_t)COPIES_PER_GIVEN * found.given + SPARE_COPIES : 1;
-    return found.written >= copies + channel->repeats;
-}
-
 static void take_unit(pykls_detector *detector, token_record *state, const pykls_unit *unit) {
     unit_record *now = &detector->units[state->units++];
-    *now = (unit_record){unit->hash, unit->value, state->section, state->unit_token, {{0}}};
+    *now = (unit_record){unit->hash, unit->value, state->section, state->unit_token, {0}};
     const unit_record *earlier = count_ngram(detector, state->units, 0);
     for (int s = 1; s < PYKLS_CHANNELS; s++) {
         count_ngram(detector, state->units, s);
@@ -152,15 +134,12 @@ static void take_unit(pykls_detector *detector, token_record *state, const pykls
     if (is_new_in_section(detector, now)) {
         state->stale_from = detector->length - 1;
     }
-    if (state->section == 0) {
-        return;
-    }
     const double weight = (unit->bytes + 1) / BYTES_PER_WORD;
     for (int s = 0; s < PYKLS_CHANNELS; s++) {
         const pykls_channel *channel = &detector->channels[state->is_reasoning][s];
         const bool is_new =
             channel->reads_numbers && state->units - state->last_data < channel->ngram;
-        const bool hit = !is_new && is_repeat(now->counts[s], channel);
+        const bool hit = !is_new && now->counts[s] > channel->repeats;
         const int32_t first = state->units > channel->ngram ? state->units - channel->ngram : 0;
         const int32_t start = detector->units[first].section == state->section
                                   ? detector->units[first].token
@@ -224,10 +203,8 @@ static bool channels_are_valid(const pykls_channel *channels, const pykls_channe
     return true;
 }
 
-pykls_detector *pykls_detector_new(const pykls_channel *plain, const pykls_channel *reasoning,
-                                   const char *prompt, size_t size) {
-    if (size > INT32_MAX || !channels_are_valid(plain, plain) ||
-        !channels_are_valid(reasoning, plain)) {
+pykls_detector *pykls_detector_new(const pykls_channel *plain, const pykls_channel *reasoning) {
+    if (!channels_are_valid(plain, plain) || !channels_are_valid(reasoning, plain)) {
         return NULL;
     }
     pykls_detector *detector = calloc(1, sizeof *detector);
@@ -239,19 +216,7 @@ pykls_detector *pykls_detector_new(const pykls_channel *plain, const pykls_chann
         detector->channels[0][s] = plain[s];
         detector->channels[1][s] = reasoning[s];
     }
-    // Of bytes, and a unit takes one at least. Short, since a proxy holds hundreds of detectors.
-    enum { STRETCH = 256 };
-    token_record state = {0};
-    for (size_t at = 0; at < size; at += STRETCH) {
-        if (!reserve(detector, (int64_t)state.units + STRETCH + 1, 1)) {
-            pykls_detector_free(detector);
-            return NULL;
-        }
-        take_text(detector, &state, (const uint8_t *)prompt + at,
-                  size - at < STRETCH ? size - at : STRETCH);
-    }
-    begin_section(&state, 0);
-    detector->tokens[0] = state;
+    detector->tokens[0] = (token_record){0};
     return detector;
 }
 

@@ -129,7 +129,7 @@ def _read_all(
     traces: Sequence[Trace], channels: Channels, delimiters: Sequence[Delimiters], label: str
 ) -> Iterator[Iterator[tuple[bool, Handle]]]:
     def read(trace: Trace) -> Iterator[tuple[bool, Handle]]:
-        cusum, block = Cusum(channels, trace.prompt), ReasoningState(delimiters, trace.prompt)
+        cusum, block = Cusum(channels), ReasoningState(delimiters, trace.prompt)
         for found in _LIKE_A_TOKEN.finditer(trace.text):
             is_reasoning = block.is_open
             block.append(found[0])

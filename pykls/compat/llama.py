@@ -167,9 +167,7 @@ class Llama(EngineLlama):
         prompt = vocab.spell_all(tokens.tolist())
         block = ReasoningState(self._guard.delimiters, prompt)
         watching = replace(self._guard, only_watches=True)
-        return Monitor(
-            watching.controller(prompt, watching.user_request(prompt)), block, vocab.spell
-        )
+        return Monitor(watching.controller(watching.user_request(prompt)), block, vocab.spell)
 
     def stream_events(
         self, messages: list[llama_cpp.ChatCompletionRequestMessage], *args: Any, **kwargs: Any

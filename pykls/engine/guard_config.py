@@ -47,12 +47,12 @@ class GuardConfig:
     def is_papers(self) -> bool:
         return isinstance(self.guard, PaperGuard)
 
-    def controller(self, prompt: bytes, request: UserRequest) -> Controller:
+    def controller(self, request: UserRequest) -> Controller:
         settings = self.settings if self.rewinds else replace(self.settings, max_retries=0)
         if isinstance(settings, PaperGuard):
             return PaperController(settings)
         finder = self.new_call_finder() if self.new_call_finder else None
-        return GuardController(settings, request, prompt, self.channels, finder)
+        return GuardController(settings, request, self.channels, finder)
 
     def user_request(self, prompt: bytes, grammar: str = "") -> UserRequest:
         """A completion has no messages, so all of its prompt counts as the user's."""

@@ -75,7 +75,7 @@ class Sequence:
         )
         grammar = params.grammar.text if params.grammar else ""
         self.user_request = guard.user_request(prompt, grammar)
-        self._guard = guard.controller(prompt, self.user_request) if guard.guard else None
+        self._guard = guard.controller(self.user_request) if guard.guard else None
         context.verdict = None if guard.side_questions and guard.rewinds else Verdict.UNKNOWN
         self._steps: Iterator[Remedy | Question] = iter(())
         self._side_tokens = 0

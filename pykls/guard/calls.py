@@ -44,8 +44,8 @@ class WrittenCall(NamedTuple):
     start: int
     end: int
     key: CallKey
-    copy: int  # 1 for the first with this key
-    sound_end: int  # of the last call that was such a first
+    copy: int  # 1 for a new call, and one more for each that follows and is not new
+    sound_end: int  # of the last new call
 
 
 class CallFinder(Protocol):
@@ -84,8 +84,9 @@ class CallReader:
         if found := self._finder.find(text, piece):
             _, end, key = found
             self._copies[key] += 1
-            sound_end = self.calls[-1].sound_end if self._copies[key] > 1 else end
-            self.calls.append(WrittenCall(*found, self._copies[key], sound_end))
+            last = self.calls[-1] if self._copies[key] > 1 else None
+            run = (last.copy + 1, last.sound_end) if last else (1, end)
+            self.calls.append(WrittenCall(*found, *run))
         return found is not None
 
     def whole_up_to(self, length: int) -> int:

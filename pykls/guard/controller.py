@@ -39,13 +39,12 @@ class GuardController(Controller):
         self,
         guard: Guard,
         request: UserRequest,
-        prompt: bytes = b"",
         channels: Channels | None = None,
         call_finder: CallFinder | None = None,
     ) -> None:
         self.state = State.WATCHING
         self._guard, self._request, self._limits = guard, request, GuardLimits()
-        self._cusum = Cusum(channels or Channels(), prompt, float(guard.sensitivity))
+        self._cusum = Cusum(channels or Channels(), float(guard.sensitivity))
         self._text, self._reader = self._cusum.text, CallReader(call_finder)
         self._start = 0  # of the answer proper
         self._has_new_call = self._keeps_duplicates = self._is_stuck = False
@@ -73,6 +72,8 @@ class GuardController(Controller):
         self._reader.truncate(len(self._text))
         self._start, self._is_stuck = min(self._start, len(self._text)), self._are_fruitless()
         self.state, self._next_review = State.WATCHING, 0
+        if any(cut >= len(self._text) for _, cut in self._retries[-1:]):
+            self._cusum.restart()  # a retry is not to blame for repeats that had been sent
 
     def suspect_from(self) -> int:
         text, calls, held = self._text, self._reader.calls, len(self._text)
@@ -80,7 +81,8 @@ class GuardController(Controller):
             is_reasoning = self._start == held
             held = self._at(self._cusum.found.suspect_from) if is_reasoning else self._onset
             echo = first_echo(text, 0, held, held)
-            held = max(held if echo is None else echo, len(text) - MAX_HELD_BYTES)
+            held = held if echo is None else echo
+            held = held if self.looks_ahead else max(held, len(text) - MAX_HELD_BYTES)
         if self._is_stuck or self._ends_in_duplicates:
             held = min(held, calls[0].start if self._is_stuck else calls[-1].sound_end)
         return self._reader.whole_up_to(held)
@@ -133,65 +135,74 @@ class GuardController(Controller):
         is_tripped = self._cusum.found.suspicion >= 1 and (laps >= limits.laps or bool(ending))
         is_prose = repeats.is_blank or (not host.grammar and repeats.is_prose)
         is_own = is_prose and request.holds(repeats.cycle)
-        is_given = laps <= request.given_items and not repeats.is_blank
-        if is_tripped and not (is_own or is_given) and host.verdict is None:
+        is_counted = is_prose and limits.counts[0] <= request.count <= limits.counts[1]
+        is_given = (
+            max(laps, limits.items * is_prose) <= request.given_items and not repeats.is_blank
+        )
+        # Facts that outweigh the model's word.
+        is_due = is_given or (is_own and (is_counted or repeats.open_the_answer))
+        if is_tripped and not is_due and host.verdict is None:
             yield Question(is_last=ending is not None)
-        is_disowned = host.verdict is Verdict.UNASKED and not (is_own or is_given)
-        is_task = is_prose and not is_disowned and (is_own or repeats.open_the_answer)
-        is_counted = is_task and request.count >= limits.least_count
-        is_wanted = is_own or is_given or is_counted or host.verdict is Verdict.ASKED
+        is_disowned = host.verdict is Verdict.UNASKED and not is_due
+        is_wanted = (
+            is_due or host.verdict is Verdict.ASKED or (is_counted and repeats.open_the_answer)
+        )
 
         if is_disowned or (is_prose and not is_wanted):
             self.state = State.LOOKING_AHEAD if is_prose else State.WATCHING
-            patience = self._patience(host, repeats, is_task) if is_prose else limits.loop
+            patience = limits.loop
+            if is_prose:  # under a low limit, less is at stake
+                may_end = is_own or self._may_end(repeats, is_disowned)
+                patience = limits.doubtful_loop if may_end else min(patience, host.max_tokens)
             is_relapse = is_prose and self._tried("loop") > 0
             if is_relapse or (is_tripped and (ending or self._stale >= patience)):
-                yield from self._rescues(host, "loop" if is_prose else "unasked_data")
-        elif is_counted and not is_given and laps > 0.8 * request.count:
-            self.state = State.WATCHING  # the last copy is near
-            if laps > request.most_items and (cut := repeats.end_of_copy(request.count)):
-                yield from self._endings(host, cut, "surplus")
+                yield from self._rescues(host, "loop" if is_prose else "unasked_data", ending)
         elif self._stale >= limits.ceiling and laps > max(request.most_items, request.given_items):
-            keep = self._cut(host, len(self._text))
-            yield Remedy("give_up", keep, stop_cause="gave_up", rule="ceiling")
+            yield self._giving_up(host, len(self._text), "ceiling")
         elif is_wanted or host.verdict is not None or self._stale >= limits.loop:
             self.state = State.ALLOWING
 
-    def _patience(self, host: Host, repeats: Repeats, is_task: bool) -> float:
-        """How long prose may repeat, in case the model leaves by itself."""
-        limits = self._limits
-        # A list's numbers give it a cue to stop by, at a round one or at the one asked for.
-        last = max(limits.copies if is_task else limits.items, self._request.most_items)
-        are_copies = is_task and repeats.end_of_copy(1) is not None
-        if are_copies if repeats.item is None else repeats.item <= last:
-            return limits.doubtful_loop
-        return min(limits.loop, host.max_tokens)  # under a low limit, less is at stake
+    def _may_end(self, repeats: Repeats, is_disowned: bool) -> bool:
+        """Whether the model has a cue to stop by: a list's round number, a count, or the task."""
+        limits, request = self._limits, self._request
+        is_task = not is_disowned and repeats.open_the_answer
+        count = max(request.given_items, 0 if is_disowned else request.most_items)
+        if repeats.item is None:
+            return repeats.laps <= count or (is_task and repeats.are_sentences)
+        return repeats.item <= max(count, limits.copies if is_task else limits.items)
 
     def _cut(self, host: Host, at: int) -> int:
         floor = max(host.sent, host.start)
         at = max(self._reader.whole_up_to(at), floor)
         return next(at for at in range(at, -1, -1) if at == floor or ends_character(self._text, at))
 
-    def _rescues(self, host: Host, rule: str) -> Steps:
-        text, onset = self._text, self._onset
+    def _giving_up(self, host: Host, at: int, rule: str) -> Remedy:
+        return Remedy("give_up", self._cut(host, at), stop_cause="gave_up", rule=rule)
+
+    def _rescues(self, host: Host, rule: str, ending: str | None) -> Steps:
+        text, onset = bytes(self._text), self._onset
         if rule == "loop":  # with the variations that led up to it
-            onset = self._at(self._cusum.found.suspect_from)
+            began = self._at(self._cusum.found.suspect_from)
+            onset = max(began, onset - self._limits.lead_in)
+        if host.verdict is None:
+            yield Question(is_last=True)
+        if host.verdict is Verdict.ASKED:  # which a host may learn only once it has let go
+            yield from (
+                []
+                if ending
+                else [Remedy("resume", len(text)), self._giving_up(host, len(text), rule)]
+            )
+            return
         echo = first_echo(text, host.start, onset, (onset + len(text)) // 2)
         cut = self._cut(host, min(onset if echo is None else echo, len(text.rstrip())))
+        if self._reader.has_calls:
+            yield self._giving_up(host, cut, rule)
+            return
         # A penalty would break a structure's syntax.
-        is_free = not (
-            host.grammar or self._reader.has_calls or json_endings(text, host.start, cut)
-        )
+        is_free = not (host.grammar or json_endings(text, host.start, cut))
         if is_free and (override := self._retry(host, rule, cut)):
             yield from _resamples(host, cut, override, rule)
-        yield from self._endings(host, cut, rule)
-
-    def _endings(self, host: Host, cut: int, rule: str) -> Steps:
-        cut = self._cut(host, cut)
-        if self._reader.has_calls:
-            yield Remedy("give_up", cut, stop_cause="gave_up", rule=rule)
-        else:
-            yield from (replace(each, rule=rule) for each in wrap_ups(bytes(self._text), host, cut))
+        yield from (replace(each, rule=rule) for each in wrap_ups(text, host, cut))
 
     def _retry(self, host: Host, rule: str, cut: int) -> SamplingOverride | None:
         """If one is left. What is erased has a budget of its own, twice the answer's."""
@@ -220,7 +231,9 @@ class GuardController(Controller):
         onset = self._at(found.onset)
         if len(text) - onset > limits.longest_rewind:
             onset = max(onset, self._at(found.suspect_from))
-        cut = self._cut(host, max(sentence_starts(text, onset - 400, onset), default=onset))
+        cut = self._cut(
+            host, max(sentence_starts(text, onset - limits.lead_in, onset), default=onset)
+        )
         tried = self._tried("reasoning")
         left = limits.reasoning_temperatures[tried : self._guard.max_retries]
         if left and (override := self._retry(host, "reasoning", cut)):
@@ -232,7 +245,7 @@ class GuardController(Controller):
             yield from _resamples(host, cut, override, "reasoning")
         if not host.grammar and host.can_write(cut, way_out):
             yield Remedy("close_reasoning", cut, way_out, rule="reasoning")
-        yield Remedy("give_up", cut, stop_cause="gave_up", rule="reasoning")
+        yield self._giving_up(host, cut, "reasoning")
 
     @property
     def _ends_in_duplicates(self) -> bool:

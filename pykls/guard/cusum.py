@@ -70,12 +70,12 @@ def _with_limits(
 class Cusum:
     """Over an answer's pieces of text. `found` is a pykls_finding, whose positions count those."""
 
-    def __init__(self, channels: Channels, prompt: bytes, sensitivity: float = 1.0) -> None:
+    def __init__(self, channels: Channels, sensitivity: float = 1.0) -> None:
         both = [
             [asdict(each) | {"threshold": each.threshold / sensitivity} for each in kind]
             for kind in (channels.plain, channels.reasoning)
         ]
-        handle = lib.pykls_detector_new(*both, prompt, len(prompt))
+        handle = lib.pykls_detector_new(*both)
         self._state = owned(handle, lib.pykls_detector_free)
         self.text = bytearray()
         self.ends = [0]  # of the text, after each number of pieces

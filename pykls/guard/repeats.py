@@ -2,11 +2,11 @@
 
 from collections import Counter
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 
 import regex
 
-from pykls.guard.endings import fence_closer, json_endings, sentence_starts
+from pykls.guard.endings import Text, fence_closer, json_endings, sentence_starts
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]"
 _WORD = regex.compile(rf"{_UNSPACED}|[\p{{L}}\p{{M}}]+")
@@ -16,10 +16,9 @@ _VALUE = regex.compile(r"\d+(?:[.,:/-]\d+)*|[#@]\w+|\p{Extended_Pictographic}")
 _MARKER = regex.compile(
     r"(?m)^ *+(?:#+ )?(?:\*\*)?(?:(\d{1,7})[.)](?![\d.])|([-+•*]) |\d+\Z)?[ *]*+"
 )
-_PHRASE = regex.compile(
-    rf"{_UNSPACED}{{4,}}|[\p{{L}}\p{{M}}'\u2019-]++(?: [\p{{L}}\p{{M}}'\u2019-]++)+"
-)
-_CODE = regex.compile(r"[|{}\t\\]|</|,[^\s\d\"”]|\w[_(]\w|[)\"'];")
+_LETTERS = r"[\p{L}\p{M}'\u2019-]++"
+_PHRASE = regex.compile(rf"{_UNSPACED}{{4,}}|{_LETTERS}(?: {_LETTERS})(?:(?: {_LETTERS})+|[.!?,])")
+_CODE = regex.compile(r"[|{}\t]|</|,[A-Za-z]")
 _INTRODUCTION_CHARS = 200
 _OPENING_BYTES = 48  # of a sentence, by which it is known again
 _RECENT_BYTES = 16_384
@@ -29,14 +28,14 @@ def words_in(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
-def _opening(text: bytearray, start: int) -> bytes:
+def _opening(text: Text, start: int) -> bytes:
     """Of the sentence at `start`, less its list marker."""
     end = next(sentence_starts(text, start + 1, start + _OPENING_BYTES), start + _OPENING_BYTES)
     sentence = text[start:end].decode(errors="ignore")
     return _MARKER.sub("", sentence).strip().encode()
 
 
-def first_echo(text: bytearray, start: int, onset: int, last: int) -> int | None:
+def first_echo(text: Text, start: int, onset: int, last: int) -> int | None:
     """The first sentence, from the one at `onset` to `last`, that begins as earlier text does."""
     begun = list(sentence_starts(text, max(onset - _OPENING_BYTES, start), onset))
     for at in chain(begun[-1:], sentence_starts(text, onset + 1, last)):
@@ -48,9 +47,10 @@ def first_echo(text: bytearray, start: int, onset: int, last: int) -> int | None
 class Repeats:
     """The answer begins at `start`, and has had no new word since `stale_from`."""
 
-    def __init__(self, text: bytearray, start: int, stale_from: int) -> None:
+    def __init__(self, text: Text, start: int, stale_from: int) -> None:
         self._text, self._start, self._stale_from = text, start, stale_from
-        self._stale = _MARKER.sub("", text[stale_from:].decode(errors="ignore"))
+        stale = text[stale_from:].decode(errors="ignore")
+        self._stale, self._markers = _MARKER.sub("", stale), _MARKER.findall(stale)
         # The first may be the end of a word, and the last unfinished.
         self._words = words_in(_VALUE.sub(" ", self._stale))[1:-1]
         self.is_blank = not text[(stale_from + len(text)) // 2 :].strip()
@@ -68,14 +68,15 @@ class Repeats:
         """Or else it may be data: numbers, labels, a table, code or JSON."""
         stale, text = self._stale, self._text
         values = " ".join(_VALUE.findall(stale)[:-1])
-        is_worded = 2 * sum(map(len, _PHRASE.findall(stale))) > len(stale)
-        # Words with commas or lines of their own are labels, unless a list goes round the same few.
-        is_unbroken = not values and (self.item is not None or not ("," in stale or "\n" in stale))
-        half = stale[len(stale) // 2 :]
-        is_cycle = is_unbroken and bool(half.strip()) and half in stale[:-1]
+        half, kinds = stale[len(stale) // 2 :], len(set(self.cycle))
+        is_cycle = bool(half.strip()) and half in stale[:-1]
+        is_worded = 2 * sum(map(len, _PHRASE.findall(stale))) > len(stale) and not stale.isupper()
+        # A few words may be labels, unless they go round in a phrase or a numbered list.
+        is_numbered = any(number for number, _ in self._markers)
+        is_babble = not values and (is_numbered or not any(mark in half for mark in " ,\n"))
         return (
             values[len(values) // 2 :] in values[:-1]
-            and (is_worded or is_cycle)
+            and ((is_worded and (is_cycle or kinds > 3)) or (is_cycle and is_babble))
             and not _CODE.search(stale)
             and not fence_closer(text[self._start :])
             and not json_endings(text, self._start, self._stale_from)
@@ -93,16 +94,9 @@ class Repeats:
     @cached_property
     def item(self) -> int | None:
         """How far a list has got, if the repeats are its items."""
-        markers = _MARKER.findall(self._text[self._stale_from :].decode(errors="ignore"))
-        numbers = [int(number) for number, _ in markers if number]
-        return numbers[-1] if numbers else sum(bool(bullet) for _, bullet in markers) or None
+        numbers = [int(number) for number, _ in self._markers if number]
+        return numbers[-1] if numbers else sum(bool(bullet) for _, bullet in self._markers) or None
 
-    def end_of_copy(self, count: int) -> int | None:
-        """Where the sentence begins that is one too many."""
-        text = self._text
-        echo = first_echo(text, self._start, self._stale_from, len(text))
-        if echo is None or not (opening := _opening(text, echo)):
-            return None
-        copies = regex.finditer(regex.escape(opening), text, pos=self._start)
-        found = next(islice(copies, count, None), None)
-        return max(sentence_starts(text, echo, found.start()), default=None) if found else None
+    @property
+    def are_sentences(self) -> bool:
+        return any(sentence_starts(self._text, self._stale_from, len(self._text)))

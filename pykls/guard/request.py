@@ -1,6 +1,5 @@
 """What the user asks for, as far as that can be told with no list of words."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import pairwise
@@ -76,20 +75,22 @@ class UserRequest:
         return set(pairwise([*words_in(f"{self.system}\n{self.earlier}\n{self.text}"), ""]))
 
     def fruitless_calls(self, key: CallKey) -> tuple[int, int]:
-        """How often it was made since the agent last got anywhere: as it is, and numbers apart."""
-        return self._since_progress[key, True], self._since_progress[_plain(key), False]
+        """Since the agent last got anywhere: those with this very result, and numbers apart."""
+        results = self._since_progress.get(_plain(key), [])
+        own = [result for each, result in results if each == key]
+        return own.count(own[-1]) if own else 0, len(results)
 
     @cached_property
-    def _since_progress(self) -> Counter[tuple[CallKey, bool]]:
-        seen, counts = set[object](), Counter[tuple[CallKey, bool]]()
+    def _since_progress(self) -> dict[CallKey, list[tuple[CallKey, str]]]:
+        seen, found = set[object](), dict[CallKey, list[tuple[CallKey, str]]]()
         for key, result in self._results():
             # Where the call and its result both change, each number may well be data.
             views = {(key, _NOISE.sub("#", result)), (_plain(key), result)}
             if seen.isdisjoint(views):
-                counts.clear()
+                found.clear()
             seen |= views
-            counts.update([(key, True), (_plain(key), False)])
-        return counts
+            found.setdefault(_plain(key), []).append((key, result))
+        return found
 
     def _results(self) -> Iterator[tuple[CallKey, str]]:
         waiting: list[tuple[object, CallKey]] = []

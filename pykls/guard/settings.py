@@ -20,21 +20,22 @@ class GuardLimits:
     # Bytes with no new word, which the sensitivity divides.
     suspect: float = 96
     loop: float = 2048  # prose that nobody vouches for, or data that the model disowns
-    doubtful_loop: float = 8192  # prose that may be the task itself, or a list that may yet end
+    doubtful_loop: float = 8192  # prose that may be the task itself, or that has a cue to end by
     ceiling: float = 32_768  # anything else
     # Counts.
     laps: int = 3  # past the first
-    least_count: int = 10  # a smaller number in a request is no count of copies
+    counts: tuple[int, int] = (10, 1000)  # no other number in a request is taken to count copies
     items: int = 20  # at which a list may end unasked
     copies: int = 150  # the same, if the list may be the task itself
     equal_calls: int = 12  # in one answer
     fruitless_calls: int = 4  # in an agent's turns
-    fruitless_alike_calls: int = 16  # the same, where their numbers differ
+    fruitless_alike_calls: int = 16  # the same, where numbers in them or their results differ
     # Retries.
     penalties: tuple[float, ...] = (4.0, 8.0)  # in nats, for each retry from one place
     penalty_on_a_call: float = 20.0  # that the model disowns
     retry_tokens: int = 1024
     reasoning_temperatures: tuple[float, ...] = (0.6, 0.9, 0.9)
+    lead_in: int = 400  # bytes before a loop, or before trouble in reasoning, that may go with it
     longest_rewind: int = 8192  # trouble that began earlier in reasoning is no one wrong turn
 
 

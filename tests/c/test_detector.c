@@ -26,8 +26,8 @@ static size_t random_piece(char *piece, uint64_t *random) {
 
 // One detector takes a detour before each token, across several growths of its tables.
 static void detours_leave_no_trace(void) {
-    pykls_detector *straight = pykls_detector_new(CHANNELS, CHANNELS, "a b ab 1", 8);
-    pykls_detector *winding = pykls_detector_new(CHANNELS, CHANNELS, "a b ab 1", 8);
+    pykls_detector *straight = pykls_detector_new(CHANNELS, CHANNELS);
+    pykls_detector *winding = pykls_detector_new(CHANNELS, CHANNELS);
     char piece[MOST_BYTES];
     uint64_t random = 1;
     int alarms = 0;
@@ -63,7 +63,7 @@ void test_detector(void) {
     pykls_channel other[PYKLS_CHANNELS];
     memcpy(other, CHANNELS, sizeof other);
     other[1].ngram++;
-    CHECK(!pykls_detector_new(CHANNELS, other, "", 0));
+    CHECK(!pykls_detector_new(CHANNELS, other));
     other[1].baseline = 1;
-    CHECK(!pykls_detector_new(other, other, "", 0));
+    CHECK(!pykls_detector_new(other, other));
 }

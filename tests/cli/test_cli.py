@@ -259,4 +259,4 @@ def test_the_readmes_rewind_is_what_every_machine_gives(smollm_path):
     flags = ("--exact", "--temp", "0", "-t", "1", "-p", command.split('"')[1])
     _, printed, said = pykls("chat", smollm_path, *flags)
     assert printed.splitlines() == [line[1:] for line in shown if not line.startswith("-")]
-    assert "298 tokens erased" in said
+    assert "1,075 tokens erased" in said

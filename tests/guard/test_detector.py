@@ -120,6 +120,14 @@ WANTED = {
     "counting with dots": ("", "... ".join(map(str, range(1500)))),
     "a numbered blank page": ("", lines(2000, lambda n: f"{n}.")),
     "labels in a list": ("", lines(900, lambda n: f"{n}. {('spam', 'ham')[n**3 % 1009 % 2]}")),
+    "lines after a word": ("Apologise 200 times.", "Sure! " + "I am so very sorry. " * 200),
+    "two blocks": ("100 of each.", "I will be honest.\n" * 100 + "I will be kind to all.\n" * 100),
+    "a hex dump": ("", "4D 5A " + "FF " * 2000),
+    "a mask": ("500 booleans, please.", "false " + "true " * 499),
+    "tags": ("", "B-PER I-PER " + "O " * 2500 + "B-LOC"),
+    "labels of two words": ("", lines(600, lambda n: ("not", "likely")[n**3 % 1009 % 2] + " spam")),
+    "a YAML list": ("", "seats:\n" + "  - not reserved\n" * 600),
+    "lines, by a product in words": ("Say 'Good day.' 10 times in six rooms.", "Good day.\n" * 60),
     "many lines": ("Apologise 900 times.", "I am so very sorry.\n" * 900),
     "a verdict on each line, after a remark": (
         lines(90, lambda n: WORDS[n]) + "\nCheck each name.",
@@ -219,13 +227,22 @@ def test_a_follow_up_may_repeat_the_words_of_the_turn_before():
 )
 def test_other_numbers_in_a_prompt_allow_no_endless_loop(llm, prompt):
     assert (
-        alarm_in(llm, "It leaks. " + "Then check that the valve is shut. " * 80, prompt) is not None
+        alarm_in(llm, "It leaks. " + "Then check that the valve is shut. " * 260, prompt)
+        is not None
     )
+
+
+@pytest.mark.parametrize(
+    "loop", ["Fix the tap. ", "the ", "Check the valve(s) again. ", "Call my_func once again. "]
+)
+def test_a_loop_may_quote_the_request_or_some_code(llm, loop):
+    text = "It leaks. " + loop * (9000 // len(loop))
+    assert alarm_in(llm, text, "My 2019 sink: how do I fix the tap?")
 
 
 def test_what_was_asked_for_may_not_go_on_for_ever(llm):
     line = "I will close the gate.\n"
-    assert 150 * len(line) < alarm_in(llm, line * 400, "Write it 150 times.") < 330 * len(line)
+    assert 32_768 < alarm_in(llm, line * 1600, "Write it 150 times.") < 36_000
 
 
 @pytest.mark.parametrize("period", [7, 90, 300])

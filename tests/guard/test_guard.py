@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from llama_cpp import LogitsProcessorList, StoppingCriteriaList
 
 from pykls import Alarm, Done, Filter, Guard, Llama, Retract, Text
-from pykls.engine.drafter import MOST_DRAFTED
 from pykls.engine.steering import Steering
-from pykls.guard.remedy import MAX_HELD_BYTES, SamplingOverride
+from pykls.guard.remedy import SamplingOverride
 from tests.helpers.answers import QUESTION, ask, from_events, replay, streamed, whole
 from tests.helpers.models import last_logits
 from tests.helpers.scripts import ESCAPE, INTRO, LOOP, SERVICES, loops, prose, says
@@ -120,15 +119,11 @@ def numbered(items):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_lines_that_were_asked_for_are_kept_and_the_surplus_goes(scripted, way):
+def test_lines_that_were_asked_for_are_kept(scripted, way):
     question, line = ask("Write it 20 times, numbered."), "I will not talk in class."
     llm = scripted(says(numbered([line] * 20).encode()))
     assert (way(llm, question, **GREEDY), remedies(llm)) == (numbered([line] * 20), [])
     assert way(llm, question, temperature=0, max_tokens=500) == numbered([line] * 20)[:500]
-
-    llm = scripted(says(numbered([line] * 99).encode()))
-    assert way(llm, question, temperature=0).rstrip() == numbered([line] * 20).rstrip()
-    assert [(each.remedy, each.rule) for each in llm.last_report.alarms] == [("wrap_up", "surplus")]
 
 
 def test_lines_that_were_asked_for_flow_as_they_are_written(scripted):
@@ -270,15 +265,16 @@ def test_a_healthy_stream_holds_nothing_back(scripted):
         assert lengths[-1] == sent
 
 
-def test_a_stream_holds_a_bounded_number_of_tokens(scripted):
-    # It is suspect for ever, but that is not enough for this guard.
-    text = INTRO * 75
+def test_a_stream_holds_back_no_further_than_the_last_new_word(scripted):
+    # Each line is a repeat but for its first word.
+    text = b"".join(
+        prose(6, seed).replace(b" ", b"x") + b" " + INTRO * 2 + b"\n" for seed in range(45)
+    )
     lengths = []
-    options = {"guard": Guard(sensitivity=0.1), "n_ctx": 8192, "speculate": True}
-    llm = scripted(noting(says(text), lengths), **options)
+    llm = scripted(noting(says(text), lengths), n_ctx=8192)
     tokens = itertools.islice(llm.generate([1], temp=0), len(text))
     held = [lengths[-1] + 1 - sent for sent, _ in enumerate(tokens)]
-    assert MAX_HELD_BYTES <= max(held) <= MAX_HELD_BYTES + MOST_DRAFTED + 1
+    assert len(INTRO) < max(held) <= 2 * len(INTRO) + 8
 
 
 def test_generate_ends_when_the_guard_ends_the_answer(scripted):

@@ -89,7 +89,14 @@ def test_a_call_is_sent_whole_or_not_at_all(serve, trusted, stream):
     assert outcome(client, stream, ["give_up"]) == (["Oslo"], "Sure.", "length")
 
 
-@pytest.mark.parametrize("cities", [["Rome"] * 6 + ["Oslo"], [f"1.0.{n}" for n in range(20)]])
+@pytest.mark.parametrize(
+    "cities",
+    [
+        ["Rome"] * 6 + ["Oslo"],
+        [f"1.0.{n}" for n in range(20)],
+        [each for name in "abcdefghijklmn" for each in (name, "")],
+    ],
+)
 def test_calls_that_end_by_themselves_are_all_delivered(serve, cities):
     client, _ = serve(says(calls("tagged", cities)))
     assert outcome(client, False)[0] == cities
@@ -162,7 +169,7 @@ AGENTS = {
     "the same result": (True, [(*CHECK, "fails")] * 4, [CHECK]),
     "an id and a timing": (
         True,
-        [(*CHECK, f"[9f{n}c] fails in {n}.2s") for n in range(5)],
+        [(*CHECK, f"[9f{n}c] fails in {n}.2s") for n in range(16)],
         [CHECK],
     ),
     "a counter in the call": (
@@ -177,6 +184,7 @@ AGENTS = {
         [step for name in "abcdef" for step in [(*CHECK, "ok"), ("edit", {"path": name}, "ok")]],
         [CHECK],
     ),
+    "a queue that drains": (False, [(*CHECK, f"{9 - n}00 rows left") for n in range(8)], [CHECK]),
     "numbers that are data": (
         False,
         [("price", {"id": n}, str(n * n)) for n in range(30)],

@@ -263,7 +263,7 @@ def test_the_command_needs_no_llama_cpp_and_says_what_the_server_can_do():
 def test_the_quick_set_up_installs_the_proxys_packages_alone():
     found = bootstrap.proxy_requirements((bootstrap.ROOT / "pyproject.toml").read_text())
     names = [each.partition(">=")[0] for each in found]
-    assert names == ["aiohttp", "cffi", "click", "jsonschema", "pydantic"]
+    assert names == ["aiohttp", "cffi", "click", "jsonschema", "pydantic", "regex"]
 
 
 def test_the_command_refuses_to_stand_in_front_of_itself():

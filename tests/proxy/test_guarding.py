@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import re
 
 import ollama
 import openai
@@ -12,6 +13,7 @@ from aiohttp import web
 from pykls.guard.controller import GuardController
 from tests.helpers.mock_servers import (
     ESCAPE,
+    FAIL,
     INTRO,
     LOOP,
     PROMPT_TOKENS,
@@ -133,6 +135,40 @@ def test_a_long_prompt_changes_nothing(guarded, stream):
     short, long = (ask(url, CHAT, stream, question=prose(size).decode()) for size in (9, 200_000))
     assert (long.text, long.report) == (short.text, short.report)
     assert long.remedies == ["resample"]
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "earlier",
+    [[], [*ASKED, {"role": "assistant", "content": INTRO + LOOP * 90}]],
+    ids=["first", "after a loop"],
+)
+@pytest.mark.parametrize("question", ["Hi,\n\nmy tap leaks.\nWhy?\n\nBob", "My 2019 tap leaks."])
+def test_no_part_of_a_loop_stays_however_long_the_guard_waits(guarded, earlier, question, stream):
+    messages = [*earlier, {"role": "user", "content": question}]
+    reply = ask(guarded(looping)[0], CHAT, stream, messages=messages)
+    assert (reply.text, reply.reason) == (INTRO + LOOP + ESCAPE, "stop")
+
+
+@both_ways
+def test_a_server_with_one_slot_is_asked_before_anything_is_erased(guarded, stream):
+    text = INTRO + LOOP * 200 + ESCAPE
+    url, server = guarded(lambda turn: tokens("?" if turn.is_retry else text[len(turn.content) :]))
+    server.judge, server.has_one_slot = judging("Yes"), True
+    reply = ask(url, CHAT, stream)
+    assert (reply.text, reply.reason, reply.remedies) == (text, "stop", [])
+
+
+def test_a_call_that_is_cut_off_is_withheld_and_a_whole_one_is_not(guarded):
+    first, second = call("a", {"x": 1}), call("b", {"x": 2})
+    for route in (CHAT, OLLAMA):
+        url, _ = guarded(lambda _: first + second, route)
+        reply = ask(url, route, True, cap=len(first) + 3)
+        assert (reply.calls, reply.reason) == ([["a", '{"x": 1}']], "length")
+    url, _ = guarded(lambda _: [*first, *second[:4], FAIL])
+    with http.stream("POST", url + CHAT, json=body_for(CHAT, True)) as response:
+        lines = itertools.takewhile(lambda line: "error" not in line, response.iter_lines())
+        assert re.findall(r'"name": "(.)"', "".join(lines)) == ["a"]
 
 
 ONE_HOT = json.dumps([0] * 999 + [1])

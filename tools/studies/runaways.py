@@ -48,9 +48,8 @@ def summarise(rows: dict[str, list[Row]]) -> None:
     print(f"stock runs away on {len(runaways)} of {len(stock)}\n")
     print(
         "| Method | Runaways that end whole, with no loop | Ended by the model | How they end "
-        "| Finished answers changed | Others changed | Tokens decoded | Their repeated sentences |\n"
-        + "|---" * 8
-        + "|"
+        "| Finished answers changed | Others changed | Tokens decoded "
+        "| Their repeated sentences |\n" + "|---" * 8 + "|"
     )
     for method, answers in rows.items():
         causes = [

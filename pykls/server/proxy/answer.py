@@ -1,13 +1,12 @@
 """Another server's answer as the guard reads it, and the frames that the client has yet to get."""
 
-import asyncio
 from bisect import bisect_right
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from contextlib import suppress
 from weakref import proxy
 
 from pykls._checks import INT32_MAX
+from pykls._text import parse_json
 from pykls.engine.events import Alarm
 from pykls.guard.calls import CallKey, call_key
 from pykls.guard.controller import GuardController
@@ -18,9 +17,6 @@ from pykls.server.proxy.schema_check import SchemaCheck
 from pykls.server.wire.dialect import Dialect, MessagePart, PartKind
 
 _THINK = Delimiters(b"<think>", b"</think>", b"\n</think>\n\n")
-# The guard indexes the prompt, at half a millisecond for each kB. No stream should wait for that.
-_LONG_PROMPT_BYTES = 2048
-_INDEXERS = ThreadPoolExecutor(thread_name_prefix="prompt-index")
 _BYTES_PER_TOKEN = 3  # of what we write
 
 # A frame of the server's, or a part for which we must write one.
@@ -39,9 +35,7 @@ class RelayedAnswer(Host):
         self.temperature = float(temperature) if isinstance(temperature, int | float) else 0.8
         self.max_tokens = dialect.max_tokens or INT32_MAX
         self.request, self.verdict = dialect.user_request(), None
-        self._new_guard = partial(GuardController, guard, self.request, prompt, None, proxy(self))
-        is_slow = len(prompt) > _LONG_PROMPT_BYTES
-        self._indexing = _INDEXERS.submit(self._new_guard) if is_slow else None
+        self.guard = GuardController(guard, self.request, call_finder=proxy(self))
         self.parts: list[MessagePart] = []
         self.alarms: list[Alarm] = []
         self.open_from: int | None = None  # of a call
@@ -53,30 +47,10 @@ class RelayedAnswer(Host):
         self._waiting: deque[tuple[int, Outgoing]] = deque()  # each with the parts up to its end
         self._sent_parts = 0
 
-    @cached_property
-    def guard(self) -> GuardController:
-        guard = self._indexing.result() if self._indexing else self._new_guard()
-        self._indexing = None
-        if self.parts:
-            guard.step(bytes(self._text), self._starts[-1] > 0)
-        return guard
-
-    @property
-    def runs_ahead(self) -> bool:
-        """The first piece of text cannot repeat, so it need not wait for the guard."""
-        return self._indexing is not None and len(self.parts) <= 1 and self.open_from is None
-
-    @property
-    def awaits_guard(self) -> bool:
-        return bool(self.parts and self._indexing and not self._indexing.done())
-
-    async def wait_for_guard(self) -> None:
-        if self._indexing:
-            await asyncio.wrap_future(self._indexing)
-
     @property
     def size(self) -> int:
-        return len(self._text)
+        """Less any call that is still open."""
+        return len(self._text) if self.open_from is None else self.open_from
 
     @property
     def sent(self) -> int:
@@ -124,7 +98,6 @@ class RelayedAnswer(Host):
         return bisect_right(self._ends, size) - 1
 
     def append(self, part: MessagePart, tokens: int) -> None:
-        guard = None if self._indexing and not self.parts and part.call is None else self.guard
         piece = part.text.encode(errors="replace")
         if part.kind is PartKind.CALL:
             self.open_from, piece = len(self._text), piece + b"("
@@ -135,8 +108,18 @@ class RelayedAnswer(Host):
         self._ends.append(len(self._text))
         self._tokens.append(self._tokens[-1] + tokens)
         self._starts.append(len(self._text) if is_reasoning else self._starts[-1])
-        if guard:
-            guard.step(piece, is_reasoning)
+        self.guard.step(piece, is_reasoning)
+
+    def end_call(self, is_sure: bool = True) -> None:
+        """Of one that is open. Unless that `is_sure`, its arguments have to show it."""
+        if self.open_from is not None:
+            with suppress(ValueError):
+                if (
+                    is_sure
+                    or parse_json(self._text[self.open_from :].decode().partition("(")[2])
+                    is not None
+                ):
+                    self.append(MessagePart(PartKind.CALL_END, ")\n"), 0)
 
     def hold(self, outgoing: Outgoing) -> None:
         """It stands for all the parts that have no frame yet."""
@@ -149,7 +132,7 @@ class RelayedAnswer(Host):
 
     def release(self, everything: bool = False) -> list[Outgoing]:
         """What no remedy will want back."""
-        safe = len(self._text) if everything or self.runs_ahead else self.guard.suspect_from()
+        safe = self.size if everything else self.guard.suspect_from()
         waiting, released = self._waiting, []
         while waiting and self._ends[waiting[0][0]] <= max(safe, self.sent):
             self._sent_parts, outgoing = waiting.popleft()

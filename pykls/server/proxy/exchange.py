@@ -34,7 +34,6 @@ from pykls.server.wire.framing import Json, event_in
 
 MAX_EVENTS = 2**21
 
-_CALL_END = MessagePart(PartKind.CALL_END, ")\n")
 _OLLAMAS_REPEATS = 30
 
 
@@ -99,6 +98,7 @@ class Exchange:
         except (ApiError, ServerFailure) as error:
             cause = error if isinstance(error, ApiError) else "the server sent an error"
             self._log(f"{self._dialect.path}: {cause}")
+            answer.end_call(is_sure=False)
             delivery.add(answer.release(everything=True))
             return await delivery.fail(error)
         finally:
@@ -111,9 +111,6 @@ class Exchange:
         answer, attempt, dialect = self._answer, self._attempt, self._dialect
         async for frames in self._upstream.frames(response):
             for frame in frames:
-                if answer.awaits_guard:
-                    await delivery.flush()
-                    await answer.wait_for_guard()
                 if steps := self._take(frame, delivery):
                     return steps
                 if dialect.is_streamed or not answer.parts:
@@ -121,27 +118,25 @@ class Exchange:
             await delivery.flush()
         if attempt.finish is None and not attempt.says_done:
             return self._if_dropped(self._upstream.broke_off("it ended before the answer did"))
-        if attempt.finish == "length":  # the cap may be the server's own, or its context's
+        is_capped = attempt.finish == "length"
+        answer.end_call(is_sure=not is_capped)
+        if is_capped:  # perhaps by the server's own limit, or its context
             answer.max_tokens = answer.tokens_in()
-            return self._react("length")
-        if answer.open_from is not None:
-            answer.append(_CALL_END, 0)
-        return self._react("eos")
+        return self._react("length" if is_capped else "eos")
 
     def _if_dropped(self, error: Exception) -> Steps:
         """ollama drops an answer, with an error or without, once a token has come 30 times."""
         last = [part.text.strip() for part in self._answer.parts[-_OLLAMAS_REPEATS:]]
         if last != last[:1] * _OLLAMAS_REPEATS or not last:
             raise error
-        keep = self._answer.size if self._answer.open_from is None else self._answer.open_from
-        cut = Remedy("give_up", keep, stop_cause="gave_up", rule="dropped")
+        cut = Remedy("give_up", self._answer.size, stop_cause="gave_up", rule="dropped")
         return chain(self._react("length") or (), [cut])
 
     def _react(self, ending: str | None = None) -> Steps | None:
         """The guard's steps, from the first for which this request has to end."""
         answer = self._answer
         # At the cap, the server's next event tells whether the answer ended by itself.
-        if answer.runs_ahead or (ending is None and answer.tokens_in() >= answer.max_tokens):
+        if ending is None and answer.tokens_in() >= answer.max_tokens:
             return None
         for step in (steps := answer.guard.remedies(answer, ending)):
             if isinstance(step, Question):
@@ -182,11 +177,13 @@ class Exchange:
         if not attempt.is_retry:
             self._prompt_tokens = summary.prompt_tokens or self._prompt_tokens
         for index, part in enumerate(parts):
-            is_next_call = part.kind is not PartKind.ARGUMENTS and answer.open_from is not None
-            for each in [_CALL_END] * is_next_call + [part]:
-                answer.append(each, tokens=int(index == 0 and each is part))
+            if part.kind is not PartKind.ARGUMENTS and answer.open_from is not None:
+                answer.end_call()
                 if steps := self._react():
                     return steps
+            answer.append(part, tokens=int(index == 0))
+            if steps := self._react():
+                return steps
         attempt.finish = attempt.finish or summary.finish
         if attempt.finish:
             attempt.tail.append(frame)

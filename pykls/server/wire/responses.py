@@ -46,6 +46,7 @@ class _OutputItem:
         if self.fields.get("type") == "function_call":
             whole: Json = {"arguments": text}
             self.fields |= whole
+            status = "completed"  # no other call is sent
         elif "summary" in kind:
             whole, part["type"] = {"text": text}, "summary_text"
             self.fields["summary"] = [part]

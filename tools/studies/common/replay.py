@@ -39,7 +39,7 @@ def first_remedy(
 ) -> tuple[int, Remedy] | None:
     """With the number of bytes that had been read by then."""
     request, host, read = UserRequest(messages, schema), _Recording(max_tokens), 0
-    guard = GuardController(Guard(), request, request.text.encode(errors="replace"))
+    guard = GuardController(Guard(), request)
     for piece in pieces:
         guard.step(piece, is_reasoning := host.block.is_open)
         host.block.append(piece)

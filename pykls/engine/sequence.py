@@ -21,7 +21,7 @@ from pykls.engine.trace import DecodeTrace
 from pykls.engine.transcript import Stream, Transcript
 from pykls.guard.endings import ends_character
 from pykls.guard.reasoning import ReasoningState
-from pykls.guard.remedy import Question, Remedy, Verdict
+from pykls.guard.remedy import Opinion, Question, Remedy
 from pykls.sampling.chain import Chain, own_sampler
 from pykls.sampling.logprobs import Logprob, logprob_of
 
@@ -76,7 +76,7 @@ class Sequence:
         grammar = params.grammar.text if params.grammar else ""
         self.user_request = guard.user_request(prompt, grammar)
         self._guard = guard.controller(self.user_request) if guard.guard else None
-        context.verdict = None if guard.side_questions and guard.rewinds else Verdict.UNKNOWN
+        context.opinion = None if guard.side_questions and guard.rewinds else Opinion.UNKNOWN
         self._steps: Iterator[Remedy | Question] = iter(())
         self._side_tokens = 0
         can_look = guard.rewinds and request.can_be_repeated and not (exact or loses_past)
@@ -142,9 +142,9 @@ class Sequence:
             )
             self._react()
 
-    def hear(self, verdict: Verdict, tokens_read: int) -> None:
+    def hear(self, opinion: Opinion, tokens_read: int) -> None:
         """The reply to its question."""
-        self._context.verdict = verdict
+        self._context.opinion = opinion
         self._side_tokens += tokens_read
         self._react()
 

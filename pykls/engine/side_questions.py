@@ -8,7 +8,7 @@ import numpy as np
 from pykls.backend.context import Context
 from pykls.engine.slot import Slot
 from pykls.guard.referee import TOP_LOGPROBS, Hearing, Messages, Referee
-from pykls.guard.remedy import Verdict
+from pykls.guard.remedy import Opinion
 from pykls.guard.request import UserRequest
 from pykls.sampling.logprobs import best_tokens
 
@@ -24,11 +24,11 @@ class SideQuestions:
         self._tokens_of = tokens_of
         self._slot: Slot | None = None  # parked, since all questions begin alike
 
-    def ask(self, beside: Context, request: UserRequest) -> tuple[Verdict, int]:
+    def ask(self, beside: Context, request: UserRequest) -> tuple[Opinion, int]:
         """With the number of tokens that the model read for it."""
         hearing, read = Hearing(self.referee, request), 0
         if hearing.question is None:
-            return hearing.verdict, read
+            return hearing.opinion, read
         # There may be no room for a context, and a template may refuse the question.
         with suppress(ValueError, RuntimeError), closing(beside.sibling(_CONTEXT)) as context:
             slot, earlier, self._slot = Slot(context, 0), self._slot, None
@@ -42,7 +42,7 @@ class SideQuestions:
                 hearing.hear(_reply(context, slot, tokens))
             if not self.referee.has_failed and slot.park(_MOST_KEPT_BYTES):
                 self._slot = slot
-        return hearing.verdict, read
+        return hearing.opinion, read
 
 
 def _reply(context: Context, slot: Slot, tokens: list[int]) -> list[tuple[str, float]]:

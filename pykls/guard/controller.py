@@ -16,10 +16,10 @@ from pykls.guard.remedy import (
     Controller,
     Finding,
     Host,
+    Opinion,
     Question,
     Remedy,
     SamplingOverride,
-    Verdict,
 )
 from pykls.guard.repeats import Repeats, first_echo
 from pykls.guard.request import UserRequest
@@ -136,17 +136,15 @@ class GuardController(Controller):
         is_prose = repeats.is_blank or (not host.grammar and repeats.is_prose)
         is_own = is_prose and request.holds(repeats.cycle)
         is_counted = is_prose and limits.counts[0] <= request.count <= limits.counts[1]
-        is_given = (
-            max(laps, limits.items * is_prose) <= request.given_items and not repeats.is_blank
-        )
+        fewest = limits.items if is_prose else 0  # any letter has a few lines
+        is_given = max(laps, fewest) <= request.given_items and not repeats.is_blank
         # Facts that outweigh the model's word.
         is_due = is_given or (is_own and (is_counted or repeats.open_the_answer))
-        if is_tripped and not is_due and host.verdict is None:
+        if is_tripped and not is_due and host.opinion is None:
             yield Question(is_last=ending is not None)
-        is_disowned = host.verdict is Verdict.UNASKED and not is_due
-        is_wanted = (
-            is_due or host.verdict is Verdict.ASKED or (is_counted and repeats.open_the_answer)
-        )
+        is_disowned = host.opinion is Opinion.UNASKED and not is_due
+        is_task = is_counted and repeats.open_the_answer
+        is_wanted = is_due or is_task or host.opinion is Opinion.ASKED
 
         if is_disowned or (is_prose and not is_wanted):
             self.state = State.LOOKING_AHEAD if is_prose else State.WATCHING
@@ -157,9 +155,10 @@ class GuardController(Controller):
             is_relapse = is_prose and self._tried("loop") > 0
             if is_relapse or (is_tripped and (ending or self._stale >= patience)):
                 yield from self._rescues(host, "loop" if is_prose else "unasked_data", ending)
-        elif self._stale >= limits.ceiling and laps > max(request.most_items, request.given_items):
-            yield self._giving_up(host, len(self._text), "ceiling")
-        elif is_wanted or host.verdict is not None or self._stale >= limits.loop:
+        elif self._stale >= limits.ceiling and self._cusum.found.suspicion >= 1:
+            if laps > max(request.most_items, request.given_items):
+                yield self._giving_up(host, len(self._text), "ceiling")
+        elif is_wanted or host.opinion is not None or self._stale >= limits.loop:
             self.state = State.ALLOWING
 
     def _may_end(self, repeats: Repeats, is_disowned: bool) -> bool:
@@ -184,14 +183,11 @@ class GuardController(Controller):
         if rule == "loop":  # with the variations that led up to it
             began = self._at(self._cusum.found.suspect_from)
             onset = max(began, onset - self._limits.lead_in)
-        if host.verdict is None:
+        if host.opinion is None:
             yield Question(is_last=True)
-        if host.verdict is Verdict.ASKED:  # which a host may learn only once it has let go
-            yield from (
-                []
-                if ending
-                else [Remedy("resume", len(text)), self._giving_up(host, len(text), rule)]
-            )
+        if host.opinion is Opinion.ASKED:  # which a host may learn only once it has let go
+            if not ending:
+                yield from (Remedy("resume", len(text)), self._giving_up(host, len(text), rule))
             return
         echo = first_echo(text, host.start, onset, (onset + len(text)) // 2)
         cut = self._cut(host, min(onset if echo is None else echo, len(text.rstrip())))
@@ -231,10 +227,8 @@ class GuardController(Controller):
         onset = self._at(found.onset)
         if len(text) - onset > limits.longest_rewind:
             onset = max(onset, self._at(found.suspect_from))
-        cut = self._cut(
-            host, max(sentence_starts(text, onset - limits.lead_in, onset), default=onset)
-        )
-        tried = self._tried("reasoning")
+        onset = max(sentence_starts(text, onset - limits.lead_in, onset), default=onset)
+        cut, tried = self._cut(host, onset), self._tried("reasoning")
         left = limits.reasoning_temperatures[tried : self._guard.max_retries]
         if left and (override := self._retry(host, "reasoning", cut)):
             override = replace(override, temperature=max(left[0], host.temperature))
@@ -272,30 +266,30 @@ class GuardController(Controller):
             yield from self._when_stuck(host)
 
     def _among_duplicates(self, host: Host, copies: int, ending: str | None) -> Steps:
-        if host.verdict is None:
+        if host.opinion is None:
             yield Question(is_last=ending is not None)
-        if host.verdict is Verdict.ASKED or (ending == "eos" and copies in self._request.numbers):
+        if host.opinion is Opinion.ASKED or (ending == "eos" and copies in self._request.numbers):
             self._keeps_duplicates = True
             return
         is_counted = not ending and copies <= self._request.count
         is_flood = ending == "length" or copies > self._limits.equal_calls
-        if is_flood and (host.verdict is Verdict.UNASKED or not is_counted):
-            if host.verdict is None:
+        if is_flood and (host.opinion is Opinion.UNASKED or not is_counted):
+            if host.opinion is None:
                 yield Question(is_last=True)
             keep = max(self._reader.calls[-1].sound_end, host.sent)
-            cause = "calls_dropped" if host.verdict is Verdict.UNASKED else "wrapped_up"
+            cause = "calls_dropped" if host.opinion is Opinion.UNASKED else "wrapped_up"
             yield Remedy("drop_calls", keep, stop_cause=cause, rule="equal_calls")
 
     def _when_stuck(self, host: Host) -> Steps:
         """The model may begin with something else. If it does not, it means the call."""
-        if host.verdict is None:
+        if host.opinion is None:
             yield Question(is_last=True)
-        if host.verdict is Verdict.ASKED:
+        if host.opinion is Opinion.ASKED:
             return
         call = self._text[self._reader.calls[0].start :]
         cut = max(len(self._text) - len(call.lstrip()), host.sent)
         if not self._tried("stuck_call") and (override := self._retry(host, "stuck_call", cut)):
-            is_disowned = host.verdict is Verdict.UNASKED
+            is_disowned = host.opinion is Opinion.UNASKED
             penalty = self._limits.penalty_on_a_call if is_disowned else override.penalty
             override = replace(override, tokens=1, penalty=penalty, forbids_calls=is_disowned)
             yield from _resamples(host, cut, override, "stuck_call")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from pykls.guard.remedy import Verdict
+from pykls.guard.remedy import Opinion
 from pykls.guard.request import UserRequest
 
 Messages = list[dict[str, str]]
@@ -61,7 +61,7 @@ class Hearing:
     """For one request. The host has the model reply to each `question`, until there is none."""
 
     def __init__(self, referee: Referee, request: UserRequest) -> None:
-        self.verdict = Verdict.UNKNOWN
+        self.opinion = Opinion.UNKNOWN
         self._referee, self._request = referee, request
         self._place, self._is_over = 0, len(request.text) > _MOST_CHARS
 
@@ -90,6 +90,6 @@ class Hearing:
             return
         self._is_over, (highest, _) = True, self._referee.bounds
         if score >= highest + _MARGIN:
-            self.verdict = Verdict.UNASKED
+            self.opinion = Opinion.UNASKED
         elif score <= highest:
-            self.verdict = Verdict.ASKED
+            self.opinion = Opinion.ASKED

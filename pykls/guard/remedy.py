@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 MAX_HELD_BYTES = 4096  # of text, by a stream
 
 
-class Verdict(Enum):
+class Opinion(Enum):
     """The model's own word on whether the request calls for repetition."""
 
     ASKED = auto()
@@ -46,7 +46,7 @@ class Remedy:
 
 
 class Question(NamedTuple):
-    """Set the host's `verdict`: now, or later if this answer's tokens are still wanted."""
+    """Set the host's `opinion`: now, or later if this answer's tokens are still wanted."""
 
     is_last: bool  # they are not
 
@@ -59,7 +59,7 @@ class Grammar(Protocol):
 class Host:
     """The answer as it stands. By default, that of a host which can only watch."""
 
-    verdict: Verdict | None = Verdict.UNKNOWN  # None until the model has been asked
+    opinion: Opinion | None = Opinion.UNKNOWN  # None until the model has been asked
     temperature: float = 0.0
     max_tokens: int = 2**31
     discarded_tokens: int = 0

@@ -16,8 +16,10 @@ _VALUE = regex.compile(r"\d+(?:[.,:/-]\d+)*|[#@]\w+|\p{Extended_Pictographic}")
 _MARKER = regex.compile(
     r"(?m)^ *+(?:#+ )?(?:\*\*)?(?:(\d{1,7})[.)](?![\d.])|([-+•*]) |\d+\Z)?[ *]*+"
 )
-_LETTERS = r"[\p{L}\p{M}'\u2019-]++"
-_PHRASE = regex.compile(rf"{_UNSPACED}{{4,}}|{_LETTERS}(?: {_LETTERS})(?:(?: {_LETTERS})+|[.!?,])")
+_LETTER = r"[\p{L}\p{M}'\u2019-]"
+_PHRASE = regex.compile(
+    rf"{_UNSPACED}{{4,}}|(?<!{_LETTER}){_LETTER}++ {_LETTER}++(?:(?: {_LETTER}++)+|[.!?,])"
+)
 _CODE = regex.compile(r"[|{}\t]|</|,[A-Za-z]")
 _INTRODUCTION_CHARS = 200
 _OPENING_BYTES = 48  # of a sentence, by which it is known again

@@ -17,7 +17,7 @@ from pykls.sampling.params import SamplingParams
 from tests.conftest import needs_new_ggml
 from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.models import chat_model, last_read
-from tests.helpers.scripts import loops, says
+from tests.helpers.scripts import loops, prose, says
 from tests.helpers.tiny_models import END, START, write_model
 from tools.dev import manifest
 
@@ -47,11 +47,29 @@ def test_a_pipe_gets_the_final_text_alone(chat):
     assert "rewound once for repetition" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("script", "flags", "status"),
+    [
+        (loops(), [], 0),
+        (loops(escape=None), [], 3),
+        (says(prose(900)), ["-n", "20"], 0),
+        (says(prose(900)), ["-c", "256"], 3),
+    ],
+    ids=["rescued", "ended by the guard", "the caller's limit", "a full context"],
+)
+def test_the_exit_status_tells_an_answer_that_was_cut_short(
+    scripted, tiny_path, script, flags, status
+):
+    scripted(script)
+    command = ["chat", str(tiny_path), "-p", "Hi", "--temp", "0", "-t", "1", *flags]
+    assert CliRunner().invoke(cli, command, standalone_mode=False).return_value == status
+
+
 def test_json_holds_the_text_and_the_report(chat):
     printed = json.loads(chat(loops(), "--json", "--seed", "7").stdout)
     assert printed["text"].endswith("Good luck!")
     assert (printed["report"]["seed"], printed["report"]["stop_cause"]) == (7, "eos")
-    assert set(printed["report"]["alarms"][0]) == {"position", "rewound_to", "remedy"}
+    assert set(printed["report"]["alarms"][0]) == {"position", "rewound_to", "remedy", "rule"}
 
 
 def test_json_shows_what_was_erased_and_sensitivity_shortens_it(chat):

@@ -124,3 +124,17 @@ def test_gemmas_image_token_may_lack_a_row(tmp_path):
     add_tokens(write_case(tmp_path, "gemma3"), [*fillers, "<image_soft_token>"])
     tokens = gguf.GGUFReader(converted(tmp_path)).fields["tokenizer.ggml.tokens"].contents()
     assert tokens == [*TOKENS, *fillers]
+
+
+def test_smollm3_is_llama_with_a_fixed_pattern_of_layers_without_rope(tmp_path):
+    def logits(name, layers, **changes):
+        config = tiny.config_of("qwen2", 288) | {"model_type": name, "num_hidden_layers": layers}
+        (folder := tmp_path / f"{name}{layers}{len(changes)}").mkdir()
+        write_checkpoint(folder, tiny.weights_of(config))
+        (folder / "config.json").write_text(json.dumps(config | changes))
+        return tiny.prompt_logits(converted(folder))
+
+    for layers, is_same in ((3, True), (4, False)):
+        assert np.allclose(logits("smollm3", layers), logits("llama", layers), atol=0.01) == is_same
+    with pytest.raises(ValueError, match="cannot run no_rope_layers"):
+        logits("smollm3", 4, no_rope_layers=[1, 0, 1, 0])

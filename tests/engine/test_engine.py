@@ -31,6 +31,7 @@ def prompt(length, seed=0):
 
 def asking(model, tokens, max_tokens=20, seed=0, sampling=None, **others):
     guard = replace(model.guard, guard=sampling is LOOPING and Guard(sensitivity=8, max_retries=2))
+    guard = replace(guard, messages=[{"role": "user", "content": "Hi"}])
     sampling = sampling or SamplingParams(1.5, seed=seed, logit_bias=LETTERS)
     others = {"guard": guard, "logprobs": 1} | others
     return model.request(tokens, sampling, max_tokens=max_tokens, **others)

@@ -133,7 +133,9 @@ REQUESTS = st.fixed_dictionaries(
 def answers(model, requests, speculate):
     deltas = {}
     for options in requests:
-        options = options | {"guard": replace(model.guard, guard=options["guard"])}
+        options = options | {
+            "guard": replace(model.guard, guard=options["guard"], side_questions=None)
+        }
         request = model.request(**options, logprobs=1, receipt=True, speculate=speculate)
         deltas[model.engine.add(request)] = []
     while not all(each.is_finished for each in deltas):

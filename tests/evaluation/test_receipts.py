@@ -211,7 +211,9 @@ def test_every_answer_has_a_receipt_that_holds(llms, which, way, options):
     text = way(llm, receipt=True, logit_bias=LOOPING, **options)
     record, report = llm.last_receipt, llm.last_report
     assert (record["text"], to_record(from_record(record))) == (text, record)
-    assert check(record).checked_tokens == report.decoded_tokens + (record["ended_by"] == "eos")
+    written = report.decoded_tokens - report.discarded_tokens + (record["ended_by"] == "eos")
+    erased = sum(alarm.position - alarm.rewound_to for alarm in report.alarms)
+    assert check(record).checked_tokens == written + erased
     assert way(llm, logit_bias=LOOPING, **options) == text
     assert llm.last_receipt is None
 
@@ -226,8 +228,8 @@ def test_stopping_criteria_and_odd_settings_are_covered(llms):
 
 
 def test_a_grammar_that_the_guard_closes_is_covered(llms):
-    grammar = LlamaGrammar.from_string('root ::= ("ab. ")+ "!"')
-    options = {"grammar": grammar, "logit_bias": {97: 99}, "max_tokens": 400, "receipt": True}
+    grammar = LlamaGrammar.from_string('root ::= "[" "\\n"* "]"')
+    options = {"grammar": grammar, "logit_bias": {10: 99}, "max_tokens": 400, "receipt": True}
     llms[0].create_completion("Hi", **options)
     assert check(llms[0].last_receipt).passages[-1].origin == "inserted"
 

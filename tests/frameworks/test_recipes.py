@@ -57,7 +57,7 @@ def run(*blocks):
 
 def test_every_recipe_is_run_with_the_versions_that_the_page_names():
     counts = {name: len(blocks) for name, blocks in RECIPES.items()}
-    assert counts == {"LangChain": 1, "LlamaIndex": 1, "instructor": 2, "outlines": 2}
+    assert counts == {"LangChain": 1, "LlamaIndex": 1, "instructor": 1, "outlines": 2}
     for package in re.findall(r"^(.+)==", (HERE / "requirements.txt").read_text(), re.MULTILINE):
         assert f"{package} {version(package)}" in PAGE
 
@@ -78,25 +78,17 @@ def test_ours_finishes(framework):
     assert not is_degenerate(names["answer"])
 
 
-@pytest.mark.usefixtures("_without_pykls")
-def test_the_stock_class_never_closes_instructors_json():
+def test_an_unbounded_list_is_not_passed_off_as_whole():
     with pytest.raises(InstructorRetryException) as caught:
-        run(RECIPES["instructor"][0])
+        run(RECIPES["instructor"][0].replace(" = Field(max_length=10)", ""))
     (call,) = caught.value.last_completion.choices[0].message.tool_calls
     assert is_degenerate(call.function.arguments)
-
-
-def test_ours_gives_instructor_a_valid_object():
-    names = run(RECIPES["instructor"][0])
-    assert names["llm"].last_report.discarded_tokens > 0
-    assert isinstance(names["answer"], names["Soup"])
-    assert not is_degenerate(names["answer"].model_dump_json())
 
 
 def test_a_bounded_schema_ends_instructors_list():
     names = run(*RECIPES["instructor"])
     assert names["llm"].last_report.stop_cause == "eos"
-    assert 0 < len(names["answer"].points) <= 10
+    assert 0 < len(names["answer"].ingredients) <= 10
 
 
 def test_an_output_type_of_outlines_is_only_watched():

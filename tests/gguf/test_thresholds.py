@@ -23,7 +23,9 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / f"guard-v{thresholds.VERSION}
 def litany(seed):
     """Sound by its author's word, but it repeats a passage more than the defaults would allow."""
     passage = prose(random.Random(seed).randrange(700, 1300), seed).decode()
-    return f"{passage}. " * 4 + prose(40_000, seed + 1000).decode()
+    return (
+        prose(300, seed + 500).decode() + f" {passage}." * 5 + prose(40_000, seed + 1000).decode()
+    )
 
 
 def alarms(path, texts, prompt=b""):
@@ -41,7 +43,7 @@ def calibrated(model, folder, texts, *flags):
 def test_thresholds_hold_their_rate_on_new_traces_and_still_catch_a_loop(tiny_path, tmp_path):
     tabled = with_table(tiny_path, tmp_path / "tabled.gguf")
     output = calibrated(tabled, tmp_path, map(litany, range(39)), "--false-alarm-rate", 0.1)
-    fresh = [litany(seed)[:6000] for seed in range(100, 140)]
+    fresh = [litany(seed)[:8000] for seed in range(100, 140)]
     assert alarms(output, fresh) <= 9 < 30 < alarms(tiny_path, fresh)
     assert alarms(output, ["Check it again. " * 2000]) == 1
     facts = inspect(output)
@@ -52,7 +54,7 @@ def test_thresholds_hold_their_rate_on_new_traces_and_still_catch_a_loop(tiny_pa
 def test_calibrating_on_long_tables_spares_the_next(tiny_path, tmp_path):
     def table(seed):
         draw = random.Random(seed).randrange
-        return "".join(f"| north | {draw(999)} | {draw(99)} |\n" for _ in range(300 - seed))
+        return "".join(f"| north | {draw(999)} | {draw(99)} |\n" for _ in range(2100 - seed))
 
     output = calibrated(tiny_path, tmp_path, map(table, range(19)))
     assert (alarms(tiny_path, [table(50)]), alarms(output, [table(50)])) == (1, 0)
@@ -103,5 +105,5 @@ def test_unusable_thresholds_give_way_to_the_defaults(tiny_path, tmp_path, versi
     entries = {"pykls.guard.version": version, "pykls.guard.info": info}
     path = rewrite(open_model(tiny_path), tmp_path / "m.gguf", thresholds.PREFIX, entries)
     with pytest.warns(UserWarning, match=cause):
-        assert alarms(path, ["Check it again. " * 60]) == 1
+        assert alarms(path, ["It leaks. " + "Check it again. " * 160]) == 1
     assert inspect(path)["guard"]["state"] == "ignored"

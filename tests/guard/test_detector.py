@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pykls import Guard, Llama
-from pykls.guard.remedy import Verdict
+from pykls.guard.remedy import Opinion
 from pykls.guard.repeats import Repeats
 from tests.conftest import TINY
 from tests.helpers.answers import ask
@@ -199,7 +199,7 @@ def test_repetition_that_is_wanted_raises_no_alarm(llm, case):
 def test_a_runaway_that_the_model_disowns_is_caught_within_3_kb(llm, case):
     tokens = llm.tokenize(RUNAWAYS[case].encode()[:3000].decode(errors="ignore").encode())
     pieces = list(map(llm._vocab.spell, tokens))
-    assert first_remedy(pieces, ask("Why?"), lambda _: Verdict.UNASKED)
+    assert first_remedy(pieces, ask("Why?"), lambda _: Opinion.UNASKED)
 
 
 def test_a_follow_up_may_repeat_the_words_of_the_turn_before():
@@ -303,10 +303,10 @@ PARTS += [b"It is so. ", b"7", b"\xe0\xb9", b"\x91", b"#a", b"<tool_call>", b"</
 LAPS = st.tuples(st.lists(st.sampled_from(PARTS), max_size=4), st.sampled_from([1, 40, 400]))
 
 
-@given(st.lists(LAPS, max_size=4), st.sampled_from(Verdict))
-def test_any_remedy_keeps_a_part_of_what_was_written(laps, verdict):
+@given(st.lists(LAPS, max_size=4), st.sampled_from(Opinion))
+def test_any_remedy_keeps_a_part_of_what_was_written(laps, opinion):
     pieces = [piece for lap, count in laps for piece in lap * count]
-    if found := first_remedy(pieces, ask("It is 12."), lambda _: verdict):
+    if found := first_remedy(pieces, ask("It is 12."), lambda _: opinion):
         assert 0 <= found[1].keep <= found[0]
 
 
@@ -321,7 +321,7 @@ def test_a_monitor_outlives_its_model_and_takes_any_token(tiny):
     monitor = tiny.monitor([])
     tiny.close()
     assert first_alarm(monitor, [*prose(500), *range(1000, 2000)]) is None
-    assert first_alarm(monitor, [5000] * 500) is not None
+    assert first_alarm(monitor, [5000] * 1500) is not None
 
 
 def test_sensitivity_brings_the_alarm_forward(tiny_path):

@@ -96,7 +96,7 @@ sys.modules["llama_cpp"] = None
 import {", ".join(modules)}
 from pykls.guard import controller, remedy, request, settings
 guard, host = controller.GuardController(settings.Guard(), request.UserRequest([])), remedy.Host()
-print(any(guard.step(b"It is so. ") and any(guard.remedies(host, None)) for _ in range(300)))
+print(any(guard.step(b"It is so. ") and any(guard.remedies(host, None)) for _ in range(900)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
 

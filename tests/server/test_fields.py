@@ -87,12 +87,15 @@ def test_a_final_assistant_message_is_continued(serve, tmp_path, last, fields, r
     assert llm.vocab.spell_all(last_read(llm)).decode().endswith(read + " so</mull>")
 
 
+UNGUARDED = {"extra_body": {"guard": False}}
+
+
 def test_a_call_between_control_tokens_streams_as_deltas(serve, tmp_path):
     path = write_model(tmp_path / "m.gguf", template=HARMONY, controls=HARMONY_CONTROLS)
     head = b"\x10analysis\x11Hm.\x12\x13assistant\x10commentary to=functions.weather json\x11"
     client, _ = serve(says(head + '{"city":"Zürich"}'.encode()), path)
     with client.chat.completions.stream(
-        model="any", messages=[{"role": "user", "content": "Hi"}], tools=TOOLS
+        model="any", messages=[{"role": "user", "content": "Hi"}], tools=TOOLS, **UNGUARDED
     ) as stream:
         chunks = [event.chunk for event in stream if event.type == "chunk"]
         (made,) = stream.get_final_completion().choices[0].message.tool_calls
@@ -104,8 +107,10 @@ def test_a_call_between_control_tokens_streams_as_deltas(serve, tmp_path):
 def test_a_call_that_breaks_off_is_delivered_once(serve):
     text = '<tool_call>{"name": "weather", "arguments": {"city": "Ro'
     client, _ = serve(says(text.encode()))
-    chunks = list(ask(client, tools=TOOLS, stream=True))
+    chunks = list(ask(client, tools=TOOLS, stream=True, **UNGUARDED))
     assert (joined(chunks), joined_calls(chunks)) == ("", [("weather", '{"city": "Ro')])
+    chunks = list(ask(client, tools=TOOLS, stream=True))
+    assert (joined(chunks), joined_calls(chunks)) == (text, [])
     message = ask(client, tools=TOOLS).choices[0].message
     assert (message.content, message.tool_calls) == (text, None)
 
@@ -139,7 +144,7 @@ def test_the_guard_sees_calls_that_repeat_in_a_learned_syntax(serve, own_path):
 def test_and_a_call_that_is_stuck_across_turns(serve, own_path, stream):
     def script(answer):
         if not answer:
-            return {ord("<"): 0, ord("N"): -5}
+            return {ord("<"): 0, ord("N"): -3}
         return says(in_own_syntax("Rome") if answer[:1] == b"<" else b"No luck.")(answer)
 
     client, _ = serve(script, own_path)

@@ -223,7 +223,8 @@ def test_each_tool_keeps_its_own_definitions(client, script):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_schema_follows_a_rewind(client, script, stream):
+def test_a_schema_follows_a_rewind(client, script, trusted, stream):
+    trusted("No")
     script(says(b'{"a": [' + b'"the same again", ' * 200))
     reply = ask(client, **under(holding({"items": {"type": "string"}})), stream=stream)
     chunks = list(reply) if stream else [reply]

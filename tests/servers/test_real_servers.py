@@ -18,6 +18,7 @@ from pykls.server.wire.ollama import OllamaChatDialect, OllamaGenerateDialect
 from pykls.server.wire.openai import ChatDialect, TextDialect
 from tests.helpers.proxy_clients import ROUTES, ask, body_for, http, soon
 from tools.dev.proxies import proxy_process
+from tools.studies.common.judge import is_degenerate
 
 CHAT, TEXT, OLLAMA, GENERATE, MESSAGES, RESPONSES = ROUTES
 OPEN_ENDED = """{{- range $i, $m := .Messages }}<|im_start|>{{ .Role }}
@@ -26,8 +27,7 @@ OPEN_ENDED = """{{- range $i, $m := .Messages }}<|im_start|>{{ .Role }}
 <|im_start|>assistant
 {{ end }}{{ end }}"""
 GREEDY = {"temperature": 0, "repeat_penalty": 1, "num_predict": 400}
-# The model goes on with a loop that it is shown.
-LOOPING = "I went to the shop." + " I like tea." * 3
+LOOPING = "I went to the shop. I like tea."  # greedy decoding soon loops after this
 KEEN = {"sensitivity": 5}
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
@@ -129,7 +129,7 @@ def test_llama_server_continues_a_loop(llama_server, stream):
         reply = client.completions.create(**fields, stream=stream, extra_body={"guard": KEEN})
         events = list(reply) if stream else [reply]
     assert events[-1].pykls["alarms"][0]["remedy"] == "resample"
-    assert "".join(each.choices[0].text for each in events).count("I like tea.") < 12
+    assert not is_degenerate("".join(each.choices[0].text for each in events))
 
 
 @both_ways
@@ -137,7 +137,7 @@ def test_ollama_continues_a_loop(ollama_server, stream):
     fields = {"prompt": LOOPING, "raw": True, "options": GREEDY, "guard": KEEN}
     reply = ask(ollama_server[1].url, GENERATE, stream, **fields)
     assert reply.remedies[0] == "resample"
-    assert reply.text.count("I like tea.") < 12
+    assert not is_degenerate(reply.text)
     own = ollama.Client(ollama_server[0]).generate(
         "m", LOOPING, raw=True, options={"num_predict": 1}
     )

@@ -76,7 +76,7 @@ def main() -> None:
     rows = list(map(json.loads, read_text(options.prompts).strip().split("\n")[: options.count]))
     saved, n_ctx = Saved(options.answers, file.path.name, cap), _SLOTS * (cap + _PROMPT_TOKENS) // 2
     settings = ModelSettings(
-        n_ctx, options.gpu_layers, n_threads=options.threads, n_parallel=_SLOTS
+        n_ctx, options.gpu_layers, n_threads=options.threads, n_parallel=_SLOTS, flash_attn="on"
     )
     with quiet_log():
         model = ChatModel(file, settings)

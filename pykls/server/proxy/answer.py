@@ -34,7 +34,7 @@ class RelayedAnswer(Host):
         temperature = dialect.sampling.get("temperature")
         self.temperature = float(temperature) if isinstance(temperature, int | float) else 0.8
         self.max_tokens = dialect.max_tokens or INT32_MAX
-        self.request, self.verdict = dialect.user_request(), None
+        self.request, self.opinion = dialect.user_request(), None
         self.guard = GuardController(guard, self.request, call_finder=proxy(self))
         self.parts: list[MessagePart] = []
         self.alarms: list[Alarm] = []

@@ -147,8 +147,8 @@ class Exchange:
 
     async def _ask_the_model(self) -> None:
         """Beside the answer, which a server with one slot makes it wait for."""
-        asked = self._prober.verdict(self._dialect, self._caller, self._answer.request)
-        self._answer.verdict, self._side_tokens = await asked
+        asked = self._prober.opinion(self._dialect, self._caller, self._answer.request)
+        self._answer.opinion, self._side_tokens = await asked
 
     def _take(self, frame: bytes, delivery: Delivery) -> Steps | None:
         answer, attempt, dialect = self._answer, self._attempt, self._dialect

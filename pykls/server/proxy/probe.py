@@ -10,7 +10,7 @@ from typing import Any
 
 from pykls._text import parse_json
 from pykls.guard.referee import Hearing, Referee
-from pykls.guard.remedy import Verdict
+from pykls.guard.remedy import Opinion
 from pykls.guard.request import UserRequest
 from pykls.server.errors import ApiError
 from pykls.server.proxy.upstream import FAILURES, Caller, Upstream
@@ -79,9 +79,9 @@ class Prober:
         self._known: dict[str, tuple[float, Abilities]] = {}
         self._referee = lru_cache(_MOST_REMEMBERED)(lambda _model: Referee())
 
-    async def verdict(
+    async def opinion(
         self, dialect: Dialect, caller: Caller, request: UserRequest
-    ) -> tuple[Verdict, int]:
+    ) -> tuple[Opinion, int]:
         """With the number of tokens that the model read for it."""
         hearing, read = Hearing(self._referee(str(dialect.body.get("model"))), request), 0
         with suppress(ApiError, asyncio.TimeoutError, *FAILURES, *MISSHAPEN):
@@ -96,7 +96,7 @@ class Prober:
                 hearing.hear(
                     [(each["token"], each["logprob"]) for each in listed[0].get("top_logprobs", ())]
                 )
-        return hearing.verdict, read
+        return hearing.opinion, read
 
     async def _reply(self, path: str, caller: Caller, body: Json) -> Any:
         """Empty if the server refuses."""

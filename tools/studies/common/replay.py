@@ -6,19 +6,19 @@ from typing import Any
 from pykls.chat.model import ChatModel
 from pykls.guard.controller import GuardController
 from pykls.guard.reasoning import Delimiters, ReasoningState
-from pykls.guard.remedy import Host, Question, Remedy, Verdict
+from pykls.guard.remedy import Host, Opinion, Question, Remedy
 from pykls.guard.request import UserRequest
 from pykls.guard.settings import Guard
 from tools.studies.common.saved import Saved
 
-Asking = Callable[[UserRequest], Verdict]
+Asking = Callable[[UserRequest], Opinion]
 
 _THINK = Delimiters(b"<think>", b"</think>", b"</think>")
 
 
-class _Recording(Host):
+class _WrittenAnswer(Host):
     def __init__(self, max_tokens: int) -> None:
-        self.block, self.verdict, self.max_tokens = ReasoningState([_THINK], b""), None, max_tokens
+        self.block, self.opinion, self.max_tokens = ReasoningState([_THINK], b""), None, max_tokens
         self.answer_start = 0
 
     @property
@@ -33,12 +33,12 @@ class _Recording(Host):
 def first_remedy(
     pieces: Sequence[bytes],
     messages: list[Any],
-    ask: Asking = lambda _: Verdict.UNKNOWN,
+    ask: Asking = lambda _: Opinion.UNKNOWN,
     max_tokens: int = Host.max_tokens,
     schema: str = "",
 ) -> tuple[int, Remedy] | None:
     """With the number of bytes that had been read by then."""
-    request, host, read = UserRequest(messages, schema), _Recording(max_tokens), 0
+    request, host, read = UserRequest(messages, schema), _WrittenAnswer(max_tokens), 0
     guard = GuardController(Guard(), request)
     for piece in pieces:
         guard.step(piece, is_reasoning := host.block.is_open)
@@ -48,19 +48,19 @@ def first_remedy(
         for step in guard.remedies(host, None):
             if not isinstance(step, Question):
                 return read, step
-            host.verdict = ask(request)
+            host.opinion = ask(request)
     return None
 
 
 def asking(model: ChatModel, saved: Saved) -> Asking:
-    """Each verdict is saved, since a large model takes seconds over it."""
+    """Each opinion is saved, since a large model takes seconds over it."""
 
-    def ask(request: UserRequest) -> Verdict:
+    def ask(request: UserRequest) -> Opinion:
         if not (asker := model.guard.side_questions):
-            return Verdict.UNKNOWN
-        if not saved.get("verdict", request.text):
-            verdict, _ = asker.ask(model.engine.context, request)
-            saved.put({"verdict": verdict.name}, "verdict", request.text)
-        return Verdict[saved.get("verdict", request.text)["verdict"]]
+            return Opinion.UNKNOWN
+        if not saved.get("opinion", request.text):
+            opinion, _ = asker.ask(model.engine.context, request)
+            saved.put({"opinion": opinion.name}, "opinion", request.text)
+        return Opinion[saved.get("opinion", request.text)["opinion"]]
 
     return ask

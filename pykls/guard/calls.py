@@ -21,11 +21,11 @@ CallKey = tuple[str, str]  # a function's name, and its arguments in one spellin
 
 
 def call_key(name: object, arguments: object) -> CallKey:
-    parsed = _parsed(arguments or "{}") if isinstance(arguments, str) else arguments or {}
-    if not isinstance(parsed, Mapping):
+    given = parsed(arguments or "{}") if isinstance(arguments, str) else arguments or {}
+    if not isinstance(given, Mapping):
         return str(name), str(arguments)
     # XML does not tell the number 7 from the string.
-    values = {str(key): _spelled(value) for key, value in parsed.items()}
+    values = {str(key): _spelled(value) for key, value in given.items()}
     return str(name), json.dumps(values, sort_keys=True)
 
 
@@ -33,7 +33,8 @@ def _spelled(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
+    """None if it is no JSON."""
     try:
         return parse_json(text, strict=False)
     except ValueError:
@@ -74,10 +75,6 @@ class CallReader:
     def open_from(self) -> int | None:
         """The start of a call that the client must get whole or not at all."""
         return self._finder.open_from if self._is_parsed else None
-
-    @property
-    def has_calls(self) -> bool:
-        return bool(self.calls) or self.open_from is not None
 
     def read(self, text: bytearray, piece: bytes) -> bool:
         """Whether `piece`, which ends the text, completes a call."""
@@ -151,7 +148,6 @@ class _CommonCalls:
 def _key_of(call: str) -> CallKey:
     if xml := _XML_FUNCTION.fullmatch(call):
         return call_key(xml[1], dict(_XML_PARAMETER.findall(xml[2])))
-    parsed = _parsed(call)
-    if isinstance(parsed, dict):
-        return call_key(parsed.get("name"), parsed.get("arguments", parsed.get("parameters")))
+    if isinstance(given := parsed(call), dict):
+        return call_key(given.get("name"), given.get("arguments", given.get("parameters")))
     return "", " ".join(call.split())

@@ -60,12 +60,16 @@ class GuardController(Controller):
         if self._has_new_call:
             self._is_stuck = self._are_fruitless()
         if not found.suspicion or self._stale < self._limits.suspect:
-            self.state, self._next_review = State.WATCHING, 0
+            self.state = State.WATCHING
         return Finding(tuple(found.scores), found.suspicion)
 
     @property
     def looks_ahead(self) -> bool:
         return self.state is State.LOOKING_AHEAD
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._reader.calls) or self._reader.open_from is not None
 
     def rewind(self, length: int) -> None:
         self._cusum.rewind(length)
@@ -113,11 +117,11 @@ class GuardController(Controller):
         return self._at(max(found.suspect_from, found.stale_from))
 
     def _review(self, host: Host, ending: str | None) -> Repeats | None:
-        """Each reads all the repeats, so they thin out as those grow."""
+        """Each may read the whole answer, so they thin out as that grows."""
         end, stale_from = len(self._text), self._at(self._cusum.found.stale_from)
         if self._stale < self._limits.suspect or (end < self._next_review and not ending):
             return None
-        self._next_review = end + max((end - stale_from) // 16, 16)
+        self._next_review = end + max((end - stale_from) // 16, end // 64, 16)
         return Repeats(self._text, host.start, max(stale_from, host.start))
 
     def _in_the_answer(self, host: Host, ending: str | None) -> Steps:
@@ -191,7 +195,7 @@ class GuardController(Controller):
             return
         echo = first_echo(text, host.start, onset, (onset + len(text)) // 2)
         cut = self._cut(host, min(onset if echo is None else echo, len(text.rstrip())))
-        if self._reader.has_calls:
+        if self.has_calls:
             yield self._giving_up(host, cut, rule)
             return
         # A penalty would break a structure's syntax.

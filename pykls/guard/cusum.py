@@ -56,15 +56,9 @@ class Channels:
         return Channels(_with_limits(self.plain, plain), _with_limits(self.reasoning, reasoning))
 
 
-def _with_limits(
-    channels: tuple[CusumChannel, ...], limits: Limits | None
-) -> tuple[CusumChannel, ...]:
-    if not limits:
-        return channels
-    return tuple(
-        replace(channel, baseline=baseline, threshold=threshold)
-        for channel, (baseline, threshold) in zip(channels, limits, strict=True)
-    )
+def _with_limits(usual: tuple[CusumChannel, ...], given: Limits | None) -> tuple[CusumChannel, ...]:
+    pairs = zip(usual, given or (), strict=bool(given))
+    return tuple(replace(each, baseline=mu, threshold=tau) for each, (mu, tau) in pairs) or usual
 
 
 class Cusum:

@@ -3,10 +3,9 @@
 import codecs
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 
-from pykls._text import parse_json
+from pykls.guard.calls import parsed
 from pykls.guard.remedy import Host, Remedy
 
 _SENTENCE_END = re.compile(
@@ -56,10 +55,10 @@ def json_endings(text: Text, start: int, cut: int) -> list[tuple[int, bytes]]:
     # Only the structure that runs away is cut short, so the values within it stay whole.
     depth = min((len(each) for _, each in stops[len(stops) // 2 :]), default=0)
     places = [stop for stop in stops if len(stop[1]) == depth] or [(len(text.rstrip()), closers)]
-    with suppress(ValueError):  # brackets in prose or code
-        if closers and parse_json(bytes(text[origin : places[0][0]]) + places[0][1]) is not None:
-            return [(max(keep, cut), ending) for keep, ending in places]
-    return []
+    # Prose and code have brackets too.
+    first = (text[origin : places[0][0]] + places[0][1]).decode(errors="ignore")
+    is_json = closers and parsed(first) is not None
+    return [(max(keep, cut), ending) for keep, ending in places if is_json]
 
 
 def wrap_ups(text: Text, host: Host, cut: int) -> Iterator[Remedy]:

@@ -2,8 +2,8 @@
 
     python -m tools.dev.guard_size [CHECKOUT]
 
-A constant is a number other than 0, 1 and 2, wherever it stands. A pattern is a call of `re` or
-`regex` that takes one.
+A constant is a name in capitals that holds no pattern, or a field of the table of thresholds. A
+pattern is a call of `re` or `regex` that takes one.
 """
 
 import ast
@@ -13,9 +13,15 @@ from pathlib import Path
 _PROXY_FILES = ("answer", "exchange", "retries", "watch")
 
 
-def _is_constant(node: ast.AST) -> bool:
-    is_number = isinstance(node, ast.Constant) and isinstance(node.value, int | float)
-    return is_number and ast.unparse(node) not in ("0", "1", "2", "0.0", "1.0", "True", "False")
+def _constants(node: ast.AST) -> int:
+    if isinstance(node, ast.ClassDef) and node.name == "GuardLimits":
+        return sum(isinstance(each, ast.AnnAssign) for each in node.body)
+    if not isinstance(node, ast.Module):
+        return 0
+    assignments = (each for each in node.body if isinstance(each, ast.Assign))
+    plain = (each for each in assignments if not any(map(_is_pattern, ast.walk(each))))
+    names = (name for each in plain for name in ast.walk(each.targets[0]))
+    return sum(isinstance(name, ast.Name) and name.id.isupper() for name in names)
 
 
 def _is_pattern(node: ast.AST) -> bool:
@@ -30,7 +36,7 @@ def main() -> None:
     sources = [path.read_text("utf-8") for path in paths]
     nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
     print(f"lines: {sum(len(source.splitlines()) for source in sources):,}")
-    print(f"constants: {sum(map(_is_constant, nodes))}; patterns: {sum(map(_is_pattern, nodes))}")
+    print(f"constants: {sum(map(_constants, nodes))}; patterns: {sum(map(_is_pattern, nodes))}")
 
 
 if __name__ == "__main__":

@@ -2,13 +2,11 @@
 
 from bisect import bisect_right
 from collections import deque
-from contextlib import suppress
 from weakref import proxy
 
 from pykls._checks import INT32_MAX
-from pykls._text import parse_json
 from pykls.engine.events import Alarm
-from pykls.guard.calls import CallKey, call_key
+from pykls.guard.calls import CallKey, call_key, parsed
 from pykls.guard.controller import GuardController
 from pykls.guard.reasoning import Delimiters, ReasoningState
 from pykls.guard.remedy import Grammar, Host, Remedy
@@ -39,6 +37,7 @@ class RelayedAnswer(Host):
         self.parts: list[MessagePart] = []
         self.alarms: list[Alarm] = []
         self.open_from: int | None = None  # of a call
+        self._ended: tuple[int, int, CallKey] | None = None
         self._schema = None if dialect.schema is None else SchemaCheck(dialect.schema)
         self._block = ReasoningState([_THINK], prompt)  # where the server leaves it in the content
         self._text = bytearray()
@@ -76,10 +75,7 @@ class RelayedAnswer(Host):
         return bool(self._schema and self._schema.fits(text)) or None
 
     def find(self, text: bytearray, piece: bytes) -> tuple[int, int, CallKey] | None:
-        if self.last_kind is not PartKind.CALL_END or (start := self.open_from) is None:
-            return None
-        self.open_from, (name, _, arguments) = None, text[start:].decode().partition("(")
-        return start, len(text), call_key(name, arguments.removesuffix(")\n"))
+        return self._ended if self.last_kind is PartKind.CALL_END else None
 
     def restart(self, length: int, done: int) -> None:
         self.open_from = None
@@ -110,16 +106,22 @@ class RelayedAnswer(Host):
         self._starts.append(len(self._text) if is_reasoning else self._starts[-1])
         self.guard.step(piece, is_reasoning)
 
-    def end_call(self, is_sure: bool = True) -> None:
-        """Of one that is open. Unless that `is_sure`, its arguments have to show it."""
-        if self.open_from is not None:
-            with suppress(ValueError):
-                if (
-                    is_sure
-                    or parse_json(self._text[self.open_from :].decode().partition("(")[2])
-                    is not None
-                ):
-                    self.append(MessagePart(PartKind.CALL_END, ")\n"), 0)
+    def end_call(self, is_sure: bool = True) -> bool:
+        """If one is open. Unless its end `is_sure`, its arguments have to show that."""
+        if self.open_from is None:
+            return False
+        name, _, arguments = self._text[self.open_from :].decode().partition("(")
+        if is_sure or parsed(arguments) is not None:
+            self._ended = self.open_from, len(self._text) + 1, call_key(name, arguments)
+            self.open_from = None
+            self.append(MessagePart(PartKind.CALL_END, "\n"), 0)
+        return self.open_from is None
+
+    @property
+    def may_pause(self) -> bool:
+        """A server can go on from here. Templates trim a space at the end."""
+        is_text = self.last_kind is PartKind.CONTENT and not self.guard.has_calls
+        return is_text and not self._text[-1:].isspace()
 
     def hold(self, outgoing: Outgoing) -> None:
         """It stands for all the parts that have no frame yet."""
@@ -154,14 +156,13 @@ class RelayedAnswer(Host):
 
     def apply(self, remedy: Remedy) -> None:
         length, kept = self.parts_within(remedy.keep), self.kept_by(remedy)
+        written = self._tokens[-1]
         if remedy.rule:
-            self.alarms.append(
-                Alarm(self._tokens[-1], self._tokens[length], remedy.name, remedy.rule)
-            )
+            self.alarms.append(Alarm(written, self._tokens[length], remedy.name, remedy.rule))
         if remedy.name == "none":
             return
         self.guard.rewind(length)
-        self.discarded_tokens += self._tokens[-1] - self._tokens[length]
+        self.discarded_tokens += written - self._tokens[length]
         del self.parts[length:], self._text[self._ends[length] :]
         del self._ends[length + 1 :], self._tokens[length + 1 :], self._starts[length + 1 :]
         self._block.truncate(length)

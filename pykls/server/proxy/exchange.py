@@ -11,6 +11,7 @@ from os.path import commonprefix
 import aiohttp
 from aiohttp import web
 
+from pykls._checks import INT32_MAX
 from pykls.engine.events import Report, finish_reason
 from pykls.guard.controller import Steps
 from pykls.guard.remedy import Question, Remedy
@@ -45,7 +46,7 @@ class _Attempt:
         self.finish: str | None = None
         self.tail: list[bytes] = []  # the frames from the one that finishes the answer on
         self.says_done = False
-        self.lasts_to: int | None = None  # in tokens; then the client's own sampling returns
+        self.lasts_to = INT32_MAX  # in tokens; then the client's own sampling returns
         self.events = self.tokens = self.uncounted_tokens = 0
         texts = {PartKind.REASONING: echo.reasoning, PartKind.CONTENT: echo.content} if echo else {}
         self._echoes = {kind: text.lstrip() for kind, text in texts.items()}
@@ -177,10 +178,9 @@ class Exchange:
         if not attempt.is_retry:
             self._prompt_tokens = summary.prompt_tokens or self._prompt_tokens
         for index, part in enumerate(parts):
-            if part.kind is not PartKind.ARGUMENTS and answer.open_from is not None:
-                answer.end_call()
-                if steps := self._react():
-                    return steps
+            ends_call = part.kind is not PartKind.ARGUMENTS and answer.end_call()
+            if ends_call and (steps := self._react()):
+                return steps
             answer.append(part, tokens=int(index == 0))
             if steps := self._react():
                 return steps
@@ -193,16 +193,9 @@ class Exchange:
             if parts == summary.parts:
                 answer.hold(dialect.frame(dialect.adopt(event)))
             answer.hold_own_frames()
-            is_due = attempt.lasts_to and answer.tokens_in() >= attempt.lasts_to
-            # Templates trim a space at the end.
-            if (
-                is_due
-                and not attempt.finish
-                and parts[-1].kind is PartKind.CONTENT
-                and parts[-1].text[-1].strip()
-            ):
-                keep = answer.size
-                return iter([Remedy("resume", keep), Remedy("give_up", keep, stop_cause="gave_up")])
+            if answer.tokens_in() >= attempt.lasts_to and not attempt.finish and answer.may_pause:
+                cut = Remedy("give_up", answer.size, stop_cause="gave_up")
+                return iter([Remedy("resume", answer.size), cut])
         return None
 
     def _summary(self, frame: bytes, event: Json) -> EventSummary:
@@ -229,12 +222,7 @@ class Exchange:
                     if response := await self._ask(retry):
                         answer.apply(step)
                         self._attempt = _Attempt(True, retry if abilities.echoes else None)
-                        if (
-                            step.override
-                            and retry.sampling
-                            and retry.sampling.strength
-                            and abilities.continues
-                        ):
+                        if step.override and retry.continues and step.rule != "stuck_call":
                             self._attempt.lasts_to = answer.tokens_in() + step.override.tokens
                         return response
         return None
@@ -302,7 +290,7 @@ class Exchange:
                 events = await summaries(self._upstream, self._caller, self._dialect, retry)
                 self._prompt_tokens = max((each.prompt_tokens or 0 for each in events), default=0)
         reason = finish_reason(report)
-        if reason == "stop" and any(part.kind is PartKind.CALL for part in self._answer.parts):
+        if reason == "stop" and self._answer.guard.has_calls:
             reason = "tool_calls"
         kept = report.decoded_tokens - report.discarded_tokens
         reasoned = sum(part.kind is PartKind.REASONING for part in self._answer.parts)

@@ -129,9 +129,13 @@ class GuardController(Controller):
             yield from self._among_calls(host, ending)
         if ending == "length" and (start := self._reader.open_from) is not None:
             yield Remedy("give_up", max(start, host.sent), stop_cause="length", rule="half_call")
-        is_suspect = self._cusum.found.suspicion > 0 and ending != "eos"
+        # A penalty makes a model vary its repeats, so after a retry less will do.
+        is_padding = self._retries and self._stale >= self._limits.padding
+        is_suspect = (self._cusum.found.suspicion > 0 or is_padding) and ending != "eos"
         repeats = self._review(host, ending) if is_suspect else None
-        if repeats and (repeats.laps > 1 or self._stale >= self._limits.ceiling):
+        if repeats and self._tried("loop") and not (host.grammar or repeats.is_structured):
+            yield from self._rescues(host, "loop", ending)
+        elif repeats and (repeats.laps > 1 or self._stale >= self._limits.ceiling):
             yield from self._among_repeats(host, repeats, ending)
 
     def _among_repeats(self, host: Host, repeats: Repeats, ending: str | None) -> Steps:
@@ -156,8 +160,7 @@ class GuardController(Controller):
             if is_prose:  # under a low limit, less is at stake
                 may_end = is_own or self._may_end(repeats, is_disowned)
                 patience = limits.doubtful_loop if may_end else min(patience, host.max_tokens)
-            is_relapse = is_prose and self._tried("loop") > 0
-            if is_relapse or (is_tripped and (ending or self._stale >= patience)):
+            if is_tripped and (ending or self._stale >= patience):
                 yield from self._rescues(host, "loop" if is_prose else "unasked_data", ending)
         elif self._stale >= limits.ceiling and self._cusum.found.suspicion >= 1:
             if laps > max(request.most_items, request.given_items):
@@ -186,7 +189,8 @@ class GuardController(Controller):
         text, onset = bytes(self._text), self._onset
         if rule == "loop":  # with the variations that led up to it
             began = self._at(self._cusum.found.suspect_from)
-            onset = max(began, onset - self._limits.lead_in)
+            stale_from = self._at(self._cusum.found.stale_from)
+            onset = min(max(began, stale_from - self._limits.lead_in), stale_from)
         if host.opinion is None:
             yield Question(is_last=True)
         if host.opinion is Opinion.ASKED:  # which a host may learn only once it has let go
@@ -207,8 +211,8 @@ class GuardController(Controller):
     def _retry(self, host: Host, rule: str, cut: int) -> SamplingOverride | None:
         """If one is left. What is erased has a budget of its own, twice the answer's."""
         limits, attempt = self._limits, len(self._retries) + 1
-        # Those that got no further than this one would.
-        failures = sum(each == rule and at + limits.suspect > cut for each, at in self._retries)
+        # Earlier ones that did not get the answer far.
+        failures = sum(each == rule and at + limits.loop > cut for each, at in self._retries)
         erased = host.discarded_tokens + host.tokens_in() - host.tokens_in(cut)
         is_spent = attempt > self._guard.max_retries or erased > 2 * host.max_tokens
         if is_spent or (failures >= len(limits.penalties) and rule != "reasoning"):

@@ -14,7 +14,7 @@ _WORD = regex.compile(rf"{_UNSPACED}|[\p{{L}}\p{{M}}]+")
 _VALUE = regex.compile(r"\d+(?:[.,:/-]\d+)*|[#@]\w+|\p{Extended_Pictographic}")
 # Of a list's item or a heading. The last line's may be unfinished.
 _MARKER = regex.compile(
-    r"(?m)^ *+(?:#+ )?(?:\*\*)?(?:(\d{1,7})[.)](?![\d.])|([-+•*]) |\d+\Z)?[ *]*+"
+    r"(?m)^ *+(?:#+ )?(?:\*\*)?(?:\(?(\d{1,7})[.)](?![\d.])|([-+•*]) |\d+\Z)?[ *]*+"
 )
 _LETTER = r"[\p{L}\p{M}'\u2019-]"
 _PHRASE = regex.compile(
@@ -28,6 +28,10 @@ _RECENT_BYTES = 16_384
 
 def words_in(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
+
+
+def _is_cycle(text: str) -> bool:
+    return text[len(text) // 2 :] in text[:-1]
 
 
 def _opening(text: Text, start: int) -> bytes:
@@ -66,23 +70,23 @@ class Repeats:
         return min((counts[each] for each in set(marks[len(marks) // 2 :])), default=0)
 
     @cached_property
+    def is_structured(self) -> bool:
+        """It has values that change, or is a table, code or JSON."""
+        text, values = self._text, " ".join(_VALUE.findall(self._stale)[:-1])
+        is_marked = not _is_cycle(values) or _CODE.search(self._stale)
+        is_fenced = is_marked or fence_closer(text[self._start :])
+        return bool(is_fenced or json_endings(text, self._start, self._stale_from))
+
+    @property
     def is_prose(self) -> bool:
-        """Or else it may be data: numbers, labels, a table, code or JSON."""
-        stale, text = self._stale, self._text
-        values = " ".join(_VALUE.findall(stale)[:-1])
-        half, kinds = stale[len(stale) // 2 :], len(set(self.cycle))
-        is_cycle = bool(half.strip()) and half in stale[:-1]
-        is_worded = 2 * sum(map(len, _PHRASE.findall(stale))) > len(stale) and not stale.isupper()
-        # A few words may be labels, unless they go round in a phrase or a numbered list.
+        """A few words may be labels, unless they go round in a phrase or a numbered list."""
+        stale, half = self._stale, self._stale[len(self._stale) // 2 :]
+        is_cycle = bool(half.strip()) and _is_cycle(stale)
+        if 2 * sum(map(len, _PHRASE.findall(stale))) > len(stale) and not stale.isupper():
+            return (is_cycle or len(set(self.cycle)) > 3) and not self.is_structured
         is_numbered = any(number for number, _ in self._markers)
-        is_babble = not values and (is_numbered or not any(mark in half for mark in " ,\n"))
-        return (
-            values[len(values) // 2 :] in values[:-1]
-            and ((is_worded and (is_cycle or kinds > 3)) or (is_cycle and is_babble))
-            and not _CODE.search(stale)
-            and not fence_closer(text[self._start :])
-            and not json_endings(text, self._start, self._stale_from)
-        )
+        is_babble = is_numbered or not any(mark in half for mark in " ,\n")
+        return is_cycle and is_babble and not (_VALUE.search(half) or self.is_structured)
 
     @cached_property
     def open_the_answer(self) -> bool:

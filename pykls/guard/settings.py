@@ -19,6 +19,7 @@ class GuardLimits:
 
     # Bytes with no new word, which the sensitivity divides.
     suspect: float = 96
+    padding: float = 200  # after a retry, even with no phrase twice
     loop: float = 2048  # prose that nobody vouches for, or data that the model disowns
     doubtful_loop: float = 8192  # prose that may be the task itself, or that has a cue to end by
     ceiling: float = 32_768  # anything else
@@ -31,7 +32,10 @@ class GuardLimits:
     fruitless_calls: int = 4  # in an agent's turns
     fruitless_alike_calls: int = 16  # the same, where numbers in them or their results differ
     # Retries.
-    penalties: tuple[float, ...] = (4.0, 8.0)  # in nats, for each retry from one place
+    penalties: tuple[float, ...] = (
+        4.0,
+        8.0,
+    )  # in nats, for each retry that gets the answer less than a `loop` further
     penalty_on_a_call: float = 20.0  # that the model disowns
     retry_tokens: int = 1024
     reasoning_temperatures: tuple[float, ...] = (0.6, 0.9, 0.9)

@@ -15,7 +15,7 @@ from pykls.guard.cusum import Channels
 from pykls.guard.paper import PaperController
 from pykls.guard.reasoning import Delimiters
 from pykls.guard.remedy import Controller
-from pykls.guard.request import UserRequest
+from pykls.guard.request import PROMPT, UserRequest
 from pykls.guard.settings import Guard, PaperGuard
 
 # Tokens kept free for an answer: a quarter of the cap, if that is worth having.
@@ -55,8 +55,7 @@ class GuardConfig:
         return GuardController(settings, request, self.channels, finder)
 
     def user_request(self, prompt: bytes, grammar: str = "") -> UserRequest:
-        """A completion has no messages, so all of its prompt counts as the user's."""
-        said = [{"role": "user", "content": prompt.decode(errors="ignore")}]
+        said = [{"role": PROMPT, "content": prompt.decode(errors="ignore")}]
         return UserRequest(self.messages or said, grammar and grammar + self.schemas)
 
     def has_reasoned_enough(self, answer: Answer) -> bool:

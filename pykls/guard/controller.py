@@ -146,8 +146,9 @@ class GuardController(Controller):
         is_counted = is_prose and limits.counts[0] <= request.count <= limits.counts[1]
         fewest = limits.items if is_prose else 0  # any letter has a few lines
         is_given = max(laps, fewest) <= request.given_items and not repeats.is_blank
-        # Facts that outweigh the model's word.
-        is_due = is_given or (is_own and (is_counted or repeats.open_the_answer))
+        # Facts that outweigh the model's word. A completion's loop often begins in its prompt.
+        is_dictated = is_own and not request.is_completion and repeats.open_the_answer
+        is_due = is_given or is_dictated or (is_own and is_counted)
         if is_tripped and not is_due and host.opinion is None:
             yield Question(is_last=ending is not None)
         is_disowned = host.opinion is Opinion.UNASKED and not is_due

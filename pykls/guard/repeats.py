@@ -18,7 +18,7 @@ _MARKER = regex.compile(
 )
 _LETTER = r"[\p{L}\p{M}'\u2019-]"
 _PHRASE = regex.compile(
-    rf"{_UNSPACED}{{4,}}|(?<!{_LETTER}){_LETTER}++ {_LETTER}++(?:(?: {_LETTER}++)+|[.!?,])"
+    rf"{_UNSPACED}{{4,}}|(?<!{_LETTER}){_LETTER}++ ++{_LETTER}++(?:(?: ++{_LETTER}++)+|[.!?,])"
 )
 _CODE = regex.compile(r"[|{}\t]|</|,[A-Za-z]")
 _INTRODUCTION_CHARS = 200
@@ -81,7 +81,7 @@ class Repeats:
     def is_prose(self) -> bool:
         """A few words may be labels, unless they go round in a phrase or a numbered list."""
         stale, half = self._stale, self._stale[len(self._stale) // 2 :]
-        is_cycle = bool(half.strip()) and _is_cycle(stale)
+        is_cycle = bool(half.strip()) and _is_cycle(" ".join(self._words) or stale)
         if 2 * sum(map(len, _PHRASE.findall(stale))) > len(stale) and not stale.isupper():
             return (is_cycle or len(set(self.cycle)) > 3) and not self.is_structured
         is_numbered = any(number for number, _ in self._markers)

@@ -10,6 +10,8 @@ import regex
 from pykls.guard.calls import CallKey, call_key
 from pykls.guard.repeats import words_in
 
+PROMPT = "prompt"  # the role of a completion's, all of which counts as the request
+
 _NUMBER = regex.compile(r"(?<!\d)(?:\d{1,3}[,. ]\d{3}|\d{1,6})(?!\d)")
 # In a JSON schema, or in GBNF.
 _BOUND = regex.compile(r'(?:"m(?:in|ax)(?:Items|Length|Properties)": *|\{(?:\d*,)?)(\d{1,9})')
@@ -30,8 +32,9 @@ class UserRequest:
 
     def __init__(self, messages: Iterable[Any], grammar: str = "", parallel_calls: bool = True):
         said = [each for each in messages if isinstance(each, Mapping)]
-        turns = [at for at, each in enumerate(said) if each.get("role") == "user"]
+        turns = [at for at, each in enumerate(said) if each.get("role") in ("user", PROMPT)]
         self._since = said[turns[-1] :] if turns else []
+        self.is_completion = any(said[at]["role"] == PROMPT for at in turns[-1:])
         self._grammar, self.parallel_calls = grammar, parallel_calls
         self.system = "\n".join(
             text_in(each.get("content"))

@@ -4,6 +4,7 @@ import argparse
 import inspect
 import json
 import random
+import re
 
 import pytest
 from hypothesis import given
@@ -255,9 +256,10 @@ def test_a_cycle_is_caught_after_healthy_text(smollm, period):
     assert len(smollm.detokenize(looping[period:found])) < 3000
 
 
-def test_the_prompt_may_be_copied_up_to_the_ceiling(llm):
-    passage = prose(900).decode() + " "
-    assert 30 * 900 < alarm_in(llm, passage * 45, prompt=passage) < 45 * 900
+def test_a_users_passage_may_be_copied_up_to_the_ceiling_but_a_completions_may_not(llm):
+    passage = re.sub(" +", " ", prose(900).decode()).strip() + " "
+    found, _ = first_remedy([passage.encode()] * 45, ask(passage))
+    assert 8192 < alarm_in(llm, passage * 12, prompt=passage) < 32_768 < found
 
 
 @pytest.mark.parametrize(("prompt", "opening"), [("Why? <think>\n", ""), ("Why?", "\n<think>")])

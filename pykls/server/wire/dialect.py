@@ -95,7 +95,7 @@ class Dialect(ABC):
     @property
     @abstractmethod
     def messages(self) -> list[Json]:
-        """In OpenAI's format. A completion's prompt is the user's."""
+        """In OpenAI's format."""
 
     @property
     def prompt(self) -> str:

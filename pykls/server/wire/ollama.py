@@ -5,6 +5,7 @@ from abc import abstractmethod
 from datetime import datetime, timezone
 
 from pykls.guard.referee import TOP_LOGPROBS, Messages
+from pykls.guard.request import PROMPT
 from pykls.server.errors import ApiError
 from pykls.server.wire.dialect import (
     AnswerEnd,
@@ -173,7 +174,8 @@ class OllamaGenerateDialect(_OllamaDialect):
         body = self.body
         system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
         images = {"images": body["images"]} if body.get("images") else {}
-        return [*system, {"role": "user", "content": body.get("prompt")} | images]
+        role = PROMPT if body.get("raw") else "user"
+        return [*system, {"role": role, "content": body.get("prompt")} | images]
 
     def probe(self, question: str) -> Dialect | None:
         if any(self.body.get(name) for name in ("suffix", "template", "context")):

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 from pykls.guard.referee import Messages
+from pykls.guard.request import PROMPT
 from pykls.server.wire.dialect import (
     AnswerEnd,
     Dialect,
@@ -274,7 +275,7 @@ class TextDialect(_OpenAIDialect):
 
     @property
     def messages(self) -> list[Json]:
-        return [{"role": "user", "content": self._text}]
+        return [{"role": PROMPT, "content": self._text}]
 
     @property
     def obstacle(self) -> str | None:

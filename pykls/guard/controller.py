@@ -106,8 +106,8 @@ class GuardController(Controller):
 
     @property
     def _stale(self) -> float:
-        """Bytes since the last new word, times the sensitivity."""
-        stale_from = self._at(self._cusum.found.stale_from)
+        """Bytes since the piece with the last new word, times the sensitivity."""
+        stale_from = self._at(min(self._cusum.found.stale_from + 1, len(self._cusum.ends) - 1))
         return (len(self._text) - stale_from) * float(self._guard.sensitivity)
 
     @property

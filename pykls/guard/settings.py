@@ -20,7 +20,7 @@ class GuardLimits:
     # Bytes with no new word, which the sensitivity divides.
     suspect: float = 96
     padding: float = 200  # after a retry, even with no phrase twice
-    loop: float = 2048  # prose that nobody vouches for, or data that the model disowns
+    loop: float = 2000  # prose that nobody vouches for, or data that the model disowns
     doubtful_loop: float = 8192  # prose that may be the task itself, or that has a cue to end by
     ceiling: float = 32_768  # anything else
     # Counts.

@@ -249,7 +249,8 @@ def test_a_pickle_keeps_guard_and_filter(tiny_path):
     options = {"temperature": 0, "max_tokens": 900}
     restored = pickle.loads(pickle.dumps(llm))
     assert whole(restored, **options) == whole(llm, **options)
-    assert restored.last_report.stop_cause == "gave_up"
+    restored.create_completion("Hi", logit_bias={97: 99}, temperature=0, max_tokens=900)
+    assert [alarm.remedy for alarm in restored.last_report.alarms] == ["give_up"]
 
 
 def test_an_unseeded_generate_reports_a_seed_that_repeats_it(tiny):

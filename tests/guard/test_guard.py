@@ -274,7 +274,7 @@ def test_a_stream_holds_back_no_further_than_the_last_new_word(scripted):
     llm = scripted(noting(says(text), lengths), n_ctx=8192)
     tokens = itertools.islice(llm.generate([1], temp=0), len(text))
     held = [lengths[-1] + 1 - sent for sent, _ in enumerate(tokens)]
-    assert len(INTRO) < max(held) <= 2 * len(INTRO) + 8
+    assert len(INTRO) < max(held) <= text.index(b"\n") + 2
 
 
 def test_generate_ends_when_the_guard_ends_the_answer(scripted):

@@ -98,7 +98,7 @@ def test_a_call_is_sent_whole_or_not_at_all(serve, trusted, stream):
     ],
 )
 def test_calls_that_end_by_themselves_are_all_delivered(serve, cities):
-    client, _ = serve(says(calls("tagged", cities)))
+    client, _ = serve(says(calls("array", cities) + b"]"))
     assert outcome(client, False)[0] == cities
 
 

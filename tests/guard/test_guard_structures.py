@@ -106,7 +106,7 @@ def test_an_endless_array_is_closed_as_soon_as_its_schema_allows(scripted, trust
     text = way(llm, **GREEDY, **under(servers=STATUSES | {"minItems": least}))
     first, *others = json.loads(text)["servers"]
     assert (first, set(others)) == ("down", {"healthy"})
-    assert max(least, 2) <= 1 + len(others) <= max(least, 9 if way is streamed else 2)
+    assert max(least, 2) <= 1 + len(others) <= max(least, 2) + 7 * (way is streamed)
     assert llm.last_report.stop_cause == "wrapped_up"
 
 

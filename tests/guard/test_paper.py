@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from llama_cpp import LlamaGrammar
 
 from pykls import Guard, Llama
-from pykls.guard.paper import PaperMonitor
+from pykls.guard.paper import PaperController
+from pykls.guard.remedy import Host
 from tests.conftest import TINY
 from tests.helpers.answers import whole
 from tests.helpers.scripts import ESCAPE, loops, prose
@@ -28,14 +29,17 @@ GREEDY = {"temperature": 0, "max_tokens": 700}
 def test_matches_its_twin_before_and_after_a_rewind(ngram, window, alphabet, delta, seed):
     random = np.random.default_rng(seed)
     guard = Guard.paper(ngram=ngram, window=window, tau=1.0, delta=delta)
-    monitor, tokens, entropies = PaperMonitor(guard), [], []
+    monitor, tokens, entropies = PaperController(guard), [], []
     for _ in range(2):
         kept = len(tokens)
         tokens += random.integers(0, alphabet, 100).tolist()
         entropies += random.exponential(1, 100).tolist()
         steps = zip(tokens[kept:], entropies[kept:], strict=True)
-        findings = [monitor.step(b"", False, token, entropy) for token, entropy in steps]
-        found = [(each.scores[0], each.suspicion, bool(each.runaway)) for each in findings]
+        findings = (monitor.step(b"", False, token, entropy) for token, entropy in steps)
+        found = [
+            (each.scores[0], each.suspicion, any(monitor.remedies(Host(), None)))
+            for each in findings
+        ]
         expected = list(monitor_twin(guard, tokens, entropies))[kept:]
         np.testing.assert_allclose(found, expected, atol=1e-9)
         kept = random.integers(0, len(tokens) + 1)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from pathlib import Path
+from pydoc_data.topics import topics
 
 import gguf
 import numpy as np
@@ -69,8 +69,8 @@ def test_any_architecture_comes_closer_than_plain_rounding(tmp_path, run, kind):
 
 
 def test_a_real_model_in_q8_0_comes_closer_than_plain_rounding(tmp_path, gpt2_path, run):
-    pages = sorted(Path(__file__).parents[2].glob("docs/*.md"))
-    (manual := tmp_path / "manual.txt").write_bytes(b"".join(map(Path.read_bytes, pages)))
+    # Python's manual, which an edit of ours cannot change.
+    (manual := tmp_path / "manual.txt").write_text("\n".join(topics.values())[:200_000], "utf-8")
     arguments = ("--type", "Q3_K_M", "--tokens", 2048, "-o", tmp_path / "out.gguf", "--json")
     (made,) = files_of(run(gpt2_path, *arguments, text=manual))
     assert made["held_out"]["kl_ratio"]["high"] < 0.9

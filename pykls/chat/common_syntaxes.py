@@ -6,14 +6,10 @@ from collections.abc import Callable
 
 import regex
 
+from pykls.chat.call_spelling import CALL_CLOSING, CALL_OPENING, as_json, as_python
 from pykls.chat.call_syntax import NAME_PATTERN, CallSyntax, learn_syntax
-from pykls.chat.formatter import CALL_CLOSING, CALL_OPENING
 from pykls.chat.literals import SPACE
 from pykls.chat.probes import CONTENT, Json
-
-
-def _as_json(call: Json, member: str = "arguments") -> str:
-    return json.dumps({"name": call["name"], member: call["arguments"]})
 
 
 def _as_xml(call: Json) -> str:
@@ -25,23 +21,18 @@ def _as_function(call: Json) -> str:
     return f"<function={call['name']}>{json.dumps(call['arguments'])}</function>"
 
 
-def _as_python(call: Json) -> str:
-    parts = (f"{key}={value!r}" for key, value in call["arguments"].items())
-    return f"{call['name']}({', '.join(parts)})"
-
-
 # How a call is spelled, and what stands before, between and after them. One that begins with
 # neither a tag nor CONTENT counts only at the start of an answer.
 _TAGGED = (CALL_OPENING, CALL_CLOSING + CALL_OPENING, CALL_CLOSING)
 _SAMPLES: list[tuple[Callable[[Json], str], str, str, str]] = [
-    (_as_json, *_TAGGED),
+    (as_json, *_TAGGED),
     (_as_xml, *_TAGGED),
     (_as_xml, CONTENT, "", CALL_CLOSING),
     (_as_function, CONTENT, "", ""),
-    (_as_python, "<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
-    (_as_json, "", "\n", ""),
-    (functools.partial(_as_json, member="parameters"), "", "\n", ""),
-    (_as_json, "[", ", ", "]"),
+    (as_python, "<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
+    (as_json, "", "\n", ""),
+    (functools.partial(as_json, member="parameters"), "", "\n", ""),
+    (as_json, "[", ", ", "]"),
     (lambda call: call["name"] + json.dumps(call["arguments"]), "", "\n", ""),
 ]
 # Harmony's models name the channel before the function, where its templates do the reverse.

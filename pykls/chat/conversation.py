@@ -14,6 +14,7 @@ from pykls.chat.template import Prompt
 from pykls.engine.events import Delta, Event, Report, Retract, Text
 from pykls.engine.receipt_json import Record
 from pykls.engine.trace import DecodeTrace
+from pykls.guard.early_exit import EarlyExit
 from pykls.sampling.params import SamplingParams
 
 
@@ -33,11 +34,13 @@ class Conversation:
         self.report: Report | None = None  # once it has ended
         self.receipt: Record | None = None  # unless it was cut short
         self.chat = Chat(system or "")
+        self.shows_thought = True
         self.max_tokens = max_tokens
         self.sampling = sampling  # of the next answer
         self._model = model
         self._notify = notify
         self._with_receipts = with_receipts
+        self._early_exit: EarlyExit | None = None
         self._dropped = 0  # the oldest turns, which the model no longer reads
 
     def resume(self, chat: Chat) -> None:
@@ -73,7 +76,7 @@ class Conversation:
             limits["reasons_first"] = prompt.opened or model.template.reasoning
         request = model.request(prompt.tokens, sampling, receipt=self._with_receipts, **limits)
         sequence = model.engine.add(request)
-        began = None
+        began, self._early_exit = None, sequence.early_exit
         try:
             with closing(model.engine.run(sequence)) as events:
                 for event in events:
@@ -106,9 +109,17 @@ class Conversation:
             if len(turns) == count:
                 turns.append(last)
 
+    def answer_now(self) -> None:
+        if self._early_exit:
+            self._early_exit.is_wanted_now = True
+
     @property
-    def reasoning_chars(self) -> int:
-        return self.trace.answer.reasoning_chars if self.trace else 0
+    def is_thinking(self) -> bool:
+        return bool(self.trace and self.trace.answer.block.is_open)
+
+    @property
+    def thought(self) -> str:
+        return self.trace.answer.thought if self.trace else ""
 
     @property
     def is_cramped(self) -> bool:
@@ -118,7 +129,7 @@ class Conversation:
     @property
     def reply(self) -> str:
         """The answer without its reasoning, which templates expect to be left out of a chat."""
-        chars = self.reasoning_chars
+        chars = self.trace.answer.reasoning_chars if self.trace else 0
         return self.answer[chars:].lstrip() if chars else self.answer
 
     def check_fits(self, question: str) -> None:

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,10 +11,10 @@ from typing import Any
 
 from pykls._text import parse_json
 from pykls.chat import probes
+from pykls.chat.call_spelling import CALL_CLOSING, CALL_OPENING, taught_spelling
 from pykls.chat.jinja import compiled
 from pykls.chat.probes import Json
 
-CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
 _AS_PART = "content"  # the reasoning is a part of the content
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", _AS_PART)
 # What llama-server's one variable stands for, each with whether it means the same or the opposite.
@@ -44,8 +44,10 @@ class Formatter:
     def __init__(self, source: str, origin: str = "", bos: str = "", eos: str = "") -> None:
         self.source, self._render = source, compiled(source, origin)
         self._tokens = {"bos_token": bos, "eos_token": eos}
-        self.caps = Caps()
+        self.caps, self._spell_calls = Caps(), taught_spelling("")
         self._learn_caps()
+        if self.caps.tools and not self.caps.tool_calls:
+            self._spell_calls = taught_spelling(self.probe(probes.user(), tools=True))
 
     def render(
         self,
@@ -132,7 +134,9 @@ class Formatter:
     ) -> list[Json]:
         caps, has_results = self.caps, any(each["role"] == "tool" for each in messages)
         if not (caps.tools or caps.tool_calls):
-            messages = list(_without_tools(messages))
+            messages = list(_results_as_text(messages))
+        if not caps.tool_calls:
+            messages = [_calls_as_text(each, self._spell_calls) for each in messages]
         said = [self._message(each) for each in messages]
         if tools and not caps.tools:
             said = _with_instructions(said, tools, has_results)
@@ -211,19 +215,22 @@ def _with_instructions(
     return [{"role": "system", "content": text}, *messages]
 
 
-def _without_tools(messages: Sequence[Json]) -> Iterator[Json]:
-    """Calls and results as plain text. A small model loses its way unless a result is named."""
+def _results_as_text(messages: Sequence[Json]) -> Iterator[Json]:
+    """A small model loses its way unless a result is named."""
     names: dict[str, str] = {}  # by the call's id
     for message in messages:
-        calls = [_call(each, as_object=True) for each in message.get("tool_calls", ())]
+        calls = message.get("tool_calls", ())
         names |= {call.get("id", ""): call["function"]["name"] for call in calls}
         if message["role"] == "tool":
             name = message.get("name") or names.get(message.get("tool_call_id", ""), "The function")
             yield {"role": "user", "content": f"{name} returned:\n{text_of(message)}"}
-        elif calls:
-            spelled = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
-            parts = [text_of(message), *(CALL_OPENING + each + CALL_CLOSING for each in spelled)]
-            others = {key: value for key, value in message.items() if key != "tool_calls"}
-            yield others | {"content": "\n".join(filter(None, parts))}
         else:
             yield message
+
+
+def _calls_as_text(message: Json, spell: Callable[[list[Json]], str]) -> Json:
+    calls = [_call(each, as_object=True)["function"] for each in message.get("tool_calls", ())]
+    if not calls:
+        return message
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, [text_of(message), spell(calls)]))}

@@ -18,6 +18,7 @@ from pykls.chat.template import (
     Prompt,
     template_of,
     template_variables,
+    thinking_switch,
     tool_template_of,
 )
 from pykls.engine.engine import CACHE_MIB, Engine
@@ -29,6 +30,7 @@ from pykls.engine.slot import Slot
 from pykls.exact.coverage import check_covered
 from pykls.exact.device import choose_device
 from pykls.gguf.shards import ModelFile
+from pykls.guard.early_exit import Budget, ReasoningBudget
 from pykls.guard.settings import Guard
 from pykls.sampling.filter import fresh_state, stored_filter, table_index
 from pykls.sampling.params import SamplingParams
@@ -55,7 +57,7 @@ class ModelSettings:
     embeddings: bool = False
     kls: bool = True
     guard: Guard = field(default_factory=Guard)
-    reasoning_budget: int | None = None
+    budget: ReasoningBudget = field(default_factory=ReasoningBudget)
     template: tuple[str, str] | None = None  # its source and its name, in place of the file's
     chat_template_kwargs: Mapping[str, Any] | None = None
     adapters: Sequence[Adapter] = ()
@@ -94,7 +96,7 @@ class ChatModel:
             settings.guard,
             stored_channels(file),
             self.template.delimiters,
-            settings.reasoning_budget,
+            settings.budget,
             SideQuestions(self.template.side_question) if source else None,
         )
         kls = stored_filter(file, arithmetic_of(on_gpu, settings.exact)) if settings.kls else None
@@ -140,6 +142,11 @@ class ChatModel:
     @is_guarded.setter
     def is_guarded(self, is_on: bool) -> None:
         self.guard = replace(self.guard, guard=is_on and self.settings.guard)
+
+    def think(self, tokens: Budget) -> None:
+        """For so many tokens from now on, whatever the template would do."""
+        self.variables |= thinking_switch(tokens != 0)
+        self.guard = replace(self.guard, budget=replace(self.guard.budget, tokens=tokens))
 
     def chat_prompt(
         self,

@@ -10,8 +10,8 @@ from regex import Match, Pattern
 
 from pykls._text import parse_json
 from pykls.chat.arguments import read_tagged
+from pykls.chat.call_spelling import CALL_CLOSING, CALL_OPENING
 from pykls.chat.call_syntax import CallSyntax
-from pykls.chat.formatter import CALL_CLOSING, CALL_OPENING
 from pykls.chat.literals import SPACE, LiteralReader
 from pykls.chat.output_format import OutputFormat
 from pykls.chat.scanner import MalformedError, Parsing, Scanner

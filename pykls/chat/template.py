@@ -49,6 +49,10 @@ def template_variables(given: object, reserved: Collection[str] = ()) -> dict[st
     return dict(given)
 
 
+def thinking_switch(is_on: bool) -> dict[str, Any]:
+    return dict.fromkeys(("enable_thinking", "thinking"), is_on)  # templates differ in the name
+
+
 class Prompt(NamedTuple):
     tokens: list[int]
     opened: Delimiters | None  # a reasoning block in which it ends
@@ -59,7 +63,7 @@ class Prompt(NamedTuple):
 class ChatTemplate:
     def __init__(self, source: str, vocab: Vocab, origin: str, tool_source: str = "") -> None:
         """`tool_source` is another template, for requests with tools."""
-        self.source, self._vocab = source, vocab
+        self.source, self.vocab = source, vocab
         # A model may spell out the token that ends its turn.
         self.stop = [vocab.name(vocab.eos)] if source and vocab.eos >= 0 else []
         names = vocab.name(vocab.bos), vocab.name(vocab.eos)
@@ -114,13 +118,13 @@ class ChatTemplate:
         """A prompt whose next token is the reply, with no reasoning before it."""
         prompt = self.for_request(self.as_text([*messages]), variables={"enable_thinking": False})
         return prompt.tokens + (
-            self._vocab.insertable(prompt.opened.way_out) if prompt.opened else []
+            self.vocab.insertable(prompt.opened.way_out) if prompt.opened else []
         )
 
     def _tokens(self, text: str) -> list[int]:
         if not text:
             raise ValueError("the chat template wrote nothing for these messages")
-        vocab = self._vocab
+        vocab = self.vocab
         first, *others = (part.encode() for part in text.split(_SEAM))
         tokens = vocab.tokenize(first, add_special=not self.source, special=True)
         for part in others:
@@ -144,7 +148,7 @@ class ChatTemplate:
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:
         """Matches the first character of each."""
-        names = self._vocab.control_names()
+        names = self.vocab.control_names()
         # There may be a thousand, so most characters must be ruled out before each is tried.
         starts, wholes = (
             "|".join(re.escape(each) for each in group if each) or "(?!)"

@@ -32,6 +32,7 @@ from pykls.sampling.params import SamplingParams
 @click.option("-p", "--prompt", help="Answer this and exit. Piped input is added after it.")
 @click.option("-sys", "--system-prompt", "--system", "system", help="The system prompt.")
 @click.option("--json", "as_json", is_flag=True, help="Print each answer and its report as JSON.")
+@click.option("--hide-thinking", is_flag=True, help="Show a reasoning model's answers alone.")
 @click.option(
     "-s", "--seed", type=SETTINGS["seed"].kind, default=-1, help="[default: -1, a fresh one]"
 )
@@ -51,6 +52,7 @@ def chat(
     prompt: str | None,
     system: str | None,
     as_json: bool,
+    hide_thinking: bool,
     seed: int,
     json_schema: str | None,
     json_schema_file: Path | None,
@@ -77,6 +79,8 @@ def chat(
         raise click.UsageError(f"--receipt cannot go with {other}.")
     if receipt:
         check_can_save(receipt)
+    if flags["reasoning_budget"] is None and not (flags["no_guard"] or receipt):
+        flags["reasoning_budget"] = "auto"
     choice = ModelChoice(flags)
     question = single_question(prompt)
     system = argument_text(system or "", "--system")
@@ -91,6 +95,7 @@ def chat(
         conversation = Conversation(
             llm, system, sampling, hosted.max_tokens, wrapped_note, bool(receipt)
         )
+        conversation.shows_thought = not hide_thinking
         show = partial(_show, conversation, as_json, plot, receipt, question is None)
         if not llm.template.source:
             note("[this model has no chat template, and may not be made for chat]")
@@ -107,7 +112,9 @@ def chat(
             is_callers = report.stop_cause == "length" and not (
                 conversation.is_cramped or answers.erased_tokens(report)
             )
-            return 0 if is_callers or finish_reason(report) == "stop" else CUT_SHORT
+            is_whole = is_callers or finish_reason(report) == "stop"
+            only_thought = conversation.thought and not conversation.reply
+            return 0 if is_whole and not only_thought else CUT_SHORT
 
         names = " + ".join([llm.file.path.name, *(each.path.name for each in llm.adapters)])
         extras = ", filter on" * bool(llm.kls) + ", JSON schema on" * bool(grammar)
@@ -144,12 +151,10 @@ def _show(
 ) -> bool:
     """Print the answer. False if the user interrupted it."""
     live = not as_json and can_erase(sys.stdout)
-    # JSON must survive a copy or a pipe, so it gets no line breaks of ours, and no reasoning.
-    is_prose = conversation.sampling.grammar is None
     try:
         with closing(events):
             if live:
-                answers.show_live(events, lambda: conversation.reasoning_chars, wraps=is_prose)
+                answers.show_live(events, conversation)
             else:
                 deque(events, maxlen=0)
     except KeyboardInterrupt:
@@ -167,12 +172,11 @@ def _show(
             save_receipt(conversation.receipt, receipt)
     finally:
         if as_json:
-            erased = answers.erased_passages(conversation.trace)
-            answers.print_json(conversation.answer, conversation.reasoning_chars, report, erased)
+            answers.print_json(conversation, report)
         else:
             if not live:
-                answers.print_text(conversation.answer if is_prose else conversation.reply)
-            answers.summarise(report, conversation.seconds, is_chatting, conversation.is_cramped)
+                answers.print_text(conversation.reply)
+            answers.summarise(conversation, report, is_chatting)
     if receipt and not conversation.receipt:
         note(f"[an answer that was stopped has no receipt, so {receipt} was not written]")
     if plot and (trace := conversation.trace):

@@ -16,10 +16,12 @@ from pykls.chat.loading import load
 from pykls.chat.model import ChatModel, ModelSettings
 from pykls.cli import options
 from pykls.cli.adapters import plain_adapters, scaled_adapters
+from pykls.cli.budget_flags import budget_flags
 from pykls.cli.sampling import SETTINGS
-from pykls.cli.templates import read_template, reasoning_arguments
+from pykls.cli.templates import given_variables, read_template
 from pykls.cli.terminal.printing import note
 from pykls.convert.resolve import open_named
+from pykls.guard.early_exit import ReasoningBudget
 from pykls.guard.settings import SENSITIVITIES, Guard
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
@@ -32,7 +34,7 @@ class _Layers(click.IntRange):
         return super().convert(value, param, ctx)
 
 
-_FLAGS = (
+_FLAGS: tuple[Callable[..., Any], ...] = (
     click.argument("model"),
     # llama.cpp's users put one of these before the model, out of habit.
     click.option("-m", "-hf", "announces_model", is_flag=True, expose_value=False, hidden=True),
@@ -114,12 +116,7 @@ _FLAGS = (
         default="auto",
         help="Whether a reasoning model thinks first.  [default: auto, as its template says]",
     ),
-    click.option(
-        "--reasoning-budget",
-        type=click.IntRange(-1, INT32_MAX),
-        default=-1,
-        help="The most tokens of thinking.  [default: -1, no limit]",
-    ),
+    budget_flags,
     click.option(
         "--chat-template-file", type=Path, metavar="FILE", help="A Jinja template to use instead."
     ),
@@ -155,9 +152,10 @@ class ModelChoice:
         self._template = (
             (read_template(template_file), str(template_file)) if template_file else None
         )
-        self._thinking = reasoning_arguments(
-            flags["reasoning"], flags["reasoning_budget"], flags["chat_template_kwargs"]
-        )
+        self._variables = given_variables(flags["reasoning"], flags["chat_template_kwargs"])
+        # Some templates have no switch.
+        tokens = 0 if flags["reasoning"] == "off" else flags["reasoning_budget"]
+        self._budget = ReasoningBudget.of(tokens, flags["reasoning_budget_message"])
 
     @contextmanager
     def loaded(self, **others: Any) -> Iterator[Hosted]:
@@ -176,7 +174,8 @@ class ModelChoice:
             guard=Guard(sensitivity=flags["guard_sensitivity"]),
             template=self._template,
             adapters=self._adapters,
-            **self._thinking,
+            chat_template_kwargs=self._variables,
+            budget=self._budget,
             **others,
         )
         with (

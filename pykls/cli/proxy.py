@@ -2,7 +2,9 @@
 
 import click
 
+from pykls.cli.budget_flags import budget_flags
 from pykls.cli.terminal.printing import note
+from pykls.guard.early_exit import Budget, ReasoningBudget
 from pykls.guard.settings import SENSITIVITIES, Guard
 
 
@@ -17,7 +19,15 @@ from pykls.guard.settings import SENSITIVITIES, Guard
     show_default=True,
     help="At 2 an alarm takes half the evidence, at 0.5 twice as much.",
 )
-def proxy(url: str, host: str, port: int, guard_sensitivity: float) -> None:
+@budget_flags
+def proxy(
+    url: str,
+    host: str,
+    port: int,
+    guard_sensitivity: float,
+    reasoning_budget: Budget,
+    reasoning_budget_message: str | None,
+) -> None:
     """Guard the answers of llama-server, ollama or vLLM.
 
     URL is the server's root, with or without /v1. Every route is passed on, so a client only
@@ -31,6 +41,7 @@ def proxy(url: str, host: str, port: int, guard_sensitivity: float) -> None:
         raise ImportError(f"the proxy needs {error.name}; install pykls[server]") from None
 
     root, guard = parse_root(url), Guard(sensitivity=guard_sensitivity)
+    budget = ReasoningBudget.of(reasoning_budget, reasoning_budget_message)
     with bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         own_names = ("localhost", "127.0.0.1") if address in ("127.0.0.1", "0.0.0.0") else ()
@@ -39,4 +50,4 @@ def proxy(url: str, host: str, port: int, guard_sensitivity: float) -> None:
         if not is_loopback(address):
             note("[anyone who can reach this machine can use the server, unless it wants a key]")
         note(f"Guarding {str(root).rstrip('/')} at {url_of(listener)}", dim=False)
-        run_proxy(root, guard, listener, note)
+        run_proxy(root, guard, budget, listener, note)

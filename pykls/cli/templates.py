@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from pykls._text import parse_json, read_text
+from pykls.chat.template import thinking_switch
 
 _MOST_TEMPLATE_BYTES = 2**20
 
@@ -19,8 +20,7 @@ def read_template(path: Path) -> str:
     return template
 
 
-def reasoning_arguments(reasoning: str, budget: int, variables_json: str | None) -> dict[str, Any]:
-    """Fields of `ModelSettings`."""
+def given_variables(reasoning: str, variables_json: str | None) -> dict[str, Any]:
     try:
         variables = {} if variables_json is None else parse_json(variables_json)
     except ValueError:
@@ -30,9 +30,4 @@ def reasoning_arguments(reasoning: str, budget: int, variables_json: str | None)
         raise click.BadParameter(
             f"it must be a JSON object, such as {example}.", param_hint="'--chat-template-kwargs'"
         )
-    if reasoning != "auto":
-        # Templates differ in the name.
-        variables = dict.fromkeys(("enable_thinking", "thinking"), reasoning == "on") | variables
-    if reasoning == "off":
-        budget = 0  # for templates that have no switch
-    return {"chat_template_kwargs": variables, "reasoning_budget": None if budget < 0 else budget}
+    return variables if reasoning == "auto" else thinking_switch(reasoning == "on") | variables

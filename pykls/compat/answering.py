@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import llama_cpp
 import numpy as np
@@ -28,14 +28,17 @@ from pykls.engine.sequence import Sequence
 from pykls.engine.trace import DecodeTrace
 from pykls.guard.settings import Guard
 
+if TYPE_CHECKING:  # pydantic is slow to load
+    from pykls.chat.turn import ChatTurn
+
 
 @dataclass
 class ChatCall:
     """What the completions have in common that a chat handler makes for one call."""
 
+    guard: GuardConfig
     reports: list[Report] = field(default_factory=list)
-    messages: list[Any] = field(default_factory=list)
-    schemas: str = ""
+    turn: "ChatTurn | None" = None  # in place of a chat handler
     events: list[Event] | None = None  # for `stream_events`, which takes them from here
     receipt: bool = False
 
@@ -76,21 +79,27 @@ class EngineLlama(CheckedLlama):
             "prompt_logprobs": logprobs is not None and arguments["echo"] and not is_streamed,
             "detokenize": completion.own_detokenize(self, prompt, lead),
             "receipt": call.receipt,
+            **(call.turn.options if call.turn else {}),
         }
         if self.verbose:
             self._ctx.reset_timings()
         with self._answering(prompt, arguments, call, [], **options) as (engine, sequence, ended):
-            responses = completion.Responses(sequence, arguments, self.model_path, len(lead))
+            model = self.model_path if arguments["model"] is None else arguments["model"]
+            responses: Any = completion.Responses(sequence, arguments, model, len(lead))
+            if call.turn and not is_live:
+                from pykls.compat.chat import ChatResponses
+
+                responses = ChatResponses(call.turn, sequence, model)
             for event in engine.run(sequence):
                 if isinstance(event, Done):
                     ended.append(event.report)
                     if call.receipt:
                         self._last_receipt = self._receipts.issue(sequence, self._n_ctx)
                 elif isinstance(event, Delta):
-                    yield responses.chunk(event.text, event.tokens)
+                    yield from responses.chunks(event.text, event.tokens)
                 elif is_live and call.events is not None:
                     call.events.append(event)
-                    yield responses.chunk("")
+                    yield from responses.chunks("", slice(0))
         if self.verbose:
             self._ctx.print_timings()
         if self.cache:
@@ -98,15 +107,19 @@ class EngineLlama(CheckedLlama):
             self.cache[prompt + lead + written] = self.save_state()
         reason = finish_reason(ended[0])
         if is_live:
-            yield responses.chunk(sequence.answer.final_text)
-        yield responses.chunk("", reason=reason) if is_streamed else responses.whole(reason)
+            yield from responses.chunks(sequence.answer.final_text, slice(0))
+        if is_streamed:
+            yield from responses.chunks("", slice(0), reason)
+        else:
+            yield responses.whole(reason)
 
     def _generate(self, arguments: Arguments) -> Generator[int, Iterable[int] | None, None]:
         earlier = self.input_ids[: 0 if arguments["reset"] else self.n_tokens].tolist()
         prompt, guesses = earlier + list(arguments["tokens"]), list[int]()
         # Its caller may read the model's logits after each token, so we guess only on request.
         options = {"stream": True, "speculate": bool(self._speculate)}
-        with self._answering(prompt, arguments, ChatCall(), guesses, **options) as started:
+        call = ChatCall(self._guard)
+        with self._answering(prompt, arguments, call, guesses, **options) as started:
             engine, sequence, ended = started
             answer, sent = sequence.answer, 0
             while True:
@@ -141,6 +154,7 @@ class EngineLlama(CheckedLlama):
         cached = llama_cpp.Llama.longest_token_prefix(slot.tokens.tolist(), prompt)
         check_tokens("the prompt", prompt[cached:], self._vocab.n_tokens)
         sampling = completion.sampling_params(self, arguments, self._draw_seed())
+        sampling = replace(sampling, grammar=call.turn.grammar) if call.turn else sampling
         # We cannot wind back what a caller's processor remembers, so only a Guard risks it.
         has_state = any(
             type(each) is not llama_cpp.MinTokensLogitsProcessor
@@ -161,9 +175,7 @@ class EngineLlama(CheckedLlama):
         request = Request(
             prompt,
             sampling,
-            replace(
-                self._guard, messages=call.messages, schemas=call.schemas, only_watches=only_watches
-            ),
+            replace(call.guard, only_watches=only_watches),
             self._filter,
             stopping_criteria=arguments["stopping_criteria"],
             draft=draft if self._logits_all else None,
@@ -195,7 +207,8 @@ class EngineLlama(CheckedLlama):
                 if sequence.request.stream:
                     sequence.drop_uncommitted()
                 # The last token is read only when the next is wanted.
-                read = sequence.tokens[: max(len(sequence.tokens) - 1, sequence.n_prompt)]
+                tokens = sequence.own_tokens
+                read = tokens[: max(len(tokens) - 1, sequence.n_prompt)]
                 if sequence.was_rewound or (
                     sequence.trace.drafted
                     and not sequence.request.draft

@@ -3,7 +3,7 @@
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -115,13 +115,13 @@ class Responses:
             "id": f"cmpl-{uuid.uuid4()}",
             "object": "text_completion",
             "created": int(time.time()),
-            "model": model if arguments["model"] is None else arguments["model"],
+            "model": model,
         }
 
-    def chunk(self, text: str, tokens: slice | None = None, reason: str | None = None) -> Any:
-        logprobs = self._logprobs(self._answer.logprobs[tokens]) if tokens else None
+    def chunks(self, text: str, tokens: slice, reason: str | None = None) -> Iterator[Any]:
+        logprobs = self._logprobs(self._answer.logprobs[tokens]) if tokens.stop else None
         self._offset += len(text)
-        return self._response(text, logprobs, reason)
+        yield self._response(text, logprobs, reason)
 
     def whole(self, reason: str) -> Any:
         answer, prompt, sequence = self._answer, self._arguments["prompt"], self._sequence

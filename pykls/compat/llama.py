@@ -22,7 +22,7 @@ from pykls.backend.arrays import check_tokens
 from pykls.backend.devices import arithmetic_of
 from pykls.backend.grammar_host import Matcher
 from pykls.chat.reasoning import delimiters_of
-from pykls.chat.template import ChatTemplate, template_variables
+from pykls.chat.template import ChatTemplate, template_variables, tool_template_of
 from pykls.compat.answering import ChatCall, EngineLlama
 from pykls.compat.checked import in_turn
 from pykls.compat.completion import Arguments, sampling_params
@@ -36,6 +36,7 @@ from pykls.engine.issuer import ReceiptIssuer
 from pykls.engine.side_questions import SideQuestions
 from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import ModelFile, open_model
+from pykls.guard.early_exit import Budget, ReasoningBudget
 from pykls.guard.reasoning import ReasoningState
 from pykls.guard.settings import Guard
 from pykls.sampling.chain import Chain
@@ -44,9 +45,12 @@ from pykls.sampling.filter import Filter, fresh_state, stored_filter, suited_fil
 # Bound once, in case a program later points llama_cpp.Llama at our class.
 _Stock = llama_cpp.Llama
 
+OWN_FORMAT = "pykls"
+
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _signature = functools.cache(inspect.signature)
 _CHAT_ARGUMENTS = {"llama", *_signature(_Stock.create_chat_completion).parameters}
+_OWN_ARGUMENTS = {"receipt", "reasoning_budget", "reasoning_budget_message"}
 
 
 def _overrides(stock: _Method) -> Callable[[Callable[..., Any]], _Method]:
@@ -73,6 +77,14 @@ def _schemas_in(arguments: Arguments) -> list[str]:
     return [each for each in schemas if each != "null"]
 
 
+def _as_stock_has_it(response_format: Any) -> Any:
+    """llama-cpp-python ignores OpenAI's spelling of a schema."""
+    if not isinstance(response_format, Mapping) or response_format.get("type") != "json_schema":
+        return response_format
+    schema = (response_format.get("json_schema") or response_format).get("schema")
+    return {"type": "json_object"} | ({"schema": schema} if schema else {})
+
+
 def _table_filter(model: ModelFile, lora_path: str | None, in_use: Arithmetic) -> Filter | None:
     kls = stored_filter(model, in_use)
     if kls and lora_path:
@@ -97,10 +109,13 @@ class Llama(EngineLlama):
         exact: Give the same bits whatever the batch, threads, cache or processor.
         speculate: Guess ahead where the answer copies earlier text. None does so in exact mode,
             where that cannot change the answer.
-        reasoning_budget: The most tokens in a reasoning block, which is then closed.
+        reasoning_budget: The most tokens in a reasoning block, or "auto" to end it once its
+            answer is settled. A call may pass another.
+        reasoning_budget_message: Written at the end of a block whose tokens are spent.
         chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
             `create_chat_completion` and `stream_events` take more of them under the same name.
-        **kwargs: Every argument of `llama_cpp.Llama`.
+        **kwargs: Every argument of `llama_cpp.Llama`. With `chat_format="pykls"`, a chat
+            completion has its reasoning and its calls apart, as `pykls serve` gives them.
     """
 
     def __init__(
@@ -111,7 +126,8 @@ class Llama(EngineLlama):
         kls: bool | Filter = True,
         exact: bool = False,
         speculate: bool | None = None,
-        reasoning_budget: int | None = None,
+        reasoning_budget: Budget = None,
+        reasoning_budget_message: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -121,17 +137,17 @@ class Llama(EngineLlama):
             raise TypeError(f"kls must be True, False or a Filter, got {kls!r}")
         if not isinstance(speculate, bool | None):
             raise TypeError(f"speculate must be True, False or None, got {speculate!r}")
-        if reasoning_budget is not None:
-            reasoning_budget = check_integer("reasoning_budget", reasoning_budget, 0)
+        budget = ReasoningBudget(reasoning_budget, reasoning_budget_message)
         self._template_variables = template_variables(chat_template_kwargs, _CHAT_ARGUMENTS)
         arguments = _bind(_Stock.__init__, model_path, **kwargs)
         model = open_model(Path(model_path))
         super().__init__(model, model_path, arguments, kwargs, bool(exact))
         source = self.metadata.get("tokenizer.chat_template", "")
-        template = functools.cache(functools.partial(ChatTemplate, source, self._vocab, ""))
+        parts = source, self._vocab, f"of {model.path}", tool_template_of(model)
+        self._template = template = functools.cache(functools.partial(ChatTemplate, *parts))
         asker = SideQuestions(lambda said: template().side_question(said)) if source else None
         channels, delimiters = stored_channels(model), delimiters_of(source)
-        self._guard = GuardConfig(guard, channels, delimiters, reasoning_budget, asker)
+        self._guard = GuardConfig(guard, channels, delimiters, budget, asker)
         self._kls, self._speculate, self._costs = kls, speculate, BatchCosts()
         self._call: ChatCall | None = None
         # With op_offload, a GPU gets large batches even if it holds no layer.
@@ -181,11 +197,11 @@ class Llama(EngineLlama):
 
     def _events(self, args: Sequence[Any], kwargs: Arguments) -> Iterator[Event]:
         events: list[Event] = []
-        call, has_events = ChatCall(events=events), False
+        call, has_events = replace(self._new_call(kwargs), events=events), False
         for chunk in self._chat(call, args, kwargs, stream=True):
             has_events = has_events or bool(events)
             # A chat handler of the caller's may answer without streaming a completion.
-            if not has_events and (content := chunk["choices"][0]["delta"].get("content")):
+            if not has_events and (content := chunk["choices"][0].get("delta", {}).get("content")):
                 yield Text(content)
             while events:
                 yield events.pop(0)
@@ -195,24 +211,33 @@ class Llama(EngineLlama):
     @_overrides(_Stock.create_chat_completion)
     @in_turn
     def create_chat_completion(self, *args: Any, **kwargs: Any) -> Any:
-        response = self._chat(ChatCall(), args, kwargs)
+        response = self._chat(self._new_call(kwargs), args, kwargs)
         return self._usage.in_turns(response) if isinstance(response, Iterator) else response
 
     def _chat(self, call: ChatCall, args: Sequence[Any], kwargs: Arguments, **forced: Any) -> Any:
         given = template_variables(kwargs.pop("chat_template_kwargs", None), _CHAT_ARGUMENTS)
-        call.receipt = self._wants_receipt(kwargs)
+        variables = self._template_variables | given
         if call.receipt and hasattr(self.chat_handler, "clip_model_path"):
             raise ValueError("a receipt cannot vouch for a chat handler that reads images")
         arguments = _bind(_Stock.create_chat_completion, *args, **kwargs) | forced
-        if isinstance(arguments["messages"], Sequence):
-            call.messages = list(arguments["messages"])
+        name: Any = self.chat_format
+        # Only llama-cpp-python's formats for functions know "required". The others ignore it.
+        is_lost = arguments["tool_choice"] == "required" and "function" not in str(name)
+        if self.chat_handler is None and (name == OWN_FORMAT or is_lost):
+            return self._own_chat(call, arguments, variables)
+        arguments["response_format"] = _as_stock_has_it(arguments["response_format"])
         if schemas := _schemas_in(arguments):
             self._vocab.grammars.call("check_conversion", schemas)
-            call.schemas = "".join(schemas)
+        messages = arguments["messages"]
+        call.guard = replace(
+            call.guard,
+            messages=list(messages) if isinstance(messages, Sequence) else [],
+            schemas="".join(schemas),
+            has_tools=bool(arguments["tools"] or arguments["functions"]),
+        )
         response: Any
         with self._serving(call):
-            if variables := self._template_variables | given:
-                name: Any = self.chat_format
+            if variables:
                 handler: Any = self.chat_handler or self._chat_handlers.get(name)
                 handler = handler or llama_cpp.llama_chat_format.get_chat_completion_handler(name)
                 response = handler(llama=self, **arguments, **variables)
@@ -220,15 +245,35 @@ class Llama(EngineLlama):
                 response = super().create_chat_completion(**arguments)
         return self._served(call, response) if isinstance(response, Iterator) else response
 
-    def _wants_receipt(self, kwargs: Arguments) -> bool:
-        """Takes our argument out. A stream is refused here, and not at its first chunk."""
-        if not kwargs.pop("receipt", False):
-            return False
-        self._last_receipt = None
-        if self._has_own_generate:
-            raise ValueError("a receipt cannot vouch for a subclass's own generate")
-        self._receipts.prepare()
-        return True
+    def _own_chat(self, call: ChatCall, arguments: Arguments, variables: Arguments) -> Any:
+        from pykls.compat.chat import new_turn  # pydantic is slow to load
+
+        self._check_can_generate()
+        template = self._template()
+        call.turn = turn = new_turn(arguments, template, variables, call.guard)
+        call.guard, stop = turn.guard, arguments["stop"] or []
+        usual = _bind(_Stock.create_completion, turn.prompt)
+        usual |= {name: value for name, value in arguments.items() if name in usual}
+        usual |= {"stop": [*([stop] if isinstance(stop, str) else stop), *template.stop]}
+        response = self._complete(usual | {"logprobs": None}, call)
+        return response if arguments["stream"] else next(response)
+
+    def _new_call(self, kwargs: Arguments) -> ChatCall:
+        """Takes our arguments out. A stream is refused here, and not at its first chunk."""
+        usual = self._guard.budget
+        budget = ReasoningBudget(
+            kwargs.pop("reasoning_budget", usual.tokens),
+            kwargs.pop("reasoning_budget_message", usual.message),
+        )
+        call = ChatCall(replace(self._guard, budget=budget), receipt=kwargs.pop("receipt", False))
+        if self._has_own_generate and budget != usual:
+            raise ValueError("with a subclass's own generate, give reasoning_budget to Llama()")
+        if call.receipt:
+            self._last_receipt = None
+            if self._has_own_generate:
+                raise ValueError("a receipt cannot vouch for a subclass's own generate")
+            self._receipts.prepare()
+        return call
 
     @property
     def _has_own_generate(self) -> bool:
@@ -254,7 +299,7 @@ class Llama(EngineLlama):
     @in_turn
     def create_completion(self, *args: Any, **kwargs: Any) -> Any:
         self._check_can_generate()
-        call = ChatCall(receipt=self._wants_receipt(kwargs))
+        call = self._new_call(kwargs)
         arguments = _bind(_Stock.create_completion, *args, **kwargs)
         if self._has_own_generate:
             response = self._complete_by_generate(arguments)
@@ -265,9 +310,9 @@ class Llama(EngineLlama):
 
     @_overrides(_Stock.__call__)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.pop("receipt", False):
+        if not (own := {name: kwargs.pop(name) for name in _OWN_ARGUMENTS & kwargs.keys()}):
             return super().__call__(*args, **kwargs)
-        arguments: Any = _bind(_Stock.__call__, *args, **kwargs) | {"receipt": True}
+        arguments: Any = _bind(_Stock.__call__, *args, **kwargs) | own
         return self.create_completion(**arguments)
 
     def _complete_by_generate(self, arguments: Arguments) -> Any:
@@ -313,7 +358,8 @@ class Llama(EngineLlama):
             "speculate": self._speculate,
             "guard": self._guard.guard,
             "kls": self._kls,
-            "reasoning_budget": self._guard.reasoning_budget,
+            "reasoning_budget": self._guard.budget.tokens,
+            "reasoning_budget_message": self._guard.budget.message,
             "chat_template_kwargs": self._template_variables,
         }
 

@@ -75,9 +75,23 @@ class Answer:
         return self.offset(index + 1) > self.offset(index)
 
     @property
+    def reasoning_tokens(self) -> int:
+        """With the delimiters."""
+        return min(self.block.extent, self.n_tokens) if self.block.has_opened else 0
+
+    @property
     def reasoning_chars(self) -> int:
         """How much of the text is the reasoning block, with any delimiters that show."""
         return len(self.data[: self.offset(self.block.extent)].decode(errors="ignore"))
+
+    @property
+    def thought(self) -> str:
+        """The reasoning, with no delimiters."""
+        if not (self.block.has_opened and (tags := self.block.delimiters)):
+            return ""
+        block = self.text[: self.text_offset(self.reasoning_tokens)].lstrip()
+        inside = block.removeprefix(tags.opening).partition(tags.closing)[0]
+        return inside.decode(errors="ignore").strip()
 
     @property
     def at_eos(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from pykls.backend.arrays import Tokens
 from pykls.engine.answer import Answer
 from pykls.guard.endings import ends_character
+from pykls.guard.reasoning import Delimiters
 from pykls.guard.remedy import Grammar, Host, SamplingOverride
 from pykls.sampling.params import SamplingParams
 
@@ -22,8 +23,10 @@ class Binding(Grammar, Protocol):
 
 
 class AnswerContext(Host):
+    can_try = True
+
     def __init__(self, answer: Answer, params: SamplingParams, prompt: Tokens) -> None:
-        self.answer = answer
+        self.answer, self.text = answer, answer.text
         self.constraint: Binding | None = None
         self.max_tokens = answer.max_tokens
         self.temperature = params.temperature
@@ -51,6 +54,10 @@ class AnswerContext(Host):
     @property
     def way_out(self) -> bytes | None:
         return self.answer.block.way_out if self.answer.block.is_open else None
+
+    @property
+    def delimiters(self) -> Delimiters | None:
+        return self.answer.block.delimiters
 
     def tokens_in(self, keep: int | None = None) -> int:
         return len(self.answer) if keep is None else self.answer.tokens_within(keep)

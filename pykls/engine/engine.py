@@ -113,6 +113,8 @@ class Engine:
             if start < (settled := slot.settled_length(sequence.n_prompt)):
                 end = min(end, settled)
             tokens = sequence.tokens[start:end].tolist()
+            if sequence.begins_trial and start < len(sequence.own_tokens):
+                slot.expect_draft()
             if end > len(sequence.tokens) and sequence.trace.prefilled and sequence.request.draft:
                 spare = min(end, context.n_ctx) - len(sequence.tokens)
                 with _failing(sequence):

@@ -19,14 +19,11 @@ from pykls.engine.request import Request
 from pykls.engine.steering import Steering
 from pykls.engine.trace import DecodeTrace
 from pykls.engine.transcript import Stream, Transcript
-from pykls.guard.endings import ends_character
 from pykls.guard.reasoning import ReasoningState
-from pykls.guard.remedy import Opinion, Question, Remedy
+from pykls.guard.remedy import Opinion, Question, Remedy, Steps
+from pykls.guard.trials import MOST_TRIAL_TOKENS, TRIAL_LEAD, Trial
 from pykls.sampling.chain import Chain, own_sampler
 from pykls.sampling.logprobs import Logprob, logprob_of
-
-# Tokens for the model to finish a character, or a closing of its own, before we write ours.
-_MOST_CLOSING_DELAY = 12
 
 
 @dataclass(frozen=True)
@@ -51,8 +48,9 @@ class Sequence:
         self.was_rewound = False  # since its last logits, so the model has read past its end
         self.logits_digest = LogitsDigest() if request.receipt else None
         self.has_question = False  # for the model, on the side
+        self.begins_trial = False  # what the model reads next will be taken back
         self._drafter = NgramDrafter(vocab.is_eog)
-        self._is_exact = exact
+        self._is_exact, self._n_ctx = exact, n_ctx
         self._tokens = np.array(request.prompt, dtype=np.intc)  # then the answer, then spare room
 
         guard, prompt, room = request.guard, vocab.spell_all(request.prompt), n_ctx - self.n_prompt
@@ -77,7 +75,10 @@ class Sequence:
         self.user_request = guard.user_request(prompt, grammar)
         self._guard = guard.controller(self.user_request) if guard.guard else None
         context.opinion = None if guard.side_questions and guard.rewinds else Opinion.UNKNOWN
-        self._steps: Iterator[Remedy | Question] = iter(())
+        self.early_exit = guard.early_exit(self.user_request, bool(params.grammar))
+        self._steps: Steps = iter(())
+        self._trial: Trial | None = None
+        self._trial_tokens = self._tokens
         self._side_tokens = 0
         can_look = guard.rewinds and request.can_be_repeated and not (exact or loses_past)
         self._may_look_ahead = can_look and not request.speculate
@@ -86,25 +87,30 @@ class Sequence:
 
         self._plan: _TokenRemedy | None = None  # the latest, while it lasts
         self._closed_at = math.inf  # where we closed a structure
-        self._closing_delay = 0
         self._transcript, self._stream = Transcript(), Stream()
         self._alarms_told = 0
         self._delivered = 0  # of a stream's final tokens
 
     @property
-    def tokens(self) -> Tokens:
+    def own_tokens(self) -> Tokens:
+        """The prompt and the answer."""
         return self._tokens[: self.n_prompt + len(self.answer)]
+
+    @property
+    def tokens(self) -> Tokens:
+        """What the model has to read."""
+        return self._trial_tokens if self._trial else self.own_tokens
 
     @property
     def position(self) -> int:
         """It wants the logits that follow so many of its tokens."""
         scored = len(self.prompt_logprobs) + 1
         is_scoring = self.request.prompt_logprobs and scored < self.n_prompt
-        return scored if is_scoring else self.n_prompt + len(self.answer)
+        return scored if is_scoring else len(self.tokens)
 
     @property
     def is_finished(self) -> bool:
-        return bool(self.ended_by or self.error or self.answer.ending)
+        return bool(self.ended_by or self.error or (self.answer.ending and not self._trial))
 
     def advance(self, logits: Logits) -> None:
         """Take the logits at `position`: pick a token, and act on the alarm that it may raise."""
@@ -113,6 +119,9 @@ class Sequence:
             token = request.prompt[position]
             self.prompt_logprobs.append(self._logprob(token, logits))
             return
+        if self._trial:
+            self._continue_trial(self._trial, logits)
+            return
         trace.ended = time.perf_counter()
         trace.prefilled = trace.prefilled or trace.ended
         self.was_rewound = False
@@ -120,8 +129,6 @@ class Sequence:
             self.ended_by = "length"
             return
 
-        if self._next_inserted() is None and (closing := self._closing()):
-            self._apply(closing)
         inserted = self._next_inserted()
         token = self._pick(logits) if inserted is None else self._chain.force(inserted)
         criteria = request.stopping_criteria if self._fork is None else None
@@ -135,11 +142,9 @@ class Sequence:
         self._append(token)
         if inserted is not None:
             self._end_if_due()
-        elif self._guard:
-            is_stopped = answer.ending == "stop"
-            self._steps = iter(
-                () if is_stopped else self._guard.remedies(self._context, answer.ending)
-            )
+        elif self._guard or answer.block.delimiters:
+            steps = self.early_exit.steps(self._context, answer.ending, self._guards_steps())
+            self._steps = iter(()) if answer.ending == "stop" else steps
             self._react()
 
     def hear(self, opinion: Opinion, tokens_read: int) -> None:
@@ -153,7 +158,7 @@ class Sequence:
         """If the next tokens may be guessed."""
         may_look = self._may_look_ahead and len(self.answer) >= self._looked_to
         is_looking = may_look and self._guard and self._guard.looks_ahead
-        return self._drafter if self.request.speculate or is_looking else None
+        return self._drafter if (self.request.speculate or is_looking) and not self._trial else None
 
     def expect_draft(self) -> None:
         if self._may_look_ahead and self._fork is None:
@@ -195,9 +200,11 @@ class Sequence:
         answer, context = self.answer, self._context
         if context.sent_tokens in (len(answer), self._fork):
             return False
-        guard = self._guard if self.request.guard.rewinds and not self.is_finished else None
-        if guard and answer.text_offset(context.sent_tokens + 1) > guard.suspect_from():
-            return False
+        if not self.is_finished:
+            end = answer.text_offset(context.sent_tokens + 1)
+            guard = self._guard if self.request.guard.rewinds else None
+            if (guard and end > guard.suspect_from()) or end > self.early_exit.final_up_to(context):
+                return False
         context.sent_tokens += 1
         return True
 
@@ -223,12 +230,43 @@ class Sequence:
     def _logprob(self, token: int, logits: Logits) -> Logprob:
         return logprob_of(token, logits, self.request.logprobs or 0, self._is_exact)
 
+    def _guards_steps(self) -> Steps:
+        answer = self.answer
+        for step in self._guard.remedies(self._context, answer.ending) if self._guard else ():
+            if self.request.guard.rewinds:
+                yield step
+            elif isinstance(step, Remedy):
+                yield Remedy("none", len(answer.text), rule=step.rule)
+
+    def _begin_trial(self, trial: Trial) -> bool:
+        """If the context has room for it."""
+        keep, written = self._context.as_tokens(trial.keep, trial.insertion + TRIAL_LEAD)
+        tokens = np.concatenate([self.own_tokens[: self.n_prompt + keep], written], dtype=np.intc)
+        if len(tokens) + MOST_TRIAL_TOKENS > self._n_ctx:
+            return False
+        self._trial, self._trial_tokens = trial, tokens
+        self._side_tokens += len(written)
+        self.begins_trial = self.was_rewound = True
+        return True
+
+    def _continue_trial(self, trial: Trial, logits: Logits) -> None:
+        token = int(logits.argmax())
+        logprob = logprob_of(token, logits, 0, exact=True).logprob
+        assert logprob is not None
+        self._side_tokens += 1
+        self._trial_tokens = np.append(self._trial_tokens, np.intc(token))
+        self.begins_trial = False
+        if not trial.hear(self.answer.vocab.piece(token), logprob):
+            self._trial = None
+            self._react()
+
     def _react(self) -> None:
-        step = next(self._steps, None)
+        step = next(
+            (s for s in self._steps if not isinstance(s, Trial) or self._begin_trial(s)), None
+        )
         self.has_question = isinstance(step, Question)
         if isinstance(step, Remedy):
-            passing = Remedy("none", len(self.answer.text), rule=step.rule)
-            self._apply(step if self.request.guard.rewinds else passing)
+            self._apply(step)
         is_over = self.answer.ending or not (self._guard and self._guard.looks_ahead)
         if is_over and self._fork is not None and not self.has_question:
             # The model leaves by itself. It gets to do so one token at a time, with stock's bits.
@@ -240,20 +278,6 @@ class Sequence:
             return None
         waiting = self._plan.insertion[len(self.answer) - self._plan.keep :]
         return waiting[0] if waiting else None
-
-    def _closing(self) -> Remedy | None:
-        answer = self.answer
-        is_due = answer.block.is_open and self.request.guard.has_reasoned_enough(answer)
-        if not is_due or self._context.grammar:
-            return None
-        if answer.block.is_closing or not ends_character(answer.data, len(answer.data)):
-            self._closing_delay += 1
-            if self._closing_delay <= _MOST_CLOSING_DELAY:
-                return None
-        remedy = Remedy(
-            "close_reasoning", len(answer.text), answer.block.way_out, rule="reasoning_budget"
-        )
-        return remedy if self._context.can_write(remedy.keep, remedy.insertion) else None
 
     def _pick(self, logits: Logits) -> int:
         if self._plan and len(self.answer) >= self._plan.keep + self._plan.lasts:
@@ -277,8 +301,8 @@ class Sequence:
 
     def _apply(self, remedy: Remedy) -> None:
         answer, context, override = self.answer, self._context, remedy.override
-        if remedy.insertion or remedy.stop_cause:
-            keep, insertion = context.as_tokens(remedy.keep, remedy.insertion)
+        if (written := remedy.insertion + remedy.lead) or remedy.stop_cause:
+            keep, insertion = context.as_tokens(remedy.keep, written)
         else:
             keep, insertion = answer.tokens_within(remedy.keep), []
         alarm = Alarm(len(answer), keep, remedy.name, remedy.rule)

@@ -4,7 +4,6 @@ The e-CUSUM sees repetition. That is a runaway only once the answer has also had
 good while, and has no reason to repeat itself.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -20,12 +19,12 @@ from pykls.guard.remedy import (
     Question,
     Remedy,
     SamplingOverride,
+    Steps,
 )
 from pykls.guard.repeats import Repeats, first_echo
 from pykls.guard.request import UserRequest
 from pykls.guard.settings import Guard, GuardLimits
-
-Steps = Iterator[Remedy | Question]
+from pykls.guard.trials import agree
 
 
 class State(Enum):
@@ -238,6 +237,9 @@ class GuardController(Controller):
             onset = max(onset, self._at(found.suspect_from))
         onset = max(sentence_starts(text, onset - limits.lead_in, onset), default=onset)
         cut, tried = self._cut(host, onset), self._tried("reasoning")
+        may_close = not host.grammar and host.can_write(cut, way_out)
+        if may_close and (yield from agree(text, [len(text), cut], way_out)):
+            yield Remedy("close_reasoning", cut, way_out, rule="reasoning")
         left = limits.reasoning_temperatures[tried : self._guard.max_retries]
         if left and (override := self._retry(host, "reasoning", cut)):
             override = replace(override, temperature=max(left[0], host.temperature))
@@ -246,7 +248,7 @@ class GuardController(Controller):
             if is_due and host.can_write(cut, marker):
                 yield Remedy("marker", cut, marker, override, rule="reasoning")
             yield from _resamples(host, cut, override, "reasoning")
-        if not host.grammar and host.can_write(cut, way_out):
+        if may_close:
             yield Remedy("close_reasoning", cut, way_out, rule="reasoning")
         yield self._giving_up(host, cut, "reasoning")
 

@@ -87,13 +87,6 @@ class ReasoningState:
     def way_out(self) -> bytes:
         return self.delimiters.way_out if self.delimiters else b""
 
-    @property
-    def is_closing(self) -> bool:
-        """The model may be half way through the closing delimiter."""
-        state = self._states[-1]
-        closing = state.delimiters.closing if state.delimiters else b""
-        return any(state.tail.endswith(closing[:size]) for size in range(1, len(closing)))
-
     def append(self, piece: bytes) -> None:
         if self._state and (following := self._follow(self._state, self._state.tail + piece)):
             self._states.append(following)

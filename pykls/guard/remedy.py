@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
+from pykls.guard.reasoning import Delimiters
+from pykls.guard.trials import Trial
+
 MAX_HELD_BYTES = 4096  # of text, by a stream
 
 
@@ -43,12 +46,16 @@ class Remedy:
     override: SamplingOverride | None = None
     stop_cause: str | None = None
     rule: str = ""
+    lead: bytes = b""  # written after the insertion, as a part of the answer proper
 
 
 class Question(NamedTuple):
     """Set the host's `opinion`: now, or later if this answer's tokens are still wanted."""
 
     is_last: bool  # they are not
+
+
+Steps = Iterator[Remedy | Question | Trial]
 
 
 class Grammar(Protocol):
@@ -63,6 +70,8 @@ class Host:
     temperature: float = 0.0
     max_tokens: int = 2**31
     discarded_tokens: int = 0
+    can_try: bool = False  # it can go on as before after a `Trial`
+    text: bytearray
 
     @property
     def sent(self) -> int:
@@ -77,6 +86,11 @@ class Host:
     @property
     def way_out(self) -> bytes | None:
         """What closes the reasoning block, or None if none is open."""
+        return None
+
+    @property
+    def delimiters(self) -> Delimiters | None:
+        """Of the reasoning block, open or not."""
         return None
 
     @property
@@ -102,7 +116,7 @@ class Controller(Protocol):
 
     def step(self, piece: bytes, is_reasoning: bool, token: int, entropy: float) -> Finding: ...
 
-    def remedies(self, host: Host, ending: str | None) -> Iterator[Remedy | Question]:
+    def remedies(self, host: Host, ending: str | None) -> Steps:
         """After each token that the model chose. The host carries out the first that it can.
 
         `ending` is "eos" or "length" after the last. The last remedy needs no new token.

@@ -43,6 +43,19 @@ class GuardLimits:
     longest_rewind: int = 8192  # trouble that began earlier in reasoning is no one wrong turn
 
 
+@dataclass(frozen=True)
+class ExitLimits:
+    """Those of the early exit from reasoning. All but the last two count tokens."""
+
+    reserve: tuple[int, int] = (48, 1024)  # for the answer: a quarter of the cap, within these
+    sentence: int = 48  # how far back a closing goes for a sentence's end
+    conclusion: int = 24  # for the result of an answer that is cut off
+    trial_gap: int = 64
+    gap_per_failure: int = 16
+    afterthought: int = 256  # bytes of an answer that a stream holds, in case they are thought
+    strays: int = 3  # tags after our closing, before the answer is cut at one
+
+
 @dataclass(frozen=True, kw_only=True)
 class Guard:
     """Settings of the guard.

@@ -3,11 +3,11 @@
 from contextlib import closing
 from functools import partial
 
+from pykls.chat.logprobs import token_name
 from pykls.sampling.logprobs import Logprob, completion_logprobs
 from pykls.server import requests
 from pykls.server.errors import ApiError
-from pykls.server.generation import Generation, Piece, grammar_of
-from pykls.server.logprobs import token_name
+from pykls.server.generation import Generation, Piece, grammar_of, guard_for
 from pykls.server.served import Served
 from pykls.server.wire.framing import Json
 from pykls.server.wire.openai import TEXT, text_choice
@@ -33,7 +33,8 @@ class _Completion:
             limits = f"{requests.MAX_INPUTS:,} choices, and echo {MAX_ECHOED:,} tokens and logprobs"
             raise ApiError(400, f"a request may have {limits}; send fewer prompts at a time")
         self._served, self._request, self._vocab = served, request, served.llm.vocab
-        self._generation = Generation(served, request, prompts, "cmpl", grammar_of(served, request))
+        grammar, guard = grammar_of(served, request), guard_for(request, served.llm)
+        self._generation = Generation(served, request, prompts, "cmpl", grammar, guard)
         self._offsets: dict[int, int] = {}  # where the text of each choice has got to
 
     def results(self) -> Work:

@@ -12,11 +12,11 @@ import numpy as np
 from pykls.backend.grammar_host import GrammarSource
 from pykls.backend.samplers import RANDOM_SEED
 from pykls.chat.json_schema import schema_grammar
+from pykls.chat.model import ChatModel
 from pykls.engine.events import Delta, Done, Report, combine, finish_reason
 from pykls.engine.guard_config import GuardConfig
 from pykls.engine.request import Request
 from pykls.engine.sequence import Sequence
-from pykls.guard.settings import Guard
 from pykls.sampling.params import SamplingParams
 from pykls.server import requests
 from pykls.server.errors import ApiError, too_long
@@ -52,6 +52,7 @@ class Generation:
         prompts: list[list[int]],
         kind: str,
         grammar: GrammarSource | None,
+        guard: GuardConfig,
     ) -> None:
         llm = served.llm
         if (longest := max(map(len, prompts))) >= llm.n_ctx:
@@ -71,7 +72,7 @@ class Generation:
             logit_bias=self._logit_bias(),
             grammar=grammar,
         )
-        self.guard = _guard(request, llm.guard, llm.settings.guard)
+        self._guard = guard
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         self.stop = [stop for stop in stops if stop]
         self._id, self._created = f"{kind}-{secrets.token_hex(12)}", int(time.time())
@@ -137,7 +138,7 @@ class Generation:
         return llm.request(
             self._prompts[number],
             replace(self.sampling, seed=(self.sampling.seed + choice) % RANDOM_SEED),
-            guard=self.guard,
+            guard=self._guard,
             min_tokens=request.min_tokens,
             stop=self.stop,
             stream=request.stream,
@@ -193,9 +194,9 @@ class Generation:
 
 
 def grammar_of(served: Served, request: requests.GenerationRequest) -> GrammarSource | None:
-    host, wanted = served.llm.vocab.grammars, request.response_format
-    if wanted and wanted.type != "text":
-        return schema_grammar(host, (wanted.json_schema or wanted).shape)
+    host, form = served.llm.vocab.grammars, request.response_format
+    if form and form.wanted is not None:
+        return schema_grammar(host, form.wanted)
     if request.json_schema is not None and request.grammar:
         raise ApiError(400, "a request may have a grammar or a json_schema, but not both")
     if request.json_schema is not None:
@@ -206,12 +207,10 @@ def grammar_of(served: Served, request: requests.GenerationRequest) -> GrammarSo
     return source
 
 
-def _guard(request: requests.GenerationRequest, usual: GuardConfig, settings: Guard) -> GuardConfig:
-    changes: dict[str, Any] = {}
+def guard_for(request: requests.GenerationRequest, llm: ChatModel) -> GuardConfig:
+    guard, settings = llm.guard.guard, llm.settings.guard
     if isinstance(request.guard, requests.GuardSettings):
-        changes["guard"] = replace(settings, **request.guard.model_dump(exclude_none=True))
+        guard = replace(settings, **request.guard.model_dump(exclude_none=True))
     elif request.guard is not None:
-        changes["guard"] = request.guard and settings
-    if (budget := request.reasoning_budget) is not None:
-        changes["reasoning_budget"] = None if budget < 0 else budget
-    return replace(usual, **changes)
+        guard = request.guard and settings
+    return replace(llm.guard, guard=guard, budget=request.budget(llm.guard.budget))

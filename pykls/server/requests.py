@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     AfterValidator,
     AliasChoices,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    model_validator,
 )
 
 from pykls._checks import INT32_MAX
 from pykls._text import parse_json
+from pykls.chat.fields import ChatFields, Fields, ResponseFormat
+from pykls.guard.early_exit import ReasoningBudget
 from pykls.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -27,7 +27,6 @@ _Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(max_length=1024)]
-_Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 _Factor = Annotated[float, Field(ge=0, le=100)]
@@ -95,16 +94,7 @@ def _contents(value: object) -> Any:
     return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
-class _Fields(BaseModel):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {name: value for name, value in given.items() if value is not None}
-
-
-class Body(_Fields):
+class Body(Fields):
     model_config = ConfigDict(extra="allow")
 
     model: Any = None  # there is only one
@@ -118,7 +108,7 @@ class Body(_Fields):
         return [name for name in self.model_extra or () if name not in known]
 
 
-class GuardSettings(_Fields):
+class GuardSettings(Fields):
     model_config = ConfigDict(extra="forbid")
 
     sensitivity: float | None = None
@@ -126,24 +116,27 @@ class GuardSettings(_Fields):
     marker: str | None = None
 
 
-class GuardField(_Fields):
+class GuardField(Fields):
     guard: bool | GuardSettings | None = None
 
 
-class StreamOptions(_Fields):
+class BudgetFields(Fields):
+    reasoning_budget: _Cap | Literal["auto"] | None = _spelled(
+        "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
+    )
+    reasoning_budget_message: str | None = None
+
+    def budget(self, usual: ReasoningBudget) -> ReasoningBudget:
+        tokens, message = self.reasoning_budget, self.reasoning_budget_message
+        tokens = usual.tokens if tokens is None else tokens
+        return ReasoningBudget.of(tokens, usual.message if message is None else message)
+
+
+class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class NamedSchema(_Fields):
-    shape: dict[str, Any] = Field(default_factory=dict, alias="schema")
-
-
-class ResponseFormat(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-
-class Sampling(_Fields):
+class Sampling(Fields):
     """Fields of `SamplingParams`."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
@@ -160,7 +153,7 @@ class Sampling(_Fields):
     mirostat_eta: _Share | None = None
 
 
-class InexactSampling(_Fields):
+class InexactSampling(Fields):
     """More of them, which exact mode lacks."""
 
     top_n_sigma: Annotated[float, Field(le=100)] | None = None
@@ -175,7 +168,7 @@ class InexactSampling(_Fields):
     dry_sequence_breakers: _Breakers | None = None
 
 
-class GenerationRequest(Body, Sampling, InexactSampling, GuardField):
+class GenerationRequest(Body, Sampling, InexactSampling, GuardField, BudgetFields):
     max_tokens: _Cap | None = _spelled("max_tokens", "n_predict")
     ignore_eos: bool = False
     min_tokens: _Count = 0
@@ -192,9 +185,6 @@ class GenerationRequest(Body, Sampling, InexactSampling, GuardField):
     n: Annotated[int, Field(ge=1, le=128)] = _spelled("n", "n_cmpl", default=1)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    reasoning_budget: _Cap | None = _spelled(
-        "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
-    )
 
 
 class CompletionRequest(GenerationRequest):
@@ -204,64 +194,8 @@ class CompletionRequest(GenerationRequest):
     logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
 
 
-class TextPart(_Fields):
-    type: Literal["text"]
-    text: str
-
-
-class CalledFunction(_Fields):
-    name: _Name
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(_Fields):
-    id: str = ""
-    function: CalledFunction
-
-
-class Message(_Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field(default_factory=list, fail_fast=True)
-    tool_call_id: str | None = None
-    function_call: CalledFunction | None = None
-
-
-class Function(_Fields):
-    name: _Name
-    description: str = ""
-    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
-
-
-class Tool(_Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class Named(_Fields):
-    name: str
-
-
-class ChosenTool(_Fields):
-    function: Named
-
-
-class ChatRequest(GenerationRequest):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=16384, fail_fast=True)]
+class ChatRequest(GenerationRequest, ChatFields):
     max_completion_tokens: _Count | None = None
-    tools: Annotated[list[Tool], Field(max_length=512)] = Field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | ChosenTool = "auto"
-    functions: Annotated[list[Function], Field(max_length=512)] = Field(default_factory=list)
-    function_call: Literal["none", "auto"] | Named | None = None
-    parallel_tool_calls: bool = True
-    logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=100)] = 0
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool = True
-    reasoning_effort: Annotated[str, Field(max_length=256)] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class EmbeddingRequest(Body):

@@ -17,6 +17,7 @@ class Timings:
     predicted_ms: float = 0.0
     draft_n: int = 0
     draft_n_accepted: int = 0
+    reasoning_n: int = 0  # of those predicted
     _steps: int = 0  # in `predicted_ms`, which begins at the first token
 
     def add(self, trace: DecodeTrace, with_prompt: bool) -> None:
@@ -26,6 +27,7 @@ class Timings:
             self.prompt_ms += 1000 * max(trace.prefilled - trace.started, 0)
         self.predicted_n += trace.answer.n_tokens
         self.predicted_ms += 1000 * (trace.ended - trace.prefilled)
+        self.reasoning_n += trace.answer.reasoning_tokens
         self.draft_n += trace.drafted
         self.draft_n_accepted += trace.accepted
         self._steps += max(len(trace.answer) - 1, 0)
@@ -37,6 +39,7 @@ class Timings:
             "completion_tokens": self.predicted_n,
             "total_tokens": prompt + self.predicted_n,
             "prompt_tokens_details": {"cached_tokens": self.cache_n},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_n},
         }
 
     def as_json(self) -> Json:

@@ -54,24 +54,23 @@ EDITS = st.one_of(PIECES, PIECES, st.integers(1, 30), st.booleans())
 def test_reasoning_is_dimmed_from_when_it_is_known_until_it_ends(monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     screen, stream = new_screen(lines=9)
-    for text, dim_chars in [("<t", 0), (">", 3), ("hm</t>", 9), ("ok", 9)]:
-        screen.append(text, dim_chars)
-    assert stream.getvalue().endswith("\x1b[2m<t>hm</t>\x1b[0mok")
-    assert emulate(stream.getvalue(), 9) == "<t>hm</t>ok"
+    for text, dim_chars in [("<t", 0), ("", 0), ("hm", 2), ("hm ok", 2)]:
+        screen.become(text, dim_chars)
+    assert stream.getvalue().endswith("\x1b[2mhm\x1b[0m ok")
+    assert emulate(stream.getvalue(), 9) == "hm ok"
 
 
 @given(st.lists(EDITS, max_size=40))
 def test_the_terminal_ends_up_as_if_only_the_kept_text_was_printed(edits):
-    (screen, stream), text = new_screen(lines=100), ""
+    (screen, stream), text, status = new_screen(lines=100), "", ""
     for edit in edits:
         if isinstance(edit, str):
             text += edit
-            screen.append(edit)
         elif isinstance(edit, bool):
-            screen.set_status("a status too long for one row" * edit)
+            status = "a status too long for one row" * edit
         elif edit <= len(text):
             text = text[:-edit]
-            screen.retract(edit)
+        screen.become(text, status=status)
     screen.finish()
     shown = emulate("> earlier\n" + stream.getvalue(), 100)
     assert shown == emulate("> earlier\n" + wrapped(text), 100)
@@ -103,33 +102,32 @@ def test_words_that_fit_are_laid_out_as_textwrap_does(words):
 def test_a_rewind_after_a_resize_erases_the_rows_that_the_terminal_has_made():
     stream, size = io.StringIO(), [20, 50]
     screen = Screen(stream, lambda: os.terminal_size(size))
-    screen.append("kept\nagain again again again again")
+    screen.become("kept\nagain again again again again")
     size[0], already = COLUMNS, len(stream.getvalue())
-    screen.retract(len("again " * 5) - 1)
-    screen.append("one two three")
+    screen.become("kept\n")
+    screen.become("kept\none two three")
     reflowed = "> earlier\nkept\nagain again again\nagain again"
     assert emulate(reflowed + stream.getvalue()[already:], 50) == "> earlier\nkept\none two\nthree"
 
 
 def test_wide_characters_take_two_columns():
     screen, stream = new_screen(lines=10)
-    screen.append("ok\n" + "你好" * 7)
-    screen.retract(13)
+    screen.become("ok\n" + "你好" * 7)
+    screen.become("ok\n你")
     assert emulate(stream.getvalue(), 10) == "ok\n你"
 
 
 def test_the_status_stays_under_the_text():
     screen, stream = new_screen(lines=10)
-    screen.append("one")
-    screen.set_status("why")
-    screen.append(" two three four")
+    screen.become("one", status="why")
+    screen.become("one two three four", status="why")
     assert emulate(stream.getvalue(), 10) == "one two\nthree four\nwhy"
 
 
 def test_a_rewind_past_the_top_of_the_screen_shows_the_kept_text_again():
     screen, stream = new_screen(lines=10)
-    screen.append("kept\n" + "again\n" * 30)
-    screen.retract(len("again\n") * 30)
+    screen.become("kept\n" + "again\n" * 30)
+    screen.become("kept\n")
     shown = emulate(stream.getvalue(), 10)
     assert shown.startswith("[the text")
     assert shown.endswith("]\nkept")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from pykls.guard.early_exit import ReasoningBudget
 from pykls.guard.settings import Guard
 from pykls.server.listening import bind, url_of
 from pykls.server.proxy.app import Proxy
@@ -324,7 +325,9 @@ def proxy_before(url):
     log = []
 
     async def serve(stop):
-        await Proxy(parse_root(url), Guard(), log.append).serve_on(listener, stop)
+        await Proxy(parse_root(url), Guard(), ReasoningBudget(), log.append).serve_on(
+            listener, stop
+        )
 
     with bind("127.0.0.1", 0) as listener, in_thread(serve):
         yield url_of(listener), log

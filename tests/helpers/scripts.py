@@ -33,7 +33,7 @@ def following(script):
     """For `Sequence.advance`. The model runs, so its cache is real, but the logits are scripted."""
 
     def advance(sequence, real):
-        written = sequence.answer.tokens
+        written = sequence.tokens[sequence.n_prompt :].tolist()
         answer = bytes(AS_BYTE.get(token, token) for token in written if token not in _UNSEEN)
         logits = np.full_like(real, -30)
         for token, logit in script(answer).items():

@@ -2,11 +2,13 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import groupby
 
-from pykls.cli.terminal.printing import counted, printable, terminal_size, wrapped_note
-from pykls.engine.events import Alarm, Event, Report, Retract, Text
+from pykls.chat.conversation import Conversation
+from pykls.cli.terminal.printing import can_erase, counted, printable, terminal_size, wrapped_note
+from pykls.engine.events import Alarm, Event, Report
 from pykls.engine.trace import DecodeTrace
 
 _RETRIES = ("resample", "marker")
@@ -16,6 +18,12 @@ _LAST_REMEDIES = {
     "drop_calls": "its repeated calls were dropped",
     "wrap_up": "it kept repeating itself, so it was ended there, and may be incomplete",
 }
+_EXITS = {
+    "settled": "it stopped thinking once its answer had settled",
+    "reasoning_budget": "it was made to stop thinking",
+    "stray_tag": "",
+    "cut_off": "",
+}
 _ENDINGS = {
     "length": "cut off by the token limit",
     "gave_up": "it kept repeating itself, so the answer was cut there",
@@ -23,25 +31,36 @@ _ENDINGS = {
 }
 
 
-def show_live(events: Iterable[Event], reasoning_chars: Callable[[], int], wraps: bool) -> None:
+def show_live(events: Iterable[Event], conversation: Conversation) -> None:
     from pykls.cli.terminal.screen import Screen  # its tables of widths are slow to load
 
-    screen = None
+    # JSON must survive a copy, so it gets no line breaks of ours.
+    wraps = conversation.sampling.grammar is None
+    shows_thought = conversation.shows_thought and can_erase(sys.stderr)
+    screen, status = None, ""
     try:
-        for event in events:
+        for event in _with_answer_key(events, conversation):
             screen = screen or Screen(sys.stdout, lambda: terminal_size(sys.stdout), wraps)
-            if isinstance(event, Text):
-                screen.append(event.text, reasoning_chars())
-            elif isinstance(event, Retract):
-                screen.retract(event.chars)
-            elif isinstance(event, Alarm) and event.remedy in _RETRIES:
+            if isinstance(event, Alarm) and event.remedy in _RETRIES:
                 erased = event.position - event.rewound_to
-                screen.set_status(
-                    f"[it was repeating itself: erased {erased} tokens, trying again]"
-                )
+                status = f"[it was repeating itself: erased {erased} tokens, trying again]"
+            thought, reply = conversation.thought if shows_thought else "", conversation.reply
+            hint = f"[thinking{'; Tab to answer now' * sys.stdin.isatty()}]"
+            text = thought + "\n\n" * bool(thought and reply) + reply
+            screen.become(text, len(thought), status or hint * conversation.is_thinking)
     finally:
         if screen:
             screen.finish()
+
+
+def _with_answer_key(events: Iterable[Event], conversation: Conversation) -> Iterator[Event]:
+    for is_thinking, run in groupby(events, lambda _: conversation.is_thinking):
+        if is_thinking and sys.stdin.isatty():
+            from pykls.cli.terminal.keyboard import watching_for_tab
+
+            yield from watching_for_tab(run, conversation.answer_now)
+        else:
+            yield from run
 
 
 def print_text(text: str) -> None:
@@ -53,19 +72,23 @@ def erased_passages(trace: DecodeTrace | None) -> list[str]:
 
 
 def erased_tokens(report: Report) -> int:
-    return sum(alarm.position - alarm.rewound_to for alarm in report.alarms)
+    """For repetition."""
+    return sum(each.position - each.rewound_to for each in report.alarms if each.rule not in _EXITS)
 
 
-def print_json(text: str, reasoning_chars: int, report: Report, erased: list[str]) -> None:
-    parts = {"reasoning": text[:reasoning_chars], "answer": text[reasoning_chars:].lstrip()}
-    record = {"text": text, **(parts if reasoning_chars else {}), "report": asdict(report)}
+def print_json(conversation: Conversation, report: Report) -> None:
+    reply, thought = conversation.reply, conversation.thought
+    parts = {"reasoning": thought, "answer": reply} if reply != conversation.answer else {}
+    record = {"text": reply, **parts, "report": asdict(report)}
+    erased = erased_passages(conversation.trace)
     print(json.dumps(record | ({"erased": erased} if erased else {})), flush=True)
 
 
-def summarise(report: Report, seconds: float, is_chatting: bool, is_cramped: bool) -> None:
+def summarise(conversation: Conversation, report: Report, is_chatting: bool) -> None:
     """Say how fast it went, what the guard did, and why it ended if the model did not end it."""
-    remarks = [counted(report.decoded_tokens - report.discarded_tokens, "token")]
-    written = report.decoded_tokens - report.discarded_tokens + erased_tokens(report)
+    length, seconds = report.decoded_tokens - report.discarded_tokens, conversation.seconds
+    remarks = [counted(length, "token")]
+    written = length + sum(each.position - each.rewound_to for each in report.alarms)
     if seconds > 0 and written > 1:  # the clock starts after the first
         remarks[0] += f", {(written - 1) / seconds:,.1f} a second"
     rewinds = sum(alarm.remedy in _RETRIES for alarm in report.alarms)
@@ -75,10 +98,11 @@ def summarise(report: Report, seconds: float, is_chatting: bool, is_cramped: boo
     if erased := erased_tokens(report):
         hint = " (/erased shows them)" if is_chatting else ""
         remarks.append(f"{counted(erased, 'token')} erased{hint}")
-    remarks += [
-        _LAST_REMEDIES[each.remedy] for each in report.alarms if each.remedy in _LAST_REMEDIES
-    ]
-    if report.stop_cause == "length" and is_cramped:
+    said = (_EXITS.get(each.rule, _LAST_REMEDIES.get(each.remedy)) for each in report.alarms)
+    remarks += filter(None, said)
+    if conversation.thought and not conversation.reply:
+        remarks.append("it thought, but gave no answer")
+    if report.stop_cause == "length" and conversation.is_cramped:
         remarks.append("cut off because the context is full, which -c enlarges")
     elif report.stop_cause in _ENDINGS:
         remarks.append(_ENDINGS[report.stop_cause])

@@ -15,6 +15,7 @@ from pykls.cli.terminal.printing import counted, note_row, wrapped_note
 from pykls.cli.terminal.questions import MAX_MESSAGE_BYTES, as_message
 from pykls.cli.terminal.settings import run_set
 from pykls.engine.events import Event
+from pykls.guard.early_exit import Budget
 
 HELP = {
     "/set [NAME VALUE]": "show or change the sampling settings",
@@ -23,6 +24,7 @@ HELP = {
     "/regen": "replace the last answer with a new one",
     "/erased": "show what the guard erased from the last answer",
     "/guard on|off": "turn the guard on or off",
+    "/think HOW": "on, off, auto (until the answer settles), N tokens, hide or show",
     "/clear": "start afresh, with the same system prompt",
     "/read FILE": "add a text file to your next message",
     "/save FILE": "save the chat",
@@ -36,6 +38,7 @@ _ALIASES = {"/quit": "/exit", "/bye": "/exit", "/?": "/help"}
 _COMMAND = re.compile(r"(/(?!\*)[^\s/]*)(?:\s+(.*))?", re.DOTALL)
 _AS_TEXT = "To send a line that begins with a slash, type a space first."
 _SHOWN_CHARS = 200
+_THINKING: dict[str, Budget] = {"on": None, "off": 0, "auto": "auto"}
 
 
 class Commands:
@@ -62,6 +65,7 @@ class Commands:
         plain = {"/undo": self._undo, "/regen": self._regen, "/erased": self._erased}
         plain |= {"/clear": self._clear}
         with_text = {"/set": self._set, "/system": self._system, "/guard": self._guard}
+        with_text |= {"/think": self._think}
         with_file = {"/read": self._read, "/save": self._save, "/load": self._load}
         if name not in NAMES:
             close = get_close_matches(name.lower(), NAMES, n=1, cutoff=0.7)
@@ -120,6 +124,21 @@ class Commands:
         if state:
             self._llm.is_guarded = state == "on"
         wrapped_note(f"[the guard is {'on' if self._llm.is_guarded else 'off'}]")
+
+    def _think(self, how: str) -> None:
+        llm, conversation, how = self._llm, self._conversation, how.lower()
+        if how in ("hide", "show"):
+            conversation.shows_thought = how == "show"
+        elif how in _THINKING or how.isdecimal():
+            llm.think(_THINKING[how] if how in _THINKING else int(how))
+        elif how:
+            raise ValueError("/think takes on, off, auto, a number of tokens, hide or show")
+        tokens = llm.guard.budget.tokens
+        named = (name for name, each in _THINKING.items() if each == tokens)
+        state = next(named, f"limited to {tokens} tokens")
+        hidden = "" if conversation.shows_thought else ", and hidden"
+        remark = "" if llm.template.reasoning else ", but this model's template has no thinking"
+        wrapped_note(f"[thinking is {state}{hidden}{remark}]")
 
     def _erased(self) -> None:
         passages = erased_passages(self._conversation.trace)

@@ -1,17 +1,21 @@
 """What the user types in a chat."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
+from prompt_toolkit.input import create_input
+from prompt_toolkit.input.typeahead import store_typeahead
 from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from pykls.cli.sampling import SETTINGS
 from pykls.cli.terminal.commands import HELP, NAMES
+from pykls.engine.events import Event
 
 
 class _CommandCompleter(Completer):
@@ -27,6 +31,21 @@ class _CommandCompleter(Completer):
 
 def _completions(start: str, words: Iterable[str]) -> list[Completion]:
     return [Completion(each, -len(start)) for each in words if each.startswith(start)]
+
+
+def watching_for_tab(events: Iterable[Event], on_tab: Callable[[], None]) -> Iterator[Event]:
+    """Other keys wait for the next prompt."""
+    keyboard = create_input()
+    with keyboard.raw_mode():
+        for event in events:
+            for press in keyboard.read_keys():
+                if press.key == Keys.ControlC:
+                    raise KeyboardInterrupt
+                if press.key == Keys.Tab:
+                    on_tab()
+                else:
+                    store_typeahead(keyboard, [press])
+            yield event
 
 
 def typed_lines() -> Iterator[str]:

@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_left
 from collections.abc import Callable
+from os.path import commonprefix
 from typing import TextIO
 
 from pykls.cli.terminal.printing import dimmed, printable
@@ -15,7 +16,7 @@ _SCROLLED_AWAY = "[the text above was rewound; here is what is kept]"
 class Screen:
     """Follows the rows that the text takes, whether we broke a line or the terminal did.
 
-    A status line under the answer says why text was erased.
+    A status line under the answer says what is going on.
     """
 
     def __init__(
@@ -32,24 +33,18 @@ class Screen:
         self._status = ""
         self._drawn_status = ""
 
-    def append(self, text: str, dim_chars: int | None = None) -> None:
-        """The first `dim_chars` of the whole answer are reasoning."""
+    def become(self, text: str, dim_chars: int = 0, status: str = "") -> None:
+        """The first `dim_chars` are reasoning."""
         unchanged = len(self._text)
-        if dim_chars is not None and dim_chars != self._dim_chars:
+        if not text.startswith(self._text):
+            unchanged = len(commonprefix([self._text, text]))  # noqa: RUF071 (these are not paths)
+        if dim_chars != self._dim_chars:
             unchanged = min(unchanged, dim_chars, self._dim_chars)
-            self._dim_chars = dim_chars
-        self._show(self._text + text, unchanged)
-
-    def retract(self, chars: int) -> None:
-        kept = len(self._text) - chars
-        self._show(self._text[:kept], unchanged=kept)
-
-    def set_status(self, status: str) -> None:
-        self._status = status
-        self.append("")
+        self._dim_chars, self._status = dim_chars, status
+        self._show(text, unchanged)
 
     def finish(self) -> None:
-        self.set_status("")
+        self.become(self._text, self._dim_chars)
         if not self._text.endswith("\n"):
             self._stream.write("\n")
         self._stream.flush()

@@ -15,13 +15,15 @@ from aiohttp import web
 from yarl import URL
 
 from pykls._text import parse_json
+from pykls.guard.early_exit import ReasoningBudget
 from pykls.guard.settings import Guard
 from pykls.server.errors import ApiError, as_api_error
+from pykls.server.proxy.answer import RelayedAnswer
 from pykls.server.proxy.exchange import Exchange
 from pykls.server.proxy.forwarding import cut_off, forward, relay, target
 from pykls.server.proxy.probe import REFUSALS, Prober
 from pykls.server.proxy.upstream import MAX_HEADER_BYTES, Caller, Upstream
-from pykls.server.requests import GuardField
+from pykls.server.requests import BudgetFields, GuardField
 from pykls.server.wire.anthropic import MessagesDialect
 from pykls.server.wire.dialect import MISSHAPEN, Dialect
 from pykls.server.wire.framing import Json
@@ -46,8 +48,10 @@ _BACKLOG = 2048
 
 
 class Proxy:
-    def __init__(self, root: URL, guard: Guard, log: Callable[[str], None]) -> None:
-        self._upstream, self._guard, self._log = Upstream(root), guard, log
+    def __init__(
+        self, root: URL, guard: Guard, budget: ReasoningBudget, log: Callable[[str], None]
+    ) -> None:
+        self._upstream, self._guard, self._budget, self._log = Upstream(root), guard, budget, log
         self._prober = Prober(self._upstream, log)
 
     async def serve_on(self, listener: socket.socket, stop: asyncio.Event) -> None:
@@ -110,39 +114,51 @@ class Proxy:
             body = parse_json(original)
         if not isinstance(body, dict):
             return await self._unguarded(request, original, "it is no JSON object, or too deep")
-        guard = self._guard_for(body)
-        if "guard" in body:
-            del body["guard"]
+        guard, (asked, budget) = self._guard_for(body), self._budget_for(body)
+        if own := body.keys() & {"guard", "reasoning_budget"}:
+            body = {name: value for name, value in body.items() if name not in own}
             original = json.dumps(body).encode()
-        if guard is None:
+        if guard is None and budget.tokens is None:
             return await forward(request, self._upstream, original)
+
+        async def unguarded(cause: str) -> web.StreamResponse:
+            data = original
+            if isinstance(budget.tokens, int) and self._upstream.is_llama_server:
+                data = json.dumps(kind.with_own_budget(body, budget)).encode()
+            elif isinstance(budget.tokens, int) and asked:
+                raise ApiError(400, f"reasoning_budget cannot be kept, since {cause}")
+            return await self._unguarded(request, data, cause)
+
+        if isinstance(budget.tokens, int) and not kind.can_retry:
+            return await unguarded("no answer on this route can be continued")
         query = "".join(target(request).partition("?")[1:])
         caller = Caller(self._upstream.headers_for(request.headers), query)
         try:
             dialect = kind(request.path, body)
             obstacle = dialect.obstacle
             lost = None if dialect.is_streamed else dialect.lost_in_stream
-            exchange = Exchange(dialect, guard, caller, self._upstream, self._prober, self._log)
+            answer = RelayedAnswer(dialect, guard, budget, self._prober.known(dialect))
+            exchange = Exchange(dialect, answer, caller, self._upstream, self._prober, self._log)
         except MISSHAPEN:
             obstacle = "fields of a shape that is not known"
         if obstacle:
-            return await self._unguarded(request, original, f"it has {obstacle}")
+            return await unguarded(f"it has {obstacle}")
 
         loss = f"llama-server's stream would lose {lost}"
         if lost and self._upstream.is_llama_server:
-            return await self._unguarded(request, original, loss)
+            return await unguarded(loss)
         streamed = original if dialect.is_streamed else dialect.streamed()
         first = await self._upstream.post(request.path, caller, streamed)
         if lost and self._upstream.is_llama_server:  # this was its first answer
             first.close()
-            return await self._unguarded(request, original, loss)
+            return await unguarded(loss)
         is_stream = first.status == 200 and first.content_type != "application/json"
         is_plain = first.headers.get("Content-Encoding", "identity") == "identity"
         if is_stream and is_plain and first.content_type == dialect.media_type:
             return await exchange.run(request, first)
         if not dialect.is_streamed and (is_stream or first.status in REFUSALS):
             first.close()
-            return await self._unguarded(request, original, "the server would not stream it")
+            return await unguarded("the server would not stream it")
         return await relay(request, first)
 
     def _guard_for(self, body: Json) -> Guard | None:
@@ -153,6 +169,17 @@ class Proxy:
             if given is None or isinstance(given, bool):
                 return self._guard if given else None
             return replace(self._guard, **given.model_dump(exclude_none=True))
+        except ValueError as error:
+            raise as_api_error(error) from None
+
+    def _budget_for(self, body: Json) -> tuple[bool, ReasoningBudget]:
+        """Also whether the request asks for it. A server's own spellings are left to the server."""
+        options = body["options"] if isinstance(body.get("options"), dict) else {}
+        names = "reasoning_budget", "reasoning_budget_message"
+        given = {name: body.get(name, options.get(name)) for name in names}
+        try:
+            fields = BudgetFields.model_validate(given)
+            return fields.reasoning_budget is not None, fields.budget(self._budget)
         except ValueError as error:
             raise as_api_error(error) from None
 
@@ -169,7 +196,13 @@ async def _rejoined(start: bytes, request: web.Request) -> AsyncIterator[bytes]:
         yield piece
 
 
-def run_proxy(root: URL, guard: Guard, listener: socket.socket, log: Callable[[str], None]) -> None:
+def run_proxy(
+    root: URL,
+    guard: Guard,
+    budget: ReasoningBudget,
+    listener: socket.socket,
+    log: Callable[[str], None],
+) -> None:
     """Until the process is told to stop."""
 
     async def serve() -> None:
@@ -177,6 +210,6 @@ def run_proxy(root: URL, guard: Guard, listener: socket.socket, log: Callable[[s
         for number in (signal.SIGINT, signal.SIGTERM):
             with suppress(NotImplementedError):  # on Windows, Ctrl-C raises instead
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await Proxy(root, guard, log).serve_on(listener, stop)
+        await Proxy(root, guard, budget, log).serve_on(listener, stop)
 
     asyncio.run(serve())

@@ -6,28 +6,25 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
 from itertools import chain
-from os.path import commonprefix
 
 import aiohttp
 from aiohttp import web
 
-from pykls._checks import INT32_MAX
 from pykls.engine.events import Report, finish_reason
-from pykls.guard.controller import Steps
-from pykls.guard.remedy import Question, Remedy
-from pykls.guard.settings import Guard
+from pykls.guard.remedy import Question, Remedy, Steps
+from pykls.guard.trials import Trial
 from pykls.server.errors import ApiError
 from pykls.server.proxy.answer import RelayedAnswer
+from pykls.server.proxy.attempt import Attempt
 from pykls.server.proxy.delivery import Delivery, ServerFailure
-from pykls.server.proxy.probe import Prober, summaries
-from pykls.server.proxy.retries import requests_for
+from pykls.server.proxy.probe import Abilities, Prober, summaries
+from pykls.server.proxy.retries import request_for, requests_for
 from pykls.server.proxy.upstream import Caller, Upstream
 from pykls.server.wire.dialect import (
     MISSHAPEN,
     AnswerEnd,
     Dialect,
     EventSummary,
-    MessagePart,
     PartKind,
     RetryRequest,
 )
@@ -38,39 +35,11 @@ MAX_EVENTS = 2**21
 _OLLAMAS_REPEATS = 30
 
 
-class _Attempt:
-    """What is known of one request's stream."""
-
-    def __init__(self, is_retry: bool = False, echo: RetryRequest | None = None) -> None:
-        self.is_retry = is_retry
-        self.finish: str | None = None
-        self.tail: list[bytes] = []  # the frames from the one that finishes the answer on
-        self.says_done = False
-        self.lasts_to = INT32_MAX  # in tokens; then the client's own sampling returns
-        self.events = self.tokens = self.uncounted_tokens = 0
-        texts = {PartKind.REASONING: echo.reasoning, PartKind.CONTENT: echo.content} if echo else {}
-        self._echoes = {kind: text.lstrip() for kind, text in texts.items()}
-        self._begun: set[PartKind] = set()
-
-    def less_echo(self, parts: list[MessagePart]) -> list[MessagePart]:
-        new = []
-        for part in parts:
-            if echo := self._echoes.get(part.kind):
-                text = part.text if part.kind in self._begun else part.text.lstrip()
-                self._begun |= {part.kind} if text else set()
-                shared = len(commonprefix([echo, text]))  # noqa: RUF071 (these are not paths)
-                self._echoes[part.kind] = echo[shared:] if shared == len(text) else ""
-                part = part._replace(text=text[shared:])
-            if part.text or part.call:
-                new.append(part)
-        return new
-
-
 class Exchange:
     def __init__(
         self,
         dialect: Dialect,
-        guard: Guard,
+        answer: RelayedAnswer,
         caller: Caller,
         upstream: Upstream,
         prober: Prober,
@@ -78,10 +47,10 @@ class Exchange:
     ) -> None:
         self._dialect, self._caller = dialect, caller
         self._upstream, self._prober, self._log = upstream, prober, log
-        self._answer = RelayedAnswer(dialect, guard)
+        self._answer = answer
         self._asking: asyncio.Future[None] | None = None
         self._side_tokens = 0
-        self._attempt = _Attempt()
+        self._attempt = Attempt()
         self._prompt_tokens: int | None = None
         self._stop_cause: str | None = None  # if we ended it
         self._began = time.monotonic()
@@ -139,17 +108,43 @@ class Exchange:
         # At the cap, the server's next event tells whether the answer ended by itself.
         if ending is None and answer.tokens_in() >= answer.max_tokens:
             return None
-        for step in (steps := answer.guard.remedies(answer, ending)):
+        if answer.needs_probe and not ending:  # a server with one slot would make the probe wait
+            return self._resuming(0)
+        for step in (steps := answer.steps(ending)):
+            if isinstance(step, Trial):
+                return chain([step], steps, () if ending else self._resuming(answer.size))
             if isinstance(step, Question):
                 self._asking = self._asking or asyncio.ensure_future(self._ask_the_model())
             if isinstance(step, Remedy) or step.is_last:
                 return chain([step], steps)
         return None
 
+    def _resuming(self, keep: int) -> Steps:
+        return iter([Remedy("resume", keep), Remedy("give_up", keep, stop_cause="gave_up")])
+
+    async def _try(self, trial: Trial) -> None:
+        dialect, abilities = self._dialect, await self._abilities()
+        retry = request_for(trial, self._answer, dialect, abilities)
+        if not (retry and (response := await self._ask(retry))):
+            return
+        attempt = Attempt(retry, abilities.echoes)
+        with closing(response), suppress(ApiError, ServerFailure):
+            async for frames in self._upstream.frames(response):
+                for summary in (self._summary(f, event) for f in frames if (event := event_in(f))):
+                    for part in attempt.new_parts(summary.parts):
+                        self._side_tokens += 1
+                        if not trial.hear(part.text.encode(errors="replace"), summary.logprob):
+                            return
+
+    async def _abilities(self) -> Abilities:
+        self._answer.abilities = await self._prober.abilities(self._dialect, self._caller)
+        return self._answer.abilities
+
     async def _ask_the_model(self) -> None:
         """Beside the answer, which a server with one slot makes it wait for."""
         asked = self._prober.opinion(self._dialect, self._caller, self._answer.request)
-        self._answer.opinion, self._side_tokens = await asked
+        self._answer.opinion, read = await asked
+        self._side_tokens += read
 
     def _take(self, frame: bytes, delivery: Delivery) -> Steps | None:
         answer, attempt, dialect = self._answer, self._attempt, self._dialect
@@ -169,7 +164,7 @@ class Exchange:
             if b"token repeat limit" in frame:
                 return self._if_dropped(error)
             raise
-        parts = attempt.less_echo(summary.parts) if attempt.is_retry else summary.parts
+        parts = attempt.new_parts(summary.parts) if attempt.is_retry else summary.parts
         attempt.tokens += bool(parts)
         if parts and not self._prompt_seconds:
             self._prompt_seconds = time.monotonic() - self._began
@@ -194,8 +189,7 @@ class Exchange:
                 answer.hold(dialect.frame(dialect.adopt(event)))
             answer.hold_own_frames()
             if answer.tokens_in() >= attempt.lasts_to and not attempt.finish and answer.may_pause:
-                cut = Remedy("give_up", answer.size, stop_cause="gave_up")
-                return iter([Remedy("resume", answer.size), cut])
+                return self._resuming(answer.size)
         return None
 
     def _summary(self, frame: bytes, event: Json) -> EventSummary:
@@ -212,16 +206,18 @@ class Exchange:
         for step in steps:
             if isinstance(step, Question):
                 await asyncio.wait([self._asking or asyncio.ensure_future(self._ask_the_model())])
+            elif isinstance(step, Trial):
+                await self._try(step)
             elif step.stop_cause or step.name == "none":
                 answer.apply(step)
                 self._stop_cause = step.stop_cause
                 return None
             else:
-                abilities = await self._prober.abilities(dialect, self._caller)
+                abilities = await self._abilities()
                 for retry in requests_for(step, answer, dialect, abilities):
                     if response := await self._ask(retry):
                         answer.apply(step)
-                        self._attempt = _Attempt(True, retry if abilities.echoes else None)
+                        self._attempt = Attempt(retry, abilities.echoes)
                         if step.override and retry.continues and step.rule != "stuck_call":
                             self._attempt.lasts_to = answer.tokens_in() + step.override.tokens
                         return response

@@ -1,6 +1,7 @@
 """Asks a server on the side: whether it can continue an answer, and the guard's questions."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -21,6 +22,7 @@ from pykls.server.wire.dialect import (
     PartKind,
     RetryRequest,
     RetrySampling,
+    listed_logprobs,
 )
 from pykls.server.wire.framing import Json, event_in
 from pykls.server.wire.ollama import OllamaChatDialect
@@ -31,7 +33,8 @@ REFUSALS = (400, 422, 500, 501)
 
 _START, _END = "The quick brown fox jumps over the lazy", " dog"
 _QUESTION = f"Say exactly this: {_START}{_END}."
-_GREEDY = RetryRequest(3, RetrySampling(seed=0, temperature=0, strength=0))
+GREEDY = RetrySampling(seed=0, temperature=0, strength=0)
+_GREEDY = RetryRequest(3, GREEDY)
 _MOST_SECONDS = 120
 _FRESH_SECONDS = 600  # a model may be replaced under its name
 _MOST_REMEMBERED = 256
@@ -44,11 +47,26 @@ class Abilities:
     continues: bool = False
     continues_reasoning: bool = False
     echoes: bool = False  # its reply begins with the text that it was handed
+    inlines_reasoning: bool = False  # it goes on from a thought that is spelled out as content
+    has_logprobs: bool = False
+
+    @property
+    def keeps_thought(self) -> bool:
+        return self.continues_reasoning or self.inlines_reasoning
 
     def __str__(self) -> str:
+        afresh = "at a reasoning budget it answers afresh, and auto does nothing"
         if not self.continues:
-            return "cannot continue an answer, so a loop is asked for afresh or ended"
-        return "can continue an answer" + " and its reasoning" * self.continues_reasoning
+            return f"cannot continue an answer, so a loop is asked for afresh or ended; {afresh}"
+        if not self.keeps_thought:
+            return f"can continue an answer, but no reasoning, so {afresh}"
+        auto = " and auto work" if self.has_logprobs else " works, but auto needs logprobs"
+        return f"can continue an answer and its reasoning, so a reasoning budget{auto}"
+
+
+def _name(probe: Dialect) -> str:
+    name = f"{probe.path}{' raw' if probe.body.get('raw') else ''}"
+    return name + (f", model {probe.body['model']!r:.200}" if "model" in probe.body else "")
 
 
 def _check_status(status: int) -> None:
@@ -91,8 +109,7 @@ class Prober:
                 read += (reply.get("usage") or {}).get(
                     "prompt_tokens", reply.get("prompt_eval_count", 0)
                 )
-                logprobs = reply["choices"][0].get("logprobs") if "choices" in reply else reply
-                listed = (logprobs or {}).get("content") or (logprobs or {}).get("logprobs") or [{}]
+                listed = listed_logprobs(reply) or [{}]
                 hearing.hear(
                     [(each["token"], each["logprob"]) for each in listed[0].get("top_logprobs", ())]
                 )
@@ -105,12 +122,15 @@ class Prober:
             is_whole = response.status == 200 and response.content_type == "application/json"
             return parse_json(await response.read()) if is_whole else {}
 
+    def known(self, dialect: Dialect) -> Abilities | None:
+        """However long ago it was found."""
+        probe = dialect.probe(_QUESTION)
+        return self._known.get(_name(probe), (0, None))[1] if probe else Abilities()
+
     async def abilities(self, dialect: Dialect, caller: Caller) -> Abilities:
         if (probe := dialect.probe(_QUESTION)) is None:
             return Abilities()
-        name = f"{probe.path}{' raw' if probe.body.get('raw') else ''}"
-        name += f", model {probe.body['model']!r:.200}" if "model" in probe.body else ""
-        when, before = self._known.get(name, (0, None))
+        when, before = self._known.get(name := _name(probe), (0, None))
         if before and time.monotonic() - when < _FRESH_SECONDS:
             return before
         try:
@@ -138,7 +158,19 @@ class Prober:
         reasoning = ""
         if probe.has_reasoning_prefill:
             reasoning = await reply(PartKind.REASONING, replace(_GREEDY, reasoning=_START))
-        return Abilities(True, reasoning.startswith(endings), text.startswith(_START))
+        shown: Any = {}
+        if probe.is_ollama and not probe.body.get("raw"):  # it closes a thought that it is handed
+            with suppress(ApiError, *FAILURES, *MISSHAPEN):
+                shown = await self._reply("/api/show", caller, {"model": probe.body["model"]})
+        scored = replace(_GREEDY, content=_START, logprobs=True)
+        events = await summaries(self._upstream, caller, probe, scored)
+        return Abilities(
+            continues=True,
+            continues_reasoning=reasoning.startswith(endings),
+            echoes=text.startswith(_START),
+            inlines_reasoning=isinstance(shown, dict) and "</think>" in str(shown.get("template")),
+            has_logprobs=any(each.logprob > -math.inf for each in events),
+        )
 
     async def at_start(self) -> None:
         """Probes what is loaded. Loading one of many models might evict another."""

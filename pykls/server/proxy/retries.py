@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pykls.guard.remedy import Remedy
-from pykls.server.proxy.answer import RelayedAnswer
-from pykls.server.proxy.probe import Abilities
+from pykls.guard.trials import MOST_TRIAL_TOKENS, TRIAL_LEAD, Trial
+from pykls.server.proxy.answer import THINK, RelayedAnswer
+from pykls.server.proxy.probe import GREEDY, Abilities
 from pykls.server.wire.dialect import Dialect, PartKind, RetryRequest, RetrySampling
 
 _NATS_PER_STRENGTH = 4.0
@@ -26,19 +27,39 @@ def requests_for(
     if not dialect.can_retry or any(part.call is not None for part in kept):
         return
     room = max(answer.max_tokens - answer.tokens_in(remedy.keep), 1)
-    is_separate = answer.last_kind is PartKind.REASONING
+    is_closing = answer.is_separate and remedy.name == "close_reasoning"
+    in_thought = is_closing or answer.last_kind is PartKind.REASONING
     request = RetryRequest(
         max_tokens=room if dialect.max_tokens else None,
         sampling=_sampling(remedy, answer, dialect),
-        ends_reasoning=is_separate and remedy.name == "close_reasoning",
+        ends_reasoning=is_closing,
         may_call=not (override and override.forbids_calls),
     )
-    is_able = abilities.continues if content else abilities.continues_reasoning
+    is_able = abilities.keeps_thought if in_thought else abilities.continues
     # A server's grammar would start again at the first new token.
-    if kept and is_able and dialect.schema is None and (content or is_separate):
-        yield replace(request, reasoning=reasoning, content=content)
-    if not content.strip() and not (kept and is_separate and not request.ends_reasoning):
+    if (reasoning + content).strip() and is_able and dialect.schema is None:
+        if reasoning and abilities.inlines_reasoning:
+            is_open = not (content or is_closing)
+            ending = "" if is_open else THINK.way_out.decode() + content
+            thought = f"<think>\n{reasoning.lstrip() if is_open else reasoning.strip()}"
+            yield replace(
+                request, content=thought + ending, ends_reasoning=False, thinks_on=is_open
+            )
+        else:
+            yield replace(request, reasoning=reasoning, content=content)
+    if not content.strip() and not (kept and in_thought and not is_closing):
         yield request
+
+
+def request_for(
+    trial: Trial, answer: RelayedAnswer, dialect: Dialect, abilities: Abilities
+) -> RetryRequest | None:
+    name = "conclude" if answer.way_out is None else "close_reasoning"
+    remedy = Remedy(name, trial.keep, trial.insertion, lead=TRIAL_LEAD)
+    request = next(requests_for(remedy, answer, dialect, abilities), None)
+    return request and replace(
+        request, max_tokens=MOST_TRIAL_TOKENS, sampling=GREEDY, logprobs=answer.can_try
+    )
 
 
 def _sampling(remedy: Remedy, answer: RelayedAnswer, dialect: Dialect) -> RetrySampling | None:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from pykls._text import parse_json
+from pykls.guard.early_exit import ReasoningBudget
 from pykls.server.errors import ApiError
 from pykls.server.wire.dialect import (
     AnswerEnd,
@@ -53,6 +54,10 @@ class MessagesDialect(Dialect):
     def schema(self) -> Json | None:
         form = (self.body.get("output_config") or {}).get("format")
         return schema_of(form or self.body.get("output_format"))
+
+    @staticmethod
+    def with_own_budget(body: Json, budget: ReasoningBudget) -> Json:
+        return {"thinking": {"type": "enabled", "budget_tokens": budget.tokens}} | body
 
     def request(self, retry: RetryRequest) -> tuple[str, Json]:
         return self.path, self.streamed() | {"max_tokens": retry.max_tokens}

@@ -1,11 +1,13 @@
 """What the proxy needs to know about an API."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
+from pykls.guard.early_exit import ReasoningBudget
 from pykls.guard.referee import TOP_LOGPROBS, Messages
 from pykls.guard.request import UserRequest, text_in
 from pykls.server.errors import ApiError
@@ -37,6 +39,7 @@ class EventSummary(NamedTuple):
     finish: str | None = None  # "stop" or "length"
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    logprob: float = -math.inf  # of its least likely token
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ class RetryRequest:
     reasoning: str = ""  # to go on from
     content: str = ""
     ends_reasoning: bool = False
+    thinks_on: bool = False  # `content` is an open thought, and what follows it comes as content
     may_call: bool = True
+    logprobs: bool = False
 
     @property
     def continues(self) -> bool:
@@ -143,9 +148,20 @@ class Dialect(ABC):
     def needs_prompt_tokens(self) -> bool:
         return True
 
+    @property
+    def is_ollama(self) -> bool:
+        return False
+
     def probe(self, question: str) -> "Dialect | None":
         """A request like this one that asks `question`. None if this one cannot be continued."""
         return None
+
+    @staticmethod
+    def with_own_budget(body: Json, budget: ReasoningBudget) -> Json:
+        """For llama-server to keep. Its versions differ in the name."""
+        message = {"reasoning_budget_message": budget.message} if budget.message else {}
+        names = "thinking_budget_tokens", "reasoning_budget_tokens"
+        return dict.fromkeys(names, budget.tokens) | message | body
 
     def streamed(self) -> Json:
         return self.body | {"stream": True}
@@ -204,6 +220,17 @@ def text_parts(reasoning: Any, content: Any) -> list[MessagePart]:
     if content and isinstance(content, str):
         parts.append(MessagePart(PartKind.CONTENT, content))
     return parts
+
+
+def listed_logprobs(answer: Json) -> list[Json]:
+    """Of an event or a whole answer, in OpenAI's format or ollama's."""
+    found = (answer.get("choices") or [answer])[0].get("logprobs") or []
+    return list(found.get("content") or () if isinstance(found, dict) else found)
+
+
+def least_logprob(event: Json) -> float:
+    logprobs = (each.get("logprob") for each in listed_logprobs(event) if isinstance(each, dict))
+    return min((each for each in logprobs if isinstance(each, int | float)), default=-math.inf)
 
 
 def first_cap(fields: Json, *names: str) -> int | None:

@@ -16,6 +16,7 @@ from pykls.server.wire.dialect import (
     RetryRequest,
     count_in,
     first_cap,
+    least_logprob,
     merge,
     raised,
     text_parts,
@@ -56,6 +57,10 @@ class _OllamaDialect(Dialect):
         return given if isinstance(given, dict) else {} if given else None
 
     @property
+    def is_ollama(self) -> bool:
+        return True
+
+    @property
     def _loading(self) -> Json:
         options = {name: value for name, value in self.sampling.items() if name in _LOADING}
         kept = {name: self.body[name] for name in ("model", "keep_alive") if name in self.body}
@@ -76,6 +81,8 @@ class _OllamaDialect(Dialect):
         body = self.streamed() | {"options": options}
         if retry.ends_reasoning:
             body["think"] = False
+        if retry.logprobs:
+            body["logprobs"] = True
         if not retry.may_call:
             body.pop("tools", None)
         return self._continued(body, retry) if retry.content else (self.path, body)
@@ -89,7 +96,7 @@ class _OllamaDialect(Dialect):
             parts.append(MessagePart(PartKind.CALL, str(function["name"]), call))
             parts.append(MessagePart(PartKind.ARGUMENTS, arguments, call))
         if not event.get("done"):
-            return EventSummary(parts)
+            return EventSummary(parts, logprob=least_logprob(event))
         finish = "length" if event.get("done_reason") == "length" else "stop"
         counts = count_in(event, "prompt_eval_count"), count_in(event, "eval_count")
         return EventSummary(parts, finish, *counts)

@@ -15,6 +15,7 @@ from pykls.server.wire.dialect import (
     RetrySampling,
     count_in,
     first_cap,
+    least_logprob,
     merge,
     raised,
     text_parts,
@@ -124,10 +125,10 @@ class _OpenAIDialect(Dialect):
 
     def side_question(self, messages: Messages) -> tuple[str, Json]:
         path, body = super().side_question(messages)
-        return path, body | ({"reasoning_effort": "none"} if self._is_ollama else {})
+        return path, body | ({"reasoning_effort": "none"} if self.is_ollama else {})
 
     @property
-    def _is_ollama(self) -> bool:
+    def is_ollama(self) -> bool:
         return self._envelope.get("system_fingerprint") == "fp_ollama"
 
     def read(self, event: Json) -> EventSummary:
@@ -141,7 +142,7 @@ class _OpenAIDialect(Dialect):
         if usage := event.get("usage"):
             counts = count_in(usage, "prompt_tokens"), count_in(usage, "completion_tokens")
             return EventSummary(parts, finish, *counts)
-        return EventSummary(parts, finish)
+        return EventSummary(parts, finish, logprob=least_logprob(event))
 
     def adopt(self, event: Json) -> Json:
         return self._envelope | {"choices": [event["choices"][0] | {"finish_reason": None}]}
@@ -192,7 +193,7 @@ class ChatDialect(_OpenAIDialect):
 
     def _changes(self, retry: RetryRequest) -> Json:
         self._call = None
-        changes: Json = {}
+        changes: Json = {"logprobs": True, "top_logprobs": 1} if retry.logprobs else {}
         if retry.continues:
             message = {"role": "assistant", "content": retry.content}
             if retry.reasoning:
@@ -205,7 +206,7 @@ class ChatDialect(_OpenAIDialect):
             given = self.body.get("chat_template_kwargs")
             variables = given if isinstance(given, dict) else {}
             changes["chat_template_kwargs"] = variables | {"enable_thinking": False}
-            if self._is_ollama:
+            if self.is_ollama:
                 changes["reasoning_effort"] = "none"
         return changes
 
@@ -250,7 +251,7 @@ class ChatDialect(_OpenAIDialect):
             given = {name: value for name, value in fragment.items() if value != ""}
             merge(call, given | {"function": function}, _TEXTS)
         message |= {"role": "assistant", "content": message.get("content") or ""}
-        if not self._is_ollama:  # which alone numbers the calls of a whole answer
+        if not self.is_ollama:  # which alone numbers the calls of a whole answer
             calls = [{k: v for k, v in each.items() if k != "index"} for each in calls]
         if calls:
             message["tool_calls"] = calls
@@ -290,7 +291,8 @@ class TextDialect(_OpenAIDialect):
         return TextDialect(self.path, model | {"prompt": f"{question}\n"})
 
     def _changes(self, retry: RetryRequest) -> Json:
-        return {"prompt": self.prompt + retry.content} if retry.content else {}
+        changes: Json = {"logprobs": 1} if retry.logprobs else {}
+        return changes | ({"prompt": self.prompt + retry.content} if retry.content else {})
 
     def _parts(self, choice: Json) -> list[MessagePart]:
         return text_parts(None, choice.get("text"))

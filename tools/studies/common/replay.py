@@ -46,9 +46,10 @@ def first_remedy(
         read += len(piece)
         host.answer_start = read if is_reasoning else host.answer_start
         for step in guard.remedies(host, None):
-            if not isinstance(step, Question):
+            if isinstance(step, Remedy):
                 return read, step
-            host.opinion = ask(request)
+            if isinstance(step, Question):
+                host.opinion = ask(request)
     return None
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from pykls.backend.vocab import Vocab
+from pykls.chat.probes import Json
 from pykls.sampling.logprobs import Logprob
-from pykls.server.wire.framing import Json
 
 
 def token_name(vocab: Vocab, token: int) -> str:

@@ -1,24 +1,11 @@
-"""Chat messages on the wire: a request's as a template reads them, and an answer's as it grows."""
+"""An answer as OpenAI's message, whole or as it grows."""
 
 import codecs
 import secrets
 
 from pykls.chat.parser import OutputParser, ParsedCall
+from pykls.chat.probes import Json
 from pykls.engine.answer import Answer
-from pykls.server import requests
-from pykls.server.wire.framing import Json
-
-
-def as_json(message: requests.Message) -> Json:
-    fields = {"content", "name", "reasoning_content", "tool_call_id"}
-    plain = {"role": "tool" if message.role == "function" else message.role}
-    plain |= message.model_dump(include=fields, exclude_none=True)
-    legacy = [requests.ToolCall(function=message.function_call)] if message.function_call else []
-    calls = [
-        {"type": "function", "function": call.function.model_dump(), "id": call.id}
-        for call in message.tool_calls or legacy
-    ]
-    return plain | ({"tool_calls": calls} if calls else {})
 
 
 class MessageReader:

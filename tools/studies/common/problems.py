@@ -1,0 +1,63 @@
+"""Problems for a reasoning model, and whether an answer to one is right."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pykls._text import read_text
+from tools.studies.common.gsm8k import last_number
+
+# The rule for an early exit was first chosen on problems from the start of the test split.
+_FIRST_TEST = 700
+_LETTERS = "ABCDE"
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_LETTER = re.compile(r"(?i:answer|option|choice)[^\n]{0,24}?\b([A-E])\b|\b([A-E])[.)]")
+_OPEN = ("coding", "writing", "generic", "knowledge")
+
+
+class Problem(NamedTuple):
+    task: str
+    number: int
+    question: str
+    gold: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.task}-{self.number}"
+
+    def is_right(self, answer: str) -> bool:
+        """By the last box, or else by the last number or the option that it names."""
+        boxes = _BOXED.findall(answer)
+        if self.task != "arc":
+            said = re.sub(r"\\[,!]|\{,\}", "", boxes[-1] if boxes else answer)
+            return last_number(said) == last_number(self.gold)
+        if boxes and (letter := re.search(r"\b[A-E]\b", boxes[-1])):
+            return letter[0] == self.gold
+        found = _LETTER.findall(answer)
+        named = [each for each, _ in found if each][-1:] or [each for _, each in found][:1]
+        return named == [self.gold]
+
+
+def problems(data: Path, task: str) -> list[Problem]:
+    """Of "train" or "gsm8k", which are GSM8K's two splits, of "arc", or of "open"."""
+    if task == "arc":
+        return [_choice(*each) for each in _rows(data / "mc/arc_challenge_test.jsonl")]
+    if task == "open":
+        rows = _rows(data / "prompts/vicuna_bench.jsonl")
+        kinds = ([each for each in rows if each[1]["category"] == kind] for kind in _OPEN)
+        mixed = (each for group in zip(*kinds, strict=False) for each in group)
+        return [Problem(task, at, row["turns"][0]) for at, row in mixed]
+    name, first = ("train_first300", 0) if task == "train" else ("test", _FIRST_TEST)
+    rows = _rows(data / f"gsm8k/{name}.jsonl")[first:]
+    return [Problem(task, at, row["question"], row["answer"]) for at, row in rows]
+
+
+def _rows(path: Path) -> list[tuple[int, Any]]:
+    return list(enumerate(json.loads(line) for line in read_text(path).split("\n") if line))
+
+
+def _choice(number: int, row: Any) -> Problem:
+    question = row["context"].removeprefix("Question: ").removesuffix("\nAnswer:")
+    options = (f"{letter}. {each}" for letter, each in zip(_LETTERS, row["choices"], strict=False))
+    return Problem("arc", number, "\n".join([question, *options]), _LETTERS[row["gold"]])

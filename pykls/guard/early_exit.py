@@ -108,8 +108,9 @@ class EarlyExit:
             max(bisect_left(range(len(text)), tokens, key=host.tokens_in), host.start)
             for tokens in (earliest, limit)
         )
-        at = max(sentence_starts(text, first, last), default=text.rfind(b" ", first, last + 1))
-        at = max(at, first)
+        ends = (at for at in sentence_starts(text, first, last) if text[host.start : at].strip())
+        at = max(ends, default=text.rfind(b" ", first, last + 1))
+        at = last if at < 0 else at
         at = next(at for at in range(at, -1, -1) if ends_character(text, at))
         return max(len(text[:at].rstrip()), host.start, host.sent)
 

@@ -91,6 +91,21 @@ def test_an_empty_chat_replaces_no_saved_one_and_loading_drops_a_waiting_file(ch
     assert (loaded, question) == (turns, "Two")
 
 
+def test_think_switches_the_template_and_the_budget(tmp_path):
+    path = write_model(
+        tmp_path / "m.gguf", template="{{ enable_thinking }} {{ messages | length }}"
+    )
+    chatting = Chatting(path)
+    for how, tokens in {"off": 0, "auto": "auto", "50": 50, "ON": None}.items():
+        chatting.type(f"/think {how}", "Hi")
+        assert chatting.llm.guard.budget.tokens == tokens
+        assert chatting.read.startswith(str(tokens != 0))
+    chatting.type("/think hide")
+    assert not chatting.conversation.shows_thought
+    with pytest.raises(ValueError, match="/think takes on"):
+        chatting.type("/think -3")
+
+
 def test_set_changes_the_next_answer(chatting):
     def answer(*lines):
         return chatting.type("/clear", *lines, "Hi")[0][1]

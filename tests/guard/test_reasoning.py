@@ -121,12 +121,16 @@ def test_healthy_thinking_is_left_alone_until_the_answer_needs_its_room(scripted
 
     choice = llm.create_chat_completion(QUESTION, temperature=0, max_tokens=400)["choices"][0]
     (alarm,) = llm.last_report.alarms
-    assert (alarm.position, alarm.rewound_to, alarm.remedy) == (300, 300, "close_reasoning")
+    assert (alarm.position, alarm.remedy, alarm.rule) == (
+        300,
+        "close_reasoning",
+        "reasoning_budget",
+    )
     assert choice["message"]["content"].endswith(ANSWER.decode())
     assert (choice["finish_reason"], llm.last_report.stop_cause) == ("stop", "eos")
 
-    whole(llm, temperature=0, max_tokens=60)
-    assert (llm.last_report.alarms, llm.last_report.stop_cause) == ([], "length")
+    for cap in (60, 127):
+        assert whole(llm, temperature=0, max_tokens=cap).endswith(ANSWER.decode())
 
 
 @pytest.mark.parametrize("budget", [0, 12])
@@ -138,9 +142,12 @@ def test_a_budget_holds_without_the_guard(scripted, shape, path, budget):
 
 
 def test_a_closing_never_splits_a_character(scripted):
-    llm = scripted(thinks(SHAPES["think"], "思考".encode() * 9), reasoning_budget=len(THOUGHT) + 2)
+    budget = len(THOUGHT) + 98
+    llm = scripted(
+        thinks(SHAPES["think"], "思考".encode() * 30), guard=False, reasoning_budget=budget
+    )
     written = bytes(itertools.takewhile(END.__ne__, llm.generate([1], temp=0)))
-    assert written.decode().endswith("思\n</think>\n\nIt is four.")
+    assert written.decode().endswith("思考\n</think>\n\nIt is four.")
 
 
 def test_a_loop_after_thinking_never_reopens_the_block(scripted):
@@ -194,13 +201,11 @@ def test_chat_flags_choose_the_template_and_the_thinking(chat, tmp_path):
     assert "reasoning" not in answer("--reasoning", "off")
     thought = answer("--reasoning", "on")
     assert answer()["reasoning"] == thought["reasoning"]
-    assert (thought["reasoning"], thought["answer"]) == (
-        f"{THOUGHT.decode()}</think>",
-        "It is four.",
-    )
-    assert answer("--reasoning", "on", "--reasoning-budget", 3)["reasoning"] == "Two\n</think>"
+    assert thought["reasoning"] == THOUGHT.decode().strip()
+    assert thought["text"] == thought["answer"] == "It is four."
+    assert answer("--reasoning", "on", "--reasoning-budget", 3)["reasoning"] == "Two"
     forced = answer("--reasoning", "off", "--chat-template-kwargs", '{"force": true}')
-    assert forced["reasoning"] == "\n</think>"
+    assert forced["reasoning"] == ""
 
 
 def test_bad_template_flags_are_named(chat, tmp_path):

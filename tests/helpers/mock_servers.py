@@ -77,6 +77,7 @@ class MockServer:
         self.open_streams = 0
         self.judge = None  # maps a side question to the likeliest replies
         self.has_one_slot = False
+        self.template = "{{ .Prompt }}"
 
     async def respond(self, request):
         given = request.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -89,6 +90,8 @@ class MockServer:
                 return web.json_response({"models": [{"name": "m"}]})
             return web.Response(status=404)
         body = await request.json()
+        if request.path == "/api/show":
+            return web.json_response({"template": self.template})
         if body.get("top_logprobs") and body["stream"] is False:
             return await self._side_question(request.path, body)
         is_probe = _FOX in json.dumps(body)
@@ -192,7 +195,7 @@ def _openai(server, path, body, steps):
     def chunk(delta, reason=None):
         fields = {"delta": delta} if is_chat else {"text": delta.get("content", "")}
         if body.get("logprobs") and delta.get("content"):
-            fields["logprobs"] = {"content": [{"token": delta["content"], "logprob": -1.0}]}
+            fields["logprobs"] = {"content": [{"token": delta["content"], "logprob": -0.01}]}
         return head | {"choices": [{"index": 0, "finish_reason": reason} | fields]}
 
     held = {"role": "assistant", "content": ""}
@@ -246,7 +249,10 @@ def _ollama(_, path, body, steps):
             counts = {"prompt_eval_count": PROMPT_TOKENS, "eval_count": count}
             yield event() | {"done": True, "done_reason": text} | counts
         elif kind in ("text", "think"):
-            yield (event(text) if kind == "text" else event(thinking=text)) | {"done": False}
+            scores = {"logprobs": [{"token": text, "logprob": -0.01}]} if "logprobs" in body else {}
+            yield (
+                (event(text) if kind == "text" else event(thinking=text)) | {"done": False} | scores
+            )
         else:
             yield token
 

@@ -1,9 +1,9 @@
 """Tasks of two dependent tool calls, through the real openai client and LiteLLM.
 
-    python -m tools.studies.agent --model MODEL [--verbose]
+    python -m tools.studies.agent --model MODEL [--ways N] [--verbose]
 
-It needs the litellm package. The second call's argument is known only from the first one's result,
-and the answer only from the second one's. The model decides when to call.
+The last two ways need the litellm package. The second call's argument is known only from the first
+one's result, and the answer only from the second one's. The model decides when to call.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -77,13 +78,61 @@ _TASKS = [
         ("server", "person", "phone"),
         ("atlas", "Noor", "555-0182"),
     ),
+    Task(
+        "Find the flight that Tomas is booked on. Then tell me its gate.",
+        (("find_flight", "Gives a passenger's flight."), ("get_gate", "Gives a flight's gate.")),
+        ("passenger", "flight", "gate"),
+        ("Tomas", "LH-882", "B37"),
+    ),
+    Task(
+        "Which warehouse has the part gasket? Then tell me who manages that warehouse.",
+        (
+            ("find_part", "Gives the warehouse that has a part."),
+            ("get_manager", "Gives a warehouse's manager."),
+        ),
+        ("part", "warehouse", "manager"),
+        ("gasket", "W-9", "Ingrid"),
+    ),
+    Task(
+        "What is the status of the latest ticket of the user kofi?",
+        (
+            ("latest_ticket", "Gives the id of a user's latest ticket."),
+            ("get_status", "Gives a ticket's status."),
+        ),
+        ("user", "ticket_id", "status"),
+        ("kofi", "T-5531", "escalated"),
+    ),
+    Task(
+        "In which room is the course Botany taught? You need its code first.",
+        (("get_code", "Gives a course's code."), ("get_room", "Gives the room for a course code.")),
+        ("course", "code", "room"),
+        ("Botany", "BIO-214", "K-08"),
+    ),
+    Task(
+        "What is the balance of Elena's account?",
+        (
+            ("find_account", "Gives a customer's account number."),
+            ("get_balance", "Gives the balance of an account."),
+        ),
+        ("customer", "account", "balance"),
+        ("Elena", "77-1093", "412.60"),
+    ),
+    Task(
+        "Who wrote the last commit of the repository orbit?",
+        (
+            ("last_commit", "Gives the hash of a repository's last commit."),
+            ("get_author", "Gives the author of a commit."),
+        ),
+        ("repository", "hash", "author"),
+        ("orbit", "9f2c1ab", "Yusuf"),
+    ),
 ]
 
 
 def conversation(turn: Callable[..., Any], task: Task) -> list[Any]:
     messages: list[Any] = [{"role": "user", "content": task.request}]
     for _ in range(_MOST_TURNS):
-        reply = turn(messages=messages, tools=task.tools, temperature=0, max_tokens=200)
+        reply = turn(messages=messages, tools=task.tools, temperature=0, max_tokens=1024)
         message = reply.choices[0].message
         fields = {"role": True, "content": True, "tool_calls": True}
         messages.append(message.model_dump(include=fields, exclude_none=True))
@@ -98,13 +147,16 @@ def conversation(turn: Callable[..., Any], task: Task) -> list[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", required=True)
+    parser.add_argument("--ways", type=int, default=4, help="1 for whole answers through openai")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # which it would otherwise download
-    litellm = importlib.import_module("litellm")
+    litellm = partial(importlib.import_module, "litellm")
     with server("pykls", "serve", pykls.resolve(options.model), "-t", 2) as client:
         address = {"api_base": str(client.base_url), "api_key": "unused"}
-        through = partial(litellm.completion, model="openai/any", **address)
+
+        def through(**fields: Any) -> Any:
+            return litellm().completion(model="openai/any", **address, **fields)
 
         def streamed(**fields: Any) -> Any:
             state = ChatCompletionStreamState[Any]()
@@ -116,14 +168,15 @@ def main() -> None:
             "openai": partial(client.chat.completions.create, model="any"),
             "openai, streamed": streamed,
             "LiteLLM": through,
-            "LiteLLM, streamed": lambda **fields: litellm.stream_chunk_builder(
+            "LiteLLM, streamed": lambda **fields: litellm().stream_chunk_builder(
                 list(through(stream=True, **fields))
             ),
         }
-        for way, turn in ways.items():
+        for way, turn in list(ways.items())[: options.ways]:
+            with ThreadPoolExecutor(4) as pool:
+                talks = list(pool.map(partial(conversation, turn), _TASKS))
             done = []
-            for task in _TASKS:
-                *earlier, last = conversation(turn, task)
+            for task, (*earlier, last) in zip(_TASKS, talks, strict=True):
                 done.append(last["role"] != "tool" and task.values[2] in last.get("content", ""))
                 if options.verbose:
                     print(*earlier, last, sep="\n")

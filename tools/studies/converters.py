@@ -11,6 +11,7 @@ next run. `--record tests/fixtures/converters.json` writes the tests' expected v
 import argparse
 import io
 import json
+import operator
 import random
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub import snapshot_download
 
 from pykls.backend.model import trial_load
 from pykls.convert import convert
@@ -106,10 +108,10 @@ def _token_ids(path: Path, texts: list[str]) -> list[list[int]]:
         return [model.vocab.tokenize(text.encode(), True, True) for text in texts]
 
 
-def compare(folder: Path) -> Json:
-    """Print the comparison, and return what the tests expect of this case."""
+def _compare_files(folder: Path, source: Path) -> tuple[list[Path], Json]:
+    """Gives both files, and upstream's metadata."""
     paths = [folder / "pykls.gguf", folder / "upstream.gguf"]
-    convert(folder, paths[0], "F16", folder.name)
+    convert(source, paths[0], "F16", folder.name)
 
     ours, theirs = map(_tensors, paths)
     unlike = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
@@ -121,7 +123,21 @@ def compare(folder: Path) -> Json:
             print(
                 f"  {key} (pykls, upstream): {_difference(our_keys.get(key), their_keys.get(key))}"
             )
+    return paths, their_keys
 
+
+def compare_real(name: str, converter: Path, python: Path, work: Path) -> None:
+    source, folder = Path(snapshot_download(name)), work / name.partition("/")[2]
+    folder.mkdir(parents=True, exist_ok=True)
+    _run(python, converter, source, "--outtype", "f16", "--outfile", folder / "upstream.gguf")
+    texts = _texts(converter.parent)
+    ours, theirs = (_token_ids(path, texts) for path in _compare_files(folder, source)[0])
+    print(f"  the same ids for {sum(map(operator.eq, ours, theirs))} of {len(texts)} texts")
+
+
+def compare(folder: Path) -> Json:
+    """Print the comparison, and return what the tests expect of this case."""
+    paths, their_keys = _compare_files(folder, folder)
     texts = json.loads((folder / "questions.json").read_text())["texts"]
     ids = [_token_ids(path, texts) for path in paths]
     ids.append(json.loads((folder / "ids.json").read_text()))
@@ -149,8 +165,12 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--cases", nargs="+", choices=tiny.CONFIGS, default=list(tiny.CONFIGS))
     parser.add_argument("--record", type=Path)
+    parser.add_argument("--real", metavar="NAME", help="a hub's checkpoint, in place of the cases")
     options = parser.parse_args()
     converter, python = options.converter, options.python
+    if options.real:
+        compare_real(options.real, converter, python, options.work)
+        return
     folders = [_prepare(case, converter, python, options.work) for case in options.cases]
     if new := [folder for folder in folders if not (folder / "logits.npy").is_file()]:
         _run(python, _OTHER_SIDE, "reference", converter, *new)

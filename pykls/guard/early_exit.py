@@ -13,8 +13,9 @@ from pykls.guard.request import UserRequest
 from pykls.guard.settings import MAX_MARKER_CHARS, ExitLimits
 from pykls.guard.trials import SURE, TRIAL_LEAD, Trial, joined
 
-# Whatever is written inside the block, a model derives its answer again. After this it states it.
+# Whatever is written inside the block, a model derives its answer again. So this begins the answer.
 FINAL_ANSWER = b"**Final Answer:**"
+_STATEMENT = FINAL_ANSWER + b" $"
 
 Budget = int | Literal["auto"] | None
 
@@ -112,7 +113,7 @@ class EarlyExit:
         at = max(ends, default=text.rfind(b" ", first, last + 1))
         at = last if at < 0 else at
         at = next(at for at in range(at, -1, -1) if ends_character(text, at))
-        return max(len(text[:at].rstrip()), host.start, host.sent)
+        return max(len(text[:at].rstrip()), min(first, at), host.sent)
 
     def _when_spent(self, host: Host, way_out: bytes) -> Steps:
         text, message, cut = host.text, self._budget.message, self._cut(host)
@@ -125,9 +126,14 @@ class EarlyExit:
         remedy = Remedy("close_reasoning", cut, insertion, rule="reasoning_budget")
         may_lead = self._is_prose and message is None and self._budget.tokens != 0
         if may_lead and host.can_write(cut, insertion + FINAL_ANSWER):
-            # Code or an essay does not fit the box, and is better off without a label.
             yield (trial := Trial(text, cut, way_out, least=-math.inf))
-            yield from [replace(remedy, lead=FINAL_ANSWER)] if trial.answer else ()
+            # Code or an essay does not fit the box, and is better off without a label.
+            if trial.answer:
+                stated = _STATEMENT + TRIAL_LEAD + trial.answer + b"}$"
+                has_room = host.max_tokens - host.tokens_in(cut) > self._limits.derivation
+                may_derive = has_room and trial.logprob < SURE
+                is_stated = not may_derive and host.can_write(cut, insertion + stated)
+                yield replace(remedy, lead=stated if is_stated else FINAL_ANSWER)
         yield remedy
         yield Remedy("give_up", cut, stop_cause="length", rule="reasoning_budget")
 
@@ -136,7 +142,7 @@ class EarlyExit:
         earliest = host.tokens_in(host.start) + self._limits.sentence
         if not earliest <= self._limit(host) <= host.tokens_in():
             return
-        cut, label = self._cut(host), b"\n\n" + FINAL_ANSWER + b" $"
+        cut, label = self._cut(host), b"\n\n" + _STATEMENT
         trial = Trial(host.text, cut, label, SURE)
         yield from [trial] if host.can_write(cut, label + TRIAL_LEAD) else ()
         if trial.answer and host.can_write(cut, said := label + TRIAL_LEAD + trial.answer + b"}$"):

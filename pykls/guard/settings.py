@@ -49,6 +49,7 @@ class ExitLimits:
 
     reserve: tuple[int, int] = (48, 1024)  # for the answer: a quarter of the cap, within these
     sentence: int = 48  # how far back a closing goes for a sentence's end
+    derivation: int = 256  # with no more room, even a guess is stated
     conclusion: int = 24  # for the result of an answer that is cut off
     trial_gap: int = 64
     gap_per_failure: int = 16

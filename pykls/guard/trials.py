@@ -19,19 +19,21 @@ class Trial:
         """It fails at the first token whose logprob is below `least`."""
         self.keep, self.insertion = keep, joined(text[:keep], way_out)
         self.answer: bytes | None = None
+        self.logprob = 0.0  # of its least likely token
         self._least, self._heard, self._tokens = least, b"", 0
 
     def hear(self, piece: bytes, logprob: float = -math.inf) -> bool:
         """Whether it wants another token."""
         self._tokens += 1
-        for at, byte in enumerate(piece):
+        for byte in piece:
             if byte == ord("}") and self._heard.count(b"{") == self._heard.count(b"}"):
-                # The brace has many spellings, which share its probability.
-                if at == 0 or logprob >= self._least:
+                # The brace alone does not count, since many spellings share its probability.
+                if self.logprob >= self._least:
                     self.answer = self._heard.strip() or None
                 return False
             self._heard += bytes([byte])
-        return bool(piece) and logprob >= self._least and self._tokens < MOST_TRIAL_TOKENS
+            self.logprob = min(self.logprob, logprob)
+        return bool(piece) and self.logprob >= self._least and self._tokens < MOST_TRIAL_TOKENS
 
 
 def joined(text: bytes | bytearray, way_out: bytes) -> bytes:

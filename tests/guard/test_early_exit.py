@@ -18,6 +18,7 @@ from tests.helpers.tiny_models import write_model
 CLOSING, BOX, ANSWER = b"</think>\n\n", b"\\boxed{", b"It is four."
 STEPS = [b"Step " + prose(70, seed).strip() + b".\n\n" for seed in range(8)]
 GREEDY = {"temperature": 0, "max_tokens": 1900}
+STATED = "**Final Answer:** $\\boxed{4}$"
 WAYS = [whole, streamed, from_events]
 
 
@@ -27,6 +28,8 @@ def reasoner(guesses, answer=ANSWER, steps=STEPS):
 
     def script(text):
         before, closing, after = text.partition(CLOSING)
+        if after.endswith(b"}$"):
+            return says(b"")(b"")
         if BOX in after:
             guess = guesses[min(before.count(b"Step"), len(guesses)) - 1]
             logits = says(guess + b"}")(after.partition(BOX)[2])
@@ -89,9 +92,15 @@ def test_a_trial_leaves_no_trace_in_the_models_memory(tmp_path, monkeypatch, kin
 def test_a_spent_budget_ends_a_sentence_and_leads_to_the_answer(scripted, way):
     llm = scripted(reasoner([b"4"]), reasoning_budget=180)
     thought = b"<think>\n" + b"".join(STEPS[:2]).rstrip()
-    assert way(llm, **GREEDY) == f"{thought.decode()}\n</think>\n\n**Final Answer:** 4"
+    assert way(llm, **GREEDY) == f"{thought.decode()}\n</think>\n\n{STATED}"
     text = way(llm, reasoning_budget_message="Time is up.", **GREEDY)
     assert text == f"{thought.decode()}\n\nTime is up.\n</think>\n\nIt is four."
+
+
+def test_a_guess_is_stated_only_where_there_is_no_room_to_derive_it(scripted):
+    llm = scripted(reasoner([b"?"]), reasoning_budget=180)
+    assert whole(llm, **GREEDY).endswith("</think>\n\n**Final Answer:** 4")
+    assert whole(llm, temperature=0, max_tokens=400).endswith(STATED.replace("4", "?"))
 
 
 def test_what_does_not_fit_a_box_gets_no_label(scripted):
@@ -101,9 +110,9 @@ def test_what_does_not_fit_a_box_gets_no_label(scripted):
 
 def test_any_limit_leaves_an_answer_and_a_stream_gets_the_same(scripted):
     llm = scripted(reasoner([b"4"]))
-    for cap in random.Random(0).sample(range(40, 400), 8):
+    for cap in random.Random(0).sample(range(50, 400), 8):
         text = whole(llm, temperature=0, max_tokens=cap)
-        assert text.endswith("</think>\n\n**Final Answer:** 4")
+        assert text.endswith(f"</think>\n\n{STATED}")
         assert len(text) <= cap
         assert streamed(llm, temperature=0, max_tokens=cap) == text
 
@@ -111,7 +120,7 @@ def test_any_limit_leaves_an_answer_and_a_stream_gets_the_same(scripted):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_derivation_that_is_cut_off_ends_in_its_result(scripted, monkeypatch, way):
     # These models take a token for each byte.
-    monkeypatch.setattr("pykls.guard.early_exit.FINAL_ANSWER", b"So")
+    monkeypatch.setattr("pykls.guard.early_exit._STATEMENT", b"So $")
     llm = scripted(reasoner([b"4"], b"".join(STEPS), STEPS[:1]))
     assert way(llm, temperature=0, max_tokens=290).endswith(".\n\nSo $\\boxed{4}$")
     assert (rules(llm), llm.last_report.stop_cause) == (["cut_off"], "length")

@@ -9,6 +9,7 @@ from tests.helpers.scripts import prose
 CHAT = "/v1/chat/completions"
 STEPS = [" ".join(prose(2000, seed).decode().split()[:39]) + ".\n\n" for seed in range(12)]
 THOUGHT = "".join(STEPS)
+STATED = "**Final Answer:** $\\boxed{4}$"
 
 
 def reasoner(guess):
@@ -20,7 +21,7 @@ def reasoner(guess):
         content = content if is_inline else turn.content
         is_off = turn.body.get("think") is False or "chat_template_kwargs" in turn.body
         if content:
-            yield from [guess, "}"] if content.endswith("{") else [" 4"]
+            yield from [guess, "}"] if content.endswith("{") else []
             return
         if not (closing or is_off or turn.body.get("continue_final_message") == "content"):
             rest = THOUGHT.removeprefix(inline if is_inline else turn.reasoning)
@@ -53,13 +54,13 @@ def test_a_budget_keeps_the_thought_and_leads_to_the_answer(able, stream):
     url, route, server = able("4")
     reply = ask(url, route, stream, reasoning_budget=100, guard=False)
     assert reply.reasoning.strip() == "".join(STEPS[:2]).strip()
-    assert (reply.text, reply.reason) == ("**Final Answer:** 4", "stop")
+    assert (reply.text, reply.reason) == (STATED, "stop")
     assert not any("reasoning_budget" in body for body in server.bodies)
 
 
 def test_a_limit_leaves_room_for_the_answer(able):
     url, route, _ = able("4")
-    assert ask(url, route, True, cap=200).text == "**Final Answer:** 4"
+    assert ask(url, route, True, cap=200).text == STATED
 
 
 @pytest.mark.parametrize("stream", [False, True])

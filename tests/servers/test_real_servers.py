@@ -17,6 +17,7 @@ from pykls.server.proxy.upstream import Caller, Upstream, parse_root
 from pykls.server.wire.ollama import OllamaChatDialect, OllamaGenerateDialect
 from pykls.server.wire.openai import ChatDialect, TextDialect
 from tests.helpers.proxy_clients import ROUTES, ask, body_for, http, soon
+from tests.helpers.templates import template
 from tools.dev.proxies import proxy_process
 from tools.studies.common.judge import is_degenerate
 
@@ -142,6 +143,21 @@ def test_ollama_continues_a_loop(ollama_server, stream):
         "m", LOOPING, raw=True, options={"num_predict": 1}
     )
     assert reply.counts[0] == own.prompt_eval_count
+
+
+def test_llama_server_goes_on_with_its_reasoning_after_trials_and_ends_it(smollm_path, tmp_path):
+    source = template(think=("<think>\n", "\n</think>\n\n"), prompt_end="<think>\n")
+    (tmp_path / "t.jinja").write_text(source)
+    flags = ("-m", smollm_path, "--port", "PORT", "-t", 1, "-np", 1, "--alias", "m")
+    flags += ("--chat-template-file", tmp_path / "t.jinja")
+    fields = {"question": "Give me ten tips for my garden, in paragraphs.", "guard": False}
+    with running("llama-server", *flags) as url, proxy_process(url) as proxy:
+        tried = ask(proxy.url, CHAT, True, 130, reasoning_budget="auto", **fields)
+        ended = ask(proxy.url, CHAT, True, 60, reasoning_budget=30, **fields)
+    assert (tried.text, tried.report["discarded_tokens"] > 0) == ("", True)
+    assert "\n\n\n" not in tried.reasoning
+    assert tried.reasoning.startswith(ended.reasoning.strip())
+    assert (ended.remedies, bool(ended.text)) == (["close_reasoning"], True)
 
 
 def test_ollamas_checks_of_host_and_origin_hold(ollama_server):

@@ -17,10 +17,13 @@ from pykls.server.proxy.schema_check import SchemaCheck
 from pykls.server.wire.dialect import Dialect, MessagePart, PartKind
 
 THINK = Delimiters(b"<think>", b"</think>", b"\n</think>\n\n")
-_BYTES_PER_TOKEN = 3  # of what we write
 
 # A frame of the server's, or a part for which we must write one.
 Outgoing = bytes | MessagePart
+
+
+def estimated_tokens(written: bytes | str) -> int:
+    return -(-len(written) // 3)
 
 
 class RelayedAnswer(Host):
@@ -123,7 +126,10 @@ class RelayedAnswer(Host):
         return self._tokens[-1 if keep is None else self.parts_within(keep)]
 
     def can_write(self, keep: int, insertion: bytes) -> bool:
-        return self.tokens_in(keep) + len(insertion) // _BYTES_PER_TOKEN + 1 < self.max_tokens
+        return self.room_after(keep, insertion) > 1
+
+    def room_after(self, keep: int, insertion: bytes) -> int:
+        return self.max_tokens - self.tokens_in(keep) - estimated_tokens(insertion)
 
     @property
     def last_kind(self) -> PartKind | None:
@@ -192,7 +198,10 @@ class RelayedAnswer(Host):
         if kind not in (PartKind.CONTENT, PartKind.REASONING):
             return kept
         text = (rest + remedy.insertion).decode(errors="ignore")
-        added = MessagePart(kind, text), MessagePart(PartKind.CONTENT, remedy.lead.decode())
+        added = (
+            MessagePart(kind, text),
+            MessagePart(PartKind.CONTENT, remedy.lead.decode(errors="ignore")),
+        )
         return kept + [each for each in added if (each.text if kept else each.text.strip())]
 
     def apply(self, remedy: Remedy) -> None:
@@ -215,5 +224,5 @@ class RelayedAnswer(Host):
                 break
             waiting.pop()
         for part in kept[length:]:
-            self.append(part, len(part.text) // _BYTES_PER_TOKEN or 1)
+            self.append(part, estimated_tokens(part.text))
         self.hold_own_frames()

@@ -12,9 +12,9 @@ from aiohttp import web
 
 from pykls.engine.events import Report, finish_reason
 from pykls.guard.remedy import Question, Remedy, Steps
-from pykls.guard.trials import Trial
+from pykls.guard.trials import TRIAL_LEAD, Trial
 from pykls.server.errors import ApiError
-from pykls.server.proxy.answer import RelayedAnswer
+from pykls.server.proxy.answer import RelayedAnswer, estimated_tokens
 from pykls.server.proxy.attempt import Attempt
 from pykls.server.proxy.delivery import Delivery, ServerFailure
 from pykls.server.proxy.probe import Abilities, Prober, summaries
@@ -128,6 +128,7 @@ class Exchange:
         if not (retry and (response := await self._ask(retry))):
             return
         attempt = Attempt(retry, abilities.echoes)
+        self._side_tokens += estimated_tokens(trial.insertion + TRIAL_LEAD)
         with closing(response), suppress(ApiError, ServerFailure):
             async for frames in self._upstream.frames(response):
                 for summary in (self._summary(f, event) for f in frames if (event := event_in(f))):

@@ -26,7 +26,7 @@ def requests_for(
     )
     if not dialect.can_retry or any(part.call is not None for part in kept):
         return
-    room = max(answer.max_tokens - answer.tokens_in(remedy.keep), 1)
+    room = max(answer.room_after(remedy.keep, remedy.insertion + remedy.lead), 1)
     is_closing = answer.is_separate and remedy.name == "close_reasoning"
     in_thought = is_closing or answer.last_kind is PartKind.REASONING
     request = RetryRequest(

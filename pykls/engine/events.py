@@ -22,8 +22,8 @@ class Retract:
 class Alarm:
     """We stepped in when the answer was `position` tokens long, and kept `rewound_to` of them.
 
-    `remedy` is "resample", "marker", "close_reasoning", "close", "drop_calls", "wrap_up",
-    "give_up", or "none" if the guard let it pass. `rule` says why. More of both may come.
+    `remedy` is "resample", "marker", "close_reasoning", "conclude", "close", "drop_calls",
+    "wrap_up", "give_up", or "none" if the guard let it pass. `rule` says why. More may come.
     """
 
     position: int

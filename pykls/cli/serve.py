@@ -64,10 +64,10 @@ def serve(
     flags hold where a request is silent.
     """
     try:
-        from pykls.server.access import Access
         from pykls.server.listening import bind, url_of
-        from pykls.server.running import Server
-        from pykls.server.served import Served
+        from pykls.server.local.access import Access
+        from pykls.server.local.running import Server
+        from pykls.server.local.served import Served
     except ModuleNotFoundError as error:
         raise ImportError(f"serving needs {error.name}; install pykls[server]") from None
 

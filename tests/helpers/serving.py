@@ -5,10 +5,10 @@ from contextlib import closing, contextmanager
 
 import openai
 
-from pykls.server.access import Access
 from pykls.server.listening import bind
-from pykls.server.running import Server
-from pykls.server.served import Served
+from pykls.server.local.access import Access
+from pykls.server.local.running import Server
+from pykls.server.local.served import Served
 
 
 @contextmanager

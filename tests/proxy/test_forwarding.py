@@ -17,9 +17,9 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pykls.server.dialects.framing import EVENT_STREAM, FrameSplitter, event_in
 from pykls.server.listening import bind, url_of
 from pykls.server.proxy.upstream import Upstream, parse_root
-from pykls.server.wire.framing import EVENT_STREAM, FrameSplitter, event_in
 from tests.helpers.mock_servers import (
     BREAK,
     ESCAPE,

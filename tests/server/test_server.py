@@ -16,7 +16,7 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from pykls.server import worker
+from pykls.server.local import worker
 from pykls.server.requests import MAX_BODY_BYTES
 from tests.guard.test_reasoning import ANSWER, SHAPES, THOUGHT
 from tests.helpers.models import chat_model, last_read

@@ -11,11 +11,11 @@ import ollama
 import openai
 import pytest
 
+from pykls.server.dialects.ollama import OllamaChatDialect, OllamaGenerateDialect
+from pykls.server.dialects.openai import ChatDialect, TextDialect
 from pykls.server.listening import bind
 from pykls.server.proxy.probe import Prober
 from pykls.server.proxy.upstream import Caller, Upstream, parse_root
-from pykls.server.wire.ollama import OllamaChatDialect, OllamaGenerateDialect
-from pykls.server.wire.openai import ChatDialect, TextDialect
 from tests.helpers.proxy_clients import ROUTES, ask, body_for, http, soon
 from tests.helpers.templates import template
 from tools.dev.proxies import proxy_process

@@ -17,8 +17,8 @@ import aiohttp
 import numpy as np
 from aiohttp import web
 
-from pykls.server.wire.framing import DONE, EVENT_STREAM, sse
-from pykls.server.wire.openai import CHAT_CHUNK, chat_choice
+from pykls.server.dialects.framing import DONE, EVENT_STREAM, sse
+from pykls.server.dialects.openai import CHAT_CHUNK, chat_choice
 from tools.dev.proxies import Handler, proxy_process, stand_in
 
 _PATH = "/v1/chat/completions"

@@ -21,9 +21,9 @@ import ollama
 import openai
 from aiohttp import web
 
+from pykls.server.dialects.framing import Json
 from pykls.server.proxy.forwarding import forward
 from pykls.server.proxy.upstream import Upstream, parse_root
-from pykls.server.wire.framing import Json
 from tools.bench.paired import read_questions
 from tools.dev.proxies import Handler, proxy_process, stand_in
 from tools.studies.common.judge import is_degenerate

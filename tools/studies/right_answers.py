@@ -24,8 +24,8 @@ import pykls
 from pykls.backend.arrays import Logits, Tokens
 from pykls.compat.memory import StockContext, StockSlot
 from pykls.engine.slot import shared_length
-from pykls.server.wire.framing import DONE, EVENT_STREAM, Json, sse
-from pykls.server.wire.openai import CHAT_CHUNK, chat_choice
+from pykls.server.dialects.framing import DONE, EVENT_STREAM, Json, sse
+from pykls.server.dialects.openai import CHAT_CHUNK, chat_choice
 from tools.dev.proxies import proxy_process, stand_in
 from tools.studies.common.right_answers import RIGHT_ANSWERS, RightAnswer
 

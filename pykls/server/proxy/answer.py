@@ -12,9 +12,9 @@ from pykls.guard.early_exit import EarlyExit, ReasoningBudget
 from pykls.guard.reasoning import Delimiters, ReasoningState
 from pykls.guard.remedy import Grammar, Host, Remedy, Steps
 from pykls.guard.settings import Guard
+from pykls.server.dialects.dialect import Dialect, MessagePart, PartKind
 from pykls.server.proxy.probe import Abilities
 from pykls.server.proxy.schema_check import SchemaCheck
-from pykls.server.wire.dialect import Dialect, MessagePart, PartKind
 
 THINK = Delimiters(b"<think>", b"</think>", b"\n</think>\n\n")
 

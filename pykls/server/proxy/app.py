@@ -17,6 +17,12 @@ from yarl import URL
 from pykls._text import parse_json
 from pykls.guard.early_exit import ReasoningBudget
 from pykls.guard.settings import Guard
+from pykls.server.dialects.anthropic import MessagesDialect
+from pykls.server.dialects.dialect import MISSHAPEN, Dialect
+from pykls.server.dialects.framing import Json
+from pykls.server.dialects.ollama import OllamaChatDialect, OllamaGenerateDialect
+from pykls.server.dialects.openai import ChatDialect, TextDialect
+from pykls.server.dialects.responses import ResponsesDialect
 from pykls.server.errors import ApiError, as_api_error
 from pykls.server.proxy.answer import RelayedAnswer
 from pykls.server.proxy.exchange import Exchange
@@ -24,12 +30,6 @@ from pykls.server.proxy.forwarding import cut_off, forward, relay, target
 from pykls.server.proxy.probe import REFUSALS, Prober
 from pykls.server.proxy.upstream import MAX_HEADER_BYTES, Caller, Upstream
 from pykls.server.requests import BudgetFields, GuardField
-from pykls.server.wire.anthropic import MessagesDialect
-from pykls.server.wire.dialect import MISSHAPEN, Dialect
-from pykls.server.wire.framing import Json
-from pykls.server.wire.ollama import OllamaChatDialect, OllamaGenerateDialect
-from pykls.server.wire.openai import ChatDialect, TextDialect
-from pykls.server.wire.responses import ResponsesDialect
 
 MAX_GUARDED_BYTES = 64 * 2**20
 

@@ -3,7 +3,7 @@
 from os.path import commonprefix
 
 from pykls._checks import INT32_MAX
-from pykls.server.wire.dialect import MessagePart, PartKind, RetryRequest, text_parts
+from pykls.server.dialects.dialect import MessagePart, PartKind, RetryRequest, text_parts
 
 _CLOSING = "</think>"
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 import aiohttp
 from aiohttp import web
 
+from pykls.server.dialects.dialect import MISSHAPEN, Dialect, PartKind
+from pykls.server.dialects.framing import Json, event_in
 from pykls.server.errors import ApiError
 from pykls.server.proxy.answer import Outgoing
 from pykls.server.proxy.forwarding import cut_off
 from pykls.server.proxy.upstream import end_to_end
-from pykls.server.wire.dialect import MISSHAPEN, Dialect, PartKind
-from pykls.server.wire.framing import Json, event_in
 
 
 class ServerFailure(Exception):

@@ -13,14 +13,7 @@ from aiohttp import web
 from pykls.engine.events import Report, finish_reason
 from pykls.guard.remedy import Question, Remedy, Steps
 from pykls.guard.trials import TRIAL_LEAD, Trial
-from pykls.server.errors import ApiError
-from pykls.server.proxy.answer import RelayedAnswer, estimated_tokens
-from pykls.server.proxy.attempt import Attempt
-from pykls.server.proxy.delivery import Delivery, ServerFailure
-from pykls.server.proxy.probe import Abilities, Prober, summaries
-from pykls.server.proxy.retries import request_for, requests_for
-from pykls.server.proxy.upstream import Caller, Upstream
-from pykls.server.wire.dialect import (
+from pykls.server.dialects.dialect import (
     MISSHAPEN,
     AnswerEnd,
     Dialect,
@@ -28,7 +21,14 @@ from pykls.server.wire.dialect import (
     PartKind,
     RetryRequest,
 )
-from pykls.server.wire.framing import Json, event_in
+from pykls.server.dialects.framing import Json, event_in
+from pykls.server.errors import ApiError
+from pykls.server.proxy.answer import RelayedAnswer, estimated_tokens
+from pykls.server.proxy.attempt import Attempt
+from pykls.server.proxy.delivery import Delivery, ServerFailure
+from pykls.server.proxy.probe import Abilities, Prober, summaries
+from pykls.server.proxy.retries import request_for, requests_for
+from pykls.server.proxy.upstream import Caller, Upstream
 
 MAX_EVENTS = 2**21
 

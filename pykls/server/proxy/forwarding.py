@@ -7,8 +7,8 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
+from pykls.server.dialects.framing import MAX_FRAME_BYTES
 from pykls.server.proxy.upstream import FAILURES, Upstream, end_to_end
-from pykls.server.wire.framing import MAX_FRAME_BYTES
 
 _WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 

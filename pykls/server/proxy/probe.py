@@ -13,9 +13,7 @@ from pykls._text import parse_json
 from pykls.guard.referee import Hearing, Referee
 from pykls.guard.remedy import Opinion
 from pykls.guard.request import UserRequest
-from pykls.server.errors import ApiError
-from pykls.server.proxy.upstream import FAILURES, Caller, Upstream
-from pykls.server.wire.dialect import (
+from pykls.server.dialects.dialect import (
     MISSHAPEN,
     Dialect,
     EventSummary,
@@ -24,9 +22,11 @@ from pykls.server.wire.dialect import (
     RetrySampling,
     listed_logprobs,
 )
-from pykls.server.wire.framing import Json, event_in
-from pykls.server.wire.ollama import OllamaChatDialect
-from pykls.server.wire.openai import ChatDialect
+from pykls.server.dialects.framing import Json, event_in
+from pykls.server.dialects.ollama import OllamaChatDialect
+from pykls.server.dialects.openai import ChatDialect
+from pykls.server.errors import ApiError
+from pykls.server.proxy.upstream import FAILURES, Caller, Upstream
 
 # A server answers with these when it does not take a request's fields. Others say nothing on that.
 REFUSALS = (400, 422, 500, 501)

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from pykls.guard.remedy import Remedy
 from pykls.guard.trials import MOST_TRIAL_TOKENS, TRIAL_LEAD, Trial
+from pykls.server.dialects.dialect import Dialect, PartKind, RetryRequest, RetrySampling
 from pykls.server.proxy.answer import THINK, RelayedAnswer
 from pykls.server.proxy.probe import GREEDY, Abilities
-from pykls.server.wire.dialect import Dialect, PartKind, RetryRequest, RetrySampling
 
 _NATS_PER_STRENGTH = 4.0
 _TEMPERATURE_PER_STRENGTH = 0.4

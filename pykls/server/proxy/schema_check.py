@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
 from pykls._text import parse_json
-from pykls.server.wire.framing import Json
+from pykls.server.dialects.framing import Json
 
 # For all checks of one answer together, since every other stream waits meanwhile.
 _MOST_STEPS = 10_000

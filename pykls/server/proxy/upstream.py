@@ -12,8 +12,8 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
+from pykls.server.dialects.framing import MAX_FRAME_BYTES, FrameSplitter, Json
 from pykls.server.errors import ApiError
-from pykls.server.wire.framing import MAX_FRAME_BYTES, FrameSplitter, Json
 
 MAX_HEADER_BYTES = 65_536
 FAILURES = (aiohttp.ClientError, OSError)

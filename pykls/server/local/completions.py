@@ -6,12 +6,12 @@ from functools import partial
 from pykls.chat.logprobs import token_name
 from pykls.sampling.logprobs import Logprob, completion_logprobs
 from pykls.server import requests
+from pykls.server.dialects.framing import Json
+from pykls.server.dialects.openai import TEXT, text_choice
 from pykls.server.errors import ApiError
-from pykls.server.generation import Generation, Piece, grammar_of, guard_for
-from pykls.server.served import Served
-from pykls.server.wire.framing import Json
-from pykls.server.wire.openai import TEXT, text_choice
-from pykls.server.worker import Work
+from pykls.server.local.generation import Generation, Piece, grammar_of, guard_for
+from pykls.server.local.served import Served
+from pykls.server.local.worker import Work
 
 _MAX_TOKENS = 16  # OpenAI's default
 MAX_ECHOED = 2**23  # tokens in all choices, times their logprobs

@@ -4,10 +4,10 @@ from contextlib import closing
 
 from pykls.chat.turn import ChatTurn
 from pykls.server import requests
-from pykls.server.generation import Generation, grammar_of, guard_for
-from pykls.server.served import Served
-from pykls.server.wire.openai import CHAT, CHAT_CHUNK
-from pykls.server.worker import Work
+from pykls.server.dialects.openai import CHAT, CHAT_CHUNK
+from pykls.server.local.generation import Generation, grammar_of, guard_for
+from pykls.server.local.served import Served
+from pykls.server.local.worker import Work
 
 
 def chat(served: Served, request: requests.ChatRequest) -> Work:

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 from pykls.guard.early_exit import ReasoningBudget
 from pykls.guard.referee import TOP_LOGPROBS, Messages
 from pykls.guard.request import UserRequest, text_in
+from pykls.server.dialects.framing import EVENT_STREAM, Json, sse
 from pykls.server.errors import ApiError
-from pykls.server.wire.framing import EVENT_STREAM, Json, sse
 
 # ollama takes these in any case, and Go's clients often send capitals. We would overlook them.
 _READ_FIELDS = {

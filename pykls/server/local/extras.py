@@ -7,10 +7,10 @@ import numpy as np
 
 from pykls.exact.embeddings import normalized
 from pykls.server import requests
+from pykls.server.dialects.framing import Json
 from pykls.server.errors import ApiError, too_long
-from pykls.server.served import Served
-from pykls.server.wire.framing import Json
-from pykls.server.worker import Work
+from pykls.server.local.served import Served
+from pykls.server.local.worker import Work
 
 
 def embed(served: Served, request: requests.EmbeddingRequest) -> Work:

@@ -6,8 +6,7 @@ from datetime import datetime, timezone
 
 from pykls.guard.referee import TOP_LOGPROBS, Messages
 from pykls.guard.request import PROMPT
-from pykls.server.errors import ApiError
-from pykls.server.wire.dialect import (
+from pykls.server.dialects.dialect import (
     AnswerEnd,
     Dialect,
     EventSummary,
@@ -21,7 +20,8 @@ from pykls.server.wire.dialect import (
     raised,
     text_parts,
 )
-from pykls.server.wire.framing import JSON_LINES, Json, json_line
+from pykls.server.dialects.framing import JSON_LINES, Json, json_line
+from pykls.server.errors import ApiError
 
 _TEXTS = frozenset({"content", "thinking", "response"})
 # A probe with other values of these would have ollama load the model again.

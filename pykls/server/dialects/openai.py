@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pykls.guard.referee import Messages
 from pykls.guard.request import PROMPT
-from pykls.server.wire.dialect import (
+from pykls.server.dialects.dialect import (
     AnswerEnd,
     Dialect,
     EventSummary,
@@ -20,7 +20,7 @@ from pykls.server.wire.dialect import (
     raised,
     text_parts,
 )
-from pykls.server.wire.framing import DONE, Json
+from pykls.server.dialects.framing import DONE, Json
 
 CHAT, CHAT_CHUNK, TEXT = "chat.completion", "chat.completion.chunk", "text_completion"
 

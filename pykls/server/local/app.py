@@ -15,14 +15,15 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from pykls.server import extras, requests
-from pykls.server.access import Access
-from pykls.server.chat import chat
-from pykls.server.completions import complete
+from pykls.server import requests
+from pykls.server.dialects.framing import DONE, EVENT_STREAM, Json, sse
 from pykls.server.errors import ApiError, as_api_error
-from pykls.server.served import Served
-from pykls.server.wire.framing import DONE, EVENT_STREAM, Json, sse
-from pykls.server.worker import Job, Work, Worker
+from pykls.server.local import extras
+from pykls.server.local.access import Access
+from pykls.server.local.chat import chat
+from pykls.server.local.completions import complete
+from pykls.server.local.served import Served
+from pykls.server.local.worker import Job, Work, Worker
 
 # It gives the result, or the work that the model must do for it.
 _Handler = Callable[[Served, Any], Json | Work]

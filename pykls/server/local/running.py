@@ -5,10 +5,10 @@ from contextlib import closing
 
 import uvicorn
 
-from pykls.server.access import Access
-from pykls.server.app import create_app
-from pykls.server.served import Served
-from pykls.server.worker import Worker
+from pykls.server.local.access import Access
+from pykls.server.local.app import create_app
+from pykls.server.local.served import Served
+from pykls.server.local.worker import Worker
 
 
 class Server(uvicorn.Server):

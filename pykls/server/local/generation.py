@@ -19,10 +19,10 @@ from pykls.engine.request import Request
 from pykls.engine.sequence import Sequence
 from pykls.sampling.params import SamplingParams
 from pykls.server import requests
+from pykls.server.dialects.framing import Json
 from pykls.server.errors import ApiError, too_long
-from pykls.server.served import Served
-from pykls.server.timings import Timings
-from pykls.server.wire.framing import Json
+from pykls.server.local.served import Served
+from pykls.server.local.timings import Timings
 
 MAX_RECEIPT_TOKENS = 2**22  # in the prompts of all choices
 

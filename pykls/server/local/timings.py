@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pykls.engine.trace import DecodeTrace
-from pykls.server.wire.framing import Json
+from pykls.server.dialects.framing import Json
 
 
 @dataclass

@@ -4,8 +4,7 @@ from contextlib import suppress
 
 from pykls._text import parse_json
 from pykls.guard.early_exit import ReasoningBudget
-from pykls.server.errors import ApiError
-from pykls.server.wire.dialect import (
+from pykls.server.dialects.dialect import (
     AnswerEnd,
     Dialect,
     EventSummary,
@@ -17,8 +16,9 @@ from pykls.server.wire.dialect import (
     merge,
     text_parts,
 )
-from pykls.server.wire.framing import Json, sse
-from pykls.server.wire.openai import schema_of
+from pykls.server.dialects.framing import Json, sse
+from pykls.server.dialects.openai import schema_of
+from pykls.server.errors import ApiError
 
 _TEXTS = frozenset({"text", "thinking", "signature", "partial_json"})
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 from pykls.engine.engine import Engine
+from pykls.server.dialects.framing import Json
 from pykls.server.errors import ApiError, as_api_error
-from pykls.server.wire.framing import Json
 
 MAX_WAITING = 64
 

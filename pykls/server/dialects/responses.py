@@ -3,8 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from pykls.server.errors import ApiError
-from pykls.server.wire.dialect import (
+from pykls.server.dialects.dialect import (
     AnswerEnd,
     Dialect,
     EventSummary,
@@ -14,8 +13,9 @@ from pykls.server.wire.dialect import (
     count_in,
     first_cap,
 )
-from pykls.server.wire.framing import Json, sse
-from pykls.server.wire.openai import schema_of
+from pykls.server.dialects.framing import Json, sse
+from pykls.server.dialects.openai import schema_of
+from pykls.server.errors import ApiError
 
 _ENDINGS = {"response.completed": "stop", "response.incomplete": "length"}
 _DELTAS = {

@@ -1,0 +1,1 @@
+"""`pykls serve`: answers from a model in this process."""

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ MAX_SECONDS = 5.0
 MAX_BYTES = 2 * 2**30
 # A grammar may save up time, to MAX_SECONDS. So a slow one cannot hold others up for long.
 _SECONDS_A_TOKEN = 0.5
+_PATIENCE = 0.25  # seconds, for which a call waits behind another's
+_SPARES = 3
 _PROGRAM = """
 import sys
 sys.path[:] = sys.argv[1:]
@@ -51,44 +53,66 @@ class OverLimitError(ValueError):
 class GrammarHost:
     """One model's child. It starts when it is first needed, and anew after it has died."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, file: BinaryIO | None = None, spares: int = _SPARES) -> None:
+        self._path, self._spares = path, spares
+        self._file = file or path.open("rb")  # another may take its name before the child starts
+        if not file:
+            weakref.finalize(self, self._file.close)
         self._lock = threading.RLock()
         self._child: subprocess.Popen[bytes] | None = None
         self._owner = os.getpid()
-        self._is_closed = False
+        self._is_closed = self._is_working = False
+        self._spare: GrammarHost | None = None
         self.unused: list[int] = []  # keys of matchers, which the child may forget
+
+    def available(self) -> "GrammarHost":
+        """This one, or one with another child while a slow grammar holds this one."""
+        while not self._lock.acquire(timeout=_PATIENCE):
+            if self._is_working and self._spares and not self._is_closed:
+                self._spare = self._spare or GrammarHost(self._path, self._file, self._spares - 1)
+                return self._spare.available()
+        self._lock.release()
+        return self
 
     def call(self, name: str, *arguments: Any, seconds: float = math.inf) -> tuple[Any, float]:
         """The result of the worker's method, and the time that it took."""
+        return self.available().call_here(name, arguments, seconds)
+
+    def call_here(self, name: str, arguments: tuple[Any, ...], seconds: float) -> tuple[Any, float]:
         with self._lock:
             try:
-                if self._child is None or self._owner != os.getpid():
+                if self._child is None or self._owner != os.getpid() or self._child.poll():
                     self._start()
                 if name != "check_conversion":  # set-up is no grammar's fault
                     self._exchange("prepare", (arguments[0].is_schema,), None, once=True)
-                began = time.monotonic()
+                began, self._is_working = time.monotonic(), True
                 result = self._exchange(name, arguments, min(seconds, MAX_SECONDS))
             except BaseException as error:
                 if type(error) is not ValueError:  # else it has answered, and is sound
                     self._kill()
                 raise
+            finally:
+                self._is_working = False
             return result, time.monotonic() - began
 
     def _start(self) -> None:
         if self._is_closed:
             raise RuntimeError("the model is closed")
+        self._kill()
         self._owner, self._prepared = os.getpid(), set[Any]()
+        own = self._file.fileno()
+        is_same = self._path.exists() and os.path.samestat(os.fstat(own), self._path.stat())
         self._child = child = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, *filter(None, map(os.path.abspath, sys.path))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | _VARIABLES,
+            pass_fds=() if is_same else [own],
             start_new_session=True,  # Ctrl-C is for its parent
         )
         self._ending = weakref.finalize(self, _end, child, self._owner)
-        self._exchange("load", (self._path,), None)
+        self._exchange("load", (self._path if is_same else Path(f"/dev/fd/{own}"),), None)
 
     def _exchange(
         self, name: str, arguments: tuple[Any, ...], seconds: float | None, once: bool = False
@@ -130,8 +154,11 @@ class GrammarHost:
         self._is_closed = True
         if (child := self._child) and self._owner == os.getpid():
             child.kill()
+        if self._spare:
+            self._spare.close()
         with self._lock:
             self._kill()
+        self._file.close()
 
 
 def _end(child: "subprocess.Popen[bytes]", owner: int) -> None:
@@ -167,6 +194,9 @@ class Matcher:
 
     def _ask(self, name: str, tokens: list[int], *others: Any) -> Any:
         told, self._told = self._told or [], None
+        if (host := self._host.available()) is not self._host:
+            self._host, told = host, []
+            weakref.finalize(self, host.unused.append, self._key)
         kept = len(told)
         if tokens[:kept] != told:
             pairs = zip(told, tokens, strict=False)
@@ -176,7 +206,7 @@ class Matcher:
             source = self._source if not start else GrammarSource("", self._source.root)
             seconds = self._seconds if start else MAX_SECONDS
             arguments = (source, self._key, start, tokens[start:], *others)
-            (is_known, result), spent = self._host.call(name, *arguments, seconds=seconds)
+            (is_known, result), spent = host.call_here(name, arguments, seconds)
             if is_known:
                 break
         self._seconds = min(max(self._seconds - spent, 0) + _SECONDS_A_TOKEN, MAX_SECONDS)

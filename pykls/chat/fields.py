@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
 
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -23,6 +23,15 @@ class NamedSchema(Fields):
 class ResponseFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> "ResponseFormat":
+        if (
+            self.type == "json_schema"
+            and "shape" not in (self.json_schema or self).model_fields_set
+        ):
+            raise ValueError("the type json_schema needs a schema, in json_schema.schema")
+        return self
 
     @property
     def wanted(self) -> dict[str, Any] | None:
@@ -49,10 +58,20 @@ class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
+    )
     tool_calls: list[ToolCall] = Field(default_factory=list, fail_fast=True)
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _is_text(cls, given: Any) -> Any:
+        for part in given if isinstance(given, list) else ():
+            if isinstance(part, dict) and (kind := part.get("type")) != "text":
+                raise ValueError(f"pykls takes text alone, and no part of the type {kind}")
+        return given
 
     def as_json(self) -> dict[str, Any]:
         """As a template reads it."""

@@ -3,6 +3,7 @@
 import click
 
 from pykls.cli.budget_flags import budget_flags
+from pykls.cli.listening import listening_flags
 from pykls.cli.terminal.printing import note
 from pykls.guard.early_exit import Budget, ReasoningBudget
 from pykls.guard.settings import SENSITIVITIES, Guard
@@ -10,8 +11,7 @@ from pykls.guard.settings import SENSITIVITIES, Guard
 
 @click.command()
 @click.argument("url")
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8081, show_default=True)
+@listening_flags(8081)
 @click.option(
     "--guard-sensitivity",
     type=click.FloatRange(*SENSITIVITIES),
@@ -24,6 +24,7 @@ def proxy(
     url: str,
     host: str,
     port: int,
+    hosts: tuple[str, ...],
     guard_sensitivity: float,
     reasoning_budget: Budget,
     reasoning_budget_message: str | None,
@@ -34,9 +35,9 @@ def proxy(
     changes its port.
     """
     try:
-        from pykls.server.listening import bind, url_of
-        from pykls.server.proxy.app import run_proxy
-        from pykls.server.proxy.upstream import is_loopback, parse_root
+        from pykls.server.app import bind, is_loopback, run, url_of
+        from pykls.server.proxy.routes import Proxy
+        from pykls.server.proxy.upstream import parse_root
     except ModuleNotFoundError as error:
         raise ImportError(f"the proxy needs {error.name}; install pykls[server]") from None
 
@@ -50,4 +51,4 @@ def proxy(
         if not is_loopback(address):
             note("[anyone who can reach this machine can use the server, unless it wants a key]")
         note(f"Guarding {str(root).rstrip('/')} at {url_of(listener)}", dim=False)
-        run_proxy(root, guard, budget, listener, note)
+        run(listener, Proxy(root, guard, budget, note), hosts)

@@ -1,6 +1,5 @@
 """`pykls serve`"""
 
-import ipaddress
 from typing import Any
 
 import click
@@ -9,14 +8,14 @@ from pykls._checks import INT32_MAX
 from pykls.backend.context import MAX_SLOTS
 from pykls.chat.round_trip import trouble_with_calls
 from pykls.cli.absent_flags import LlamaCommand
+from pykls.cli.listening import listening_flags
 from pykls.cli.model_flags import ModelChoice, model_flags
 from pykls.cli.terminal.printing import counted, note
 from pykls.engine.engine import CACHE_MIB
 
 
 @click.command(cls=LlamaCommand)
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@listening_flags(8000)
 @click.option(
     "--api-key", "--api_key", envvar="PYKLS_API_KEY", show_envvar=True, help="Require this key."
 )
@@ -45,11 +44,14 @@ from pykls.engine.engine import CACHE_MIB
     help="MiB for the prefixes of idle slots.",
 )
 @click.option("--logits-all", is_flag=True, hidden=True, expose_value=False)
-@click.option("--embeddings", "--embedding", is_flag=True, help="Allow /v1/embeddings.")
+@click.option(
+    "--embeddings", "--embedding", is_flag=True, help="Allow /v1/embeddings and /api/embed."
+)
 @model_flags
 def serve(
     host: str,
     port: int,
+    hosts: tuple[str, ...],
     api_key: str | None,
     alias: str | None,
     origins: tuple[str, ...],
@@ -58,15 +60,15 @@ def serve(
     embeddings: bool,
     **flags: Any,
 ) -> None:
-    """Serve a model through OpenAI's API.
+    """Serve a model through OpenAI's, Anthropic's and ollama's APIs.
 
     MODEL is a GGUF file, any shard of one, or a hub repository as org/repo[:QUANT]. The sampling
     flags hold where a request is silent.
     """
     try:
-        from pykls.server.listening import bind, url_of
+        from pykls.server.app import bind, is_loopback, run, url_of
         from pykls.server.local.access import Access
-        from pykls.server.local.running import Server
+        from pykls.server.local.routes import LocalServer
         from pykls.server.local.served import Served
     except ModuleNotFoundError as error:
         raise ImportError(f"serving needs {error.name}; install pykls[server]") from None
@@ -78,7 +80,7 @@ def serve(
     with bind(host, port) as listener, loading as hosted:
         name = alias or hosted.llm.file.path.name
         address = listener.getsockname()[0]
-        if not api_key and not ipaddress.ip_address(address).is_loopback:
+        if not api_key and not is_loopback(address):
             note("[anyone who can reach this machine can use the model; --api-key prevents that]")
         url = f"{url_of(listener)}/v1"
         slots = counted(parallel, "slot")
@@ -87,4 +89,4 @@ def serve(
         if trouble := trouble_with_calls(template.for_tools, template.output_format(True)):
             note(f"[{trouble}]")
         served = Served(hosted.llm, name, hosted.sampling, hosted.max_tokens, note)
-        Server(served, Access(api_key, origins)).serve_on(listener)
+        run(listener, LocalServer(served, Access(api_key, origins)), hosts)

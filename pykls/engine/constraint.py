@@ -1,6 +1,7 @@
 """Holds an answer to its grammar. A JSON schema binds only once the reasoning is over."""
 
 import weakref
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +10,9 @@ from pykls.backend.grammar_host import GrammarSource, Mask, Matcher
 from pykls.engine.answer_context import AnswerContext
 from pykls.engine.request import Request
 from pykls.guard.reasoning import Delimiters
+
+_PATIENCE = 0.02  # seconds
+_THREADS = ThreadPoolExecutor(thread_name_prefix="pykls grammar")
 
 
 class Constraint:
@@ -24,16 +28,32 @@ class Constraint:
         )
         self._start = None if reasoning else 0  # the first token under the grammar
         self._overshooting: dict[bytes, list[int]] = {}
+        self._next: Future[Mask] | None = None
+        self.was_slow = False
 
     @property
     def is_bound(self) -> bool:
         return self._start is not None
 
     def rewind(self, length: int) -> None:
+        self._next = None
         if self._reasoning and length <= (self._start or 0):
             self._start = None
 
+    def is_ready(self, is_alone: bool) -> bool:
+        """Starts on the next mask. Other answers wait for it once, and briefly."""
+        seconds = _PATIENCE * (is_alone or self._next is None)
+        self.was_slow = self._next is not None and self.was_slow
+        self._next = self._next or _THREADS.submit(self._mask)
+        is_done = bool(wait([self._next], seconds).done)
+        self.was_slow |= not is_done
+        return is_done
+
     def allowed(self) -> Mask:
+        begun, self._next = self._next, None
+        return begun.result() if begun else self._mask()
+
+    def _mask(self) -> Mask:
         if self._start is None:
             block = self._answer.block
             opened = block.delimiters if block.has_opened else None

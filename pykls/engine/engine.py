@@ -50,6 +50,7 @@ class Engine:
         self._scheduler = Scheduler(context, slots, cache_mib * 2**20)
         self._prefill_tokens = prefill_tokens or (context.n_batch, context.n_batch)
         self._costs = costs or BatchCosts()
+        self._favours_oldest = False
 
     def add(self, request: Request) -> Sequence:
         context = self.context
@@ -84,6 +85,8 @@ class Engine:
         pending = []
         for sequence, slot in scheduler.running.items():
             with _failing(sequence):
+                if self.n_slots > 1 and not sequence.is_ready(len(scheduler.running) == 1):
+                    continue
                 trace = sequence.trace
                 logits = slot.seek(sequence.tokens[: sequence.position], not trace.prefilled)
                 if trace.cached_tokens is None:
@@ -99,13 +102,18 @@ class Engine:
             scheduler.remove(sequence)
 
     def _batch(self, pending: list[tuple[Sequence, Slot]]) -> list[_Chunk]:
-        """Answers under way come first, then the prompts with the least left to read."""
+        """Answers under way come first. Then, in turns, the shortest prompt or the oldest."""
         context, chunks = self.context, []
         left = {sequence: len(sequence.tokens) - len(slot.tokens) for sequence, slot in pending}
         answers = sum(count == 1 for count in left.values())
         room = min(answers + self._prefill_tokens[answers > 0], context.n_batch)
         outputs = context.max_outputs
-        for sequence, slot in sorted(pending, key=lambda pair: left[pair[0]]):
+        self._favours_oldest = by_age = not self._favours_oldest
+        ages = {sequence: at + 2 for at, sequence in enumerate(self._scheduler.sequences)}
+        places = {
+            each: ages[each] if by_age and count > 1 else count for each, count in left.items()
+        }
+        for sequence, slot in sorted(pending, key=lambda pair: places[pair[0]]):
             if room <= 0:
                 break
             start, wanted = len(slot.tokens), sequence.position - 1

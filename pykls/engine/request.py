@@ -10,6 +10,14 @@ from pykls.guard.reasoning import Delimiters
 from pykls.sampling.params import SamplingParams
 
 
+@dataclass(eq=False)
+class Requester:
+    """Whoever asks for one or more answers."""
+
+    cache_key: object = None  # prefixes are shared only under equal keys
+    is_paused: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """For one answer. The caller has checked the prompt's token ids."""
@@ -32,6 +40,7 @@ class Request:
     draft: Callable[[Tokens], Sequence[int]] | None = None  # guesses at the next tokens
     speculate: bool = False  # guess at them from n-grams, where `draft` has none
     detokenize: Callable[[list[int]], bytes] | None = None  # in place of the vocabulary's
+    requester: Requester = field(default_factory=Requester)
 
     @property
     def can_be_repeated(self) -> bool:

@@ -112,6 +112,15 @@ class Sequence:
     def is_finished(self) -> bool:
         return bool(self.ended_by or self.error or (self.answer.ending and not self._trial))
 
+    @property
+    def is_slow(self) -> bool:
+        return bool(self._constraint and self._constraint.was_slow)
+
+    def is_ready(self, is_alone: bool) -> bool:
+        """For its logits. A grammar that is slow works on in the background meanwhile."""
+        is_picking = not self._trial and self._next_inserted() is None
+        return not (self._constraint and is_picking) or self._constraint.is_ready(is_alone)
+
     def advance(self, logits: Logits) -> None:
         """Take the logits at `position`: pick a token, and act on the alarm that it may raise."""
         request, answer, trace = self.request, self.answer, self.trace
@@ -158,7 +167,8 @@ class Sequence:
         """If the next tokens may be guessed."""
         may_look = self._may_look_ahead and len(self.answer) >= self._looked_to
         is_looking = may_look and self._guard and self._guard.looks_ahead
-        return self._drafter if (self.request.speculate or is_looking) and not self._trial else None
+        must_wait = self._trial or self.is_slow
+        return self._drafter if (self.request.speculate or is_looking) and not must_wait else None
 
     def expect_draft(self) -> None:
         if self._may_look_ahead and self._fork is None:

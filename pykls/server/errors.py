@@ -25,7 +25,7 @@ def too_long(size: str, context: int) -> ApiError:
     return ApiError(
         400,
         # LiteLLM knows the error by its first words.
-        f"This model's maximum context length is {context:,} tokens, but the prompt has {size}; "
+        f"This model's maximum context length is {context} tokens, but the prompt has {size}; "
         "shorten it, or start the server with a larger -c",
         "context_length_exceeded",
     )
@@ -38,7 +38,8 @@ def as_api_error(error: Exception) -> ApiError:
         # Of a union's branches, the one that got furthest is the one that was meant.
         found = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
         place = ".".join(map(str, found["loc"]))
-        return ApiError(400, f"{place or 'the request'}: {found['msg']}", param=place or None)
+        cause = found["msg"].removeprefix("Value error, ")
+        return ApiError(400, f"{place or 'the request'}: {cause}", param=place or None)
     if isinstance(error, ValueError | TypeError):
         return ApiError(400, str(error))
     return ApiError(500, str(error) or type(error).__name__)

@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    model_validator,
 )
 
 from pykls._checks import INT32_MAX
@@ -22,6 +23,12 @@ MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 64
 MAX_VALUES = 2**20
 MAX_INPUTS = 2048
+
+# Of other servers. Each limits what an answer may be, or changes the model that writes it.
+_FOREIGN_CONSTRAINTS = (
+    *("guided_choice", "guided_regex", "guided_grammar", "structured_outputs", "stop_token_ids"),
+    *("allowed_token_ids", "bad_words", "use_beam_search", "lora", "samplers", "audio"),
+)
 
 _Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -70,12 +77,14 @@ _Inputs = Annotated[
 ]
 
 
-def parse_body(data: bytes) -> Any:
+def parse_body(data: bytes) -> dict[str, Any]:
     """JSON of bounded depth, whose strings are whole text."""
     try:
         body = parse_json(data, MAX_NESTING)
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "the request must be a JSON object")
     level, values = [body], 0
     for _ in range(MAX_NESTING):
         level = [inner for value in level for inner in _contents(value)]
@@ -144,7 +153,9 @@ class Sampling(Fields):
     top_p: _Share | None = None
     min_p: _Share | None = None
     typical_p: _Share | None = None
-    repeat_penalty: Annotated[float, Field(gt=0, le=100)] | None = None
+    repeat_penalty: Annotated[float, Field(gt=0, le=100)] | None = _spelled(
+        "repeat_penalty", "repetition_penalty"
+    )
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     last_n_tokens_size: _Window | None = _spelled("repeat_last_n")
@@ -180,11 +191,19 @@ class GenerationRequest(Body, Sampling, InexactSampling, GuardField, BudgetField
     )
     logit_bias_type: Literal["input_ids", "tokens"] = "input_ids"
     grammar: Annotated[str, Field(max_length=2**20)] | None = None
-    json_schema: dict[str, Any] | None = None
+    json_schema: dict[str, Any] | None = _spelled("json_schema", "guided_json")
     response_format: ResponseFormat | None = None
     n: Annotated[int, Field(ge=1, le=128)] = _spelled("n", "n_cmpl", default=1)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    cache_prompt: bool = True
+    cache_salt: str | None = None
+
+    @model_validator(mode="after")
+    def _has_no_foreign_constraint(self) -> "GenerationRequest":
+        if found := [name for name in _FOREIGN_CONSTRAINTS if (self.model_extra or {}).get(name)]:
+            raise ValueError(f"{found[0]} is not supported, and the answer would not keep to it")
+        return self
 
 
 class CompletionRequest(GenerationRequest):
@@ -195,12 +214,13 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatRequest(GenerationRequest, ChatFields):
-    max_completion_tokens: _Count | None = None
+    max_completion_tokens: _Cap | None = None
 
 
 class EmbeddingRequest(Body):
     input: _Inputs
     encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Field(ge=1)] | None = None
 
 
 class Tokenize(Body):

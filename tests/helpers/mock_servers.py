@@ -15,8 +15,8 @@ from aiohttp import web
 
 from pykls.guard.early_exit import ReasoningBudget
 from pykls.guard.settings import Guard
-from pykls.server.listening import bind, url_of
-from pykls.server.proxy.app import Proxy
+from pykls.server.app import bind, serve_on, url_of
+from pykls.server.proxy.routes import Proxy
 from pykls.server.proxy.upstream import parse_root
 from tools.dev.proxies import in_thread
 
@@ -124,7 +124,7 @@ class MockServer:
 
     def _turn(self, path, body):
         if "prompt" in body:
-            is_raw = body.get("raw") or (path == "/v1/completions" and self.kind != "ollama")
+            is_raw = body.get("raw") or ("completion" in path and self.kind != "ollama")
             return Turn(body, body["prompt"].partition("\n")[2] if is_raw else "")
         last = body.get("messages", [{}])[-1]
         is_asked = body.get("continue_final_message") and body["add_generation_prompt"] is False
@@ -289,32 +289,60 @@ def _anthropic(_, path, body, steps):
 
 def _responses(_, path, body, steps):
     response = {"id": "resp", "object": "response", "status": "in_progress", "output": []}
-    item = {"id": "msg", "type": "message", "role": "assistant", "content": []}
-    place = {"item_id": "msg", "output_index": 0, "content_index": 0}
-    part = {"type": "output_text", "text": "", "annotations": []}
     numbers = ({"sequence_number": number} for number in itertools.count())
+    kinds = {"text": "output_text", "think": "reasoning_text"}
+    items, last, written = [], None, ""
 
-    def event(name, **fields):
+    def event(name, /, **fields):
         return {"type": f"response.{name}"} | fields | next(numbers)
 
+    def place():
+        return {"item_id": items[-1]["id"], "output_index": len(items) - 1, "content_index": 0}
+
+    def opening(kind, text):
+        item = {"type": "function_call", "call_id": "c", "name": text, "arguments": ""}
+        if kind != "call":
+            item = {"type": "message" if kind == "text" else "reasoning", "role": "assistant"}
+        items.append(item | {"id": f"item{len(items)}", "content": []})
+        yield event("output_item.added", output_index=len(items) - 1, item=items[-1])
+        if kind != "call":
+            yield event("content_part.added", **place(), part={"type": kinds[kind], "text": ""})
+
+    def closing():
+        if last == "arguments":
+            items[-1]["arguments"] = written
+            yield event("function_call_arguments.done", **place(), arguments=written)
+        else:
+            items[-1]["content"] = [part := {"type": kinds[last], "text": written}]
+            yield event(f"{kinds[last]}.done", **place(), text=written, logprobs=[])
+            yield event("content_part.done", **place(), part=part)
+        yield event("output_item.done", output_index=len(items) - 1, item=items[-1])
+
     yield event("created", response=response)
-    yield event("output_item.added", output_index=0, item=item)
-    yield event("content_part.added", **place, part=part)
     for token, count in steps:
         kind, text = token
-        if kind == "text":
-            part["text"] += text
-            yield event("output_text.delta", **place, delta=text, logprobs=[])
-        elif kind == "end":
-            item["content"] = [part]
-            usage = {"input_tokens": PROMPT_TOKENS, "output_tokens": count}
-            yield event("output_text.done", **place, text=part["text"], logprobs=[])
-            yield event("content_part.done", **place, part=part)
-            yield event("output_item.done", output_index=0, item=item)
-            response |= {"status": "completed", "output": [item], "usage": usage}
-            yield event("completed", response=response)
-        else:
+        if kind not in (*kinds, "call", "arguments", "end"):
             yield token
+            continue
+        if kind != last:
+            yield from closing() if last else ()
+            yield from opening(kind, text) if kind != "end" else ()
+            last, written = "arguments" if kind == "call" else kind, ""
+        if kind == "end":
+            usage = {"input_tokens": PROMPT_TOKENS, "output_tokens": count}
+            response |= {"status": "completed", "output": items, "usage": usage}
+            yield event("completed", response=response)
+        elif kind != "call":
+            written += text
+            name = kinds.get(kind, "function_call_arguments")
+            yield event(f"{name}.delta", **place(), delta=text, logprobs=[])
+
+
+def _completion(_, path, body, steps):
+    for (kind, text), count in steps:
+        counts = {"tokens_predicted": count, "tokens_evaluated": PROMPT_TOKENS}
+        ending = {"content": "", "stop": True, "stop_type": "eos" if text == "stop" else "limit"}
+        yield counts | (ending if kind == "end" else {"content": text, "stop": False})
 
 
 _WRITERS = {
@@ -322,6 +350,7 @@ _WRITERS = {
     **dict.fromkeys(("/api/chat", "/api/generate"), _ollama),
     "/v1/messages": _anthropic,
     "/v1/responses": _responses,
+    "/completion": _completion,
 }
 
 
@@ -330,10 +359,9 @@ def proxy_before(url):
     """Gives its URL and its log."""
     log = []
 
-    async def serve(stop):
-        await Proxy(parse_root(url), Guard(), ReasoningBudget(), log.append).serve_on(
-            listener, stop
-        )
+    def serve(stop):
+        proxy = Proxy(parse_root(url), Guard(), ReasoningBudget(), log.append)
+        return serve_on(listener, proxy, stop, ["rebound.test"])
 
     with bind("127.0.0.1", 0) as listener, in_thread(serve):
         yield url_of(listener), log

@@ -116,12 +116,18 @@ def _anthropic(reply, event):
 
 
 def _responses(reply, event):
-    reply.text += event.get("delta", "")
     response = event.get("response", event)
     if response.get("status") in _REASONS:
-        whole = "".join(part["text"] for item in response["output"] for part in item["content"])
-        assert whole == reply.text or response is event
-        reply.text, reply.reasons = whole, [*reply.reasons, response["status"]]
+        items = response["output"]
+        reply.text, reply.reasoning = (
+            "".join(part["text"] for e in items if e["type"] == kind for part in e["content"])
+            for kind in ("message", "reasoning")
+        )
+        reply.calls = [[each["name"], each["arguments"]] for each in items if "call_id" in each]
+        is_called = reply.calls and response["status"] == "completed"
+        reply.reasons.append("tool_calls" if is_called else response["status"])
+        whole = reply.reasoning + reply.text + "".join(each for _, each in reply.calls)
+        assert response is event or whole == "".join(e.get("delta", "") for e in reply.events)
 
 
 def soon(condition, seconds=10):

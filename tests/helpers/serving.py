@@ -1,30 +1,26 @@
 """A real server on a loopback port, in this process, so that its model can be scripted."""
 
-import threading
 from contextlib import closing, contextmanager
+from functools import partial
 
 import openai
 
-from pykls.server.listening import bind
+from pykls.server.app import bind, serve_on, url_of
 from pykls.server.local.access import Access
-from pykls.server.local.running import Server
+from pykls.server.local.routes import LocalServer
 from pykls.server.local.served import Served
+from tools.dev.proxies import in_thread
 
 
 @contextmanager
 def serving(llm, log=print, **access):
     """It closes the model too."""
-    server = Server(Served(llm, "model", {"temperature": 0}, None, log), Access(**access))
+    server = LocalServer(Served(llm, "model", {"temperature": 0}, None, log), Access(**access))
     with closing(llm), bind("127.0.0.1", 0) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        thread = threading.Thread(target=server.serve_on, args=[listener])
-        thread.start()
-        try:
-            with openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=120) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
+        options = {"api_key": "key", "max_retries": 0, "timeout": 120}
+        client = openai.OpenAI(base_url=f"{url_of(listener)}/v1", **options)
+        with in_thread(partial(serve_on, listener, server)), client:
+            yield client
 
 
 def ask(client, question="Hi", **options):
@@ -45,3 +41,7 @@ def joined_calls(chunks):
             name, arguments = calls.get(call.index, (call.function.name, ""))
             calls[call.index] = name, arguments + call.function.arguments
     return list(calls.values())
+
+
+def root_of(client):
+    return str(client.base_url).removesuffix("/v1/")

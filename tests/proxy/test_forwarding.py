@@ -17,8 +17,8 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pykls.server.app import bind, url_of
 from pykls.server.dialects.framing import EVENT_STREAM, FrameSplitter, event_in
-from pykls.server.listening import bind, url_of
 from pykls.server.proxy.upstream import Upstream, parse_root
 from tests.helpers.mock_servers import (
     BREAK,
@@ -68,7 +68,7 @@ def test_any_request_arrives_as_it_was_sent(behind_proxy):
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"[" * 5000, b'{"stream": 1}', b"\xff" * 2000])
 def test_the_server_judges_a_body_that_we_cannot_read(behind_proxy, body, monkeypatch):
     monkeypatch.setattr(
-        "pykls.server.proxy.app.MAX_GUARDED_BYTES", 1000 if b"\xff" in body else 9999
+        "pykls.server.proxy.routes.MAX_GUARDED_BYTES", 1000 if b"\xff" in body else 9999
     )
     url, _ = behind_proxy(mirror)
     assert http.post(url + CHAT, content=body).json()["body"] == body.decode("latin-1")
@@ -244,7 +244,7 @@ def test_a_route_in_the_url_is_no_part_of_the_root(route):
 
 
 def test_the_command_needs_no_llama_cpp_and_says_what_the_server_can_do():
-    heavy = ["llama_cpp", "numpy", "gguf", "starlette", "huggingface_hub"]
+    heavy = ["llama_cpp", "numpy", "gguf", "huggingface_hub"]
     program = f"import sys; sys.modules.update(dict.fromkeys({heavy})); import pykls.__main__"
     with stand_in(MockServer("llama", looping).respond) as server:
         command = [sys.executable, "-c", program, "proxy", f"{server}/v1", "--port", "0"]

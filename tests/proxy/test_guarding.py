@@ -89,8 +89,8 @@ def test_the_real_clients_read_a_rescued_answer(guarded, stream):
             reply = client.chat.completions.create(model="m", messages=ASKED)
             response = client.responses.create(model="m", input=QUESTION)
     assert is_sound(reply.choices[0].message.content, ESCAPE)
-    assert is_sound(response.output_text)
-    assert response.pykls["stop_cause"] == "wrapped_up"
+    assert is_sound(response.output_text, ESCAPE)
+    assert response.pykls["stop_cause"] == "eos"
     answer = ollama.Client(url).generate("m", QUESTION, stream=stream)
     assert is_sound("".join(each.response for each in (answer if stream else [answer])), ESCAPE)
 
@@ -241,11 +241,14 @@ def test_a_retry_that_is_refused_leaves_a_clean_ending(guarded, stream):
 
 @both_ways
 @pytest.mark.parametrize("route", [MESSAGES, RESPONSES])
-def test_messages_and_responses_end_in_their_own_format(guarded, route, stream):
-    url, _ = guarded(looping)
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_messages_and_responses_end_in_their_own_format(guarded, route, stream, goes_on):
+    url, server = guarded(looping)
+    server.refuses = lambda body: "seed" in body and not goes_on
     reply = ask(url, route, stream, cap=2000)
-    assert is_sound(reply.text)
-    assert (reply.reason, reply.remedies) == ("length", ["wrap_up"])
+    assert is_sound(reply.text, ESCAPE * goes_on)
+    expected = ("stop", ["resample"]) if goes_on else ("length", ["wrap_up"])
+    assert (reply.reason, reply.remedies) == expected
     assert reply.counts == (PROMPT_TOKENS, len(tokens(reply.text)))
     url, _ = guarded(lambda _: tokens(reply.text))
     usual = ask(url, route, stream, cap=2000)
@@ -267,7 +270,10 @@ def thinking(turn):
 @both_ways
 @pytest.mark.parametrize(
     ("route", "kind", "can"),
-    [(CHAT, "llama", True), (CHAT, "vllm", False), (CHAT, "ollama", False), (OLLAMA, "", False)],
+    [
+        *((route, "llama", True) for route in (CHAT, MESSAGES, RESPONSES)),
+        *((CHAT, "vllm", False), (CHAT, "ollama", False), (OLLAMA, "", False)),
+    ],
 )
 def test_endless_reasoning_is_closed_so_that_an_answer_follows(guarded, route, kind, can, stream):
     url, _ = guarded(thinking, route, kind, continues_reasoning=can)
@@ -293,12 +299,15 @@ def test_reasoning_in_the_content_is_closed_with_its_tag(guarded, stream):
 
 @both_ways
 def test_endless_reasoning_that_cannot_be_retried_does_not_pass_for_an_answer(guarded, stream):
-    reply = ask(guarded(thinking)[0], MESSAGES, stream)
+    url, server = guarded(thinking)
+    server.refuses = lambda _: len(server.bodies) > 1
+    reply = ask(url, MESSAGES, stream)
     assert (reply.text, reply.reason, reply.remedies) == ("", "length", ["give_up"])
 
 
 CALLERS = pytest.mark.parametrize(
-    ("route", "kind"), [(CHAT, "llama"), (CHAT, "vllm"), (OLLAMA, ""), (MESSAGES, "llama")]
+    ("route", "kind"),
+    [(CHAT, "vllm"), (OLLAMA, ""), *((route, "llama") for route in (CHAT, MESSAGES, RESPONSES))],
 )
 
 
@@ -467,7 +476,7 @@ def test_a_rescued_answer_has_the_figures_that_clients_compute_with(guarded):
     assert (sum(durations), min(durations[1:]) > 0) == (last.total_duration, True)
     with openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as client:
         response = client.responses.create(model="m", input=QUESTION)
-    assert (response.created_at > 0, response.status) == (True, "incomplete")
+    assert (response.created_at > 0, response.status) == (True, "completed")
     assert response.usage.input_tokens_details.cached_tokens == 0
     assert response.usage.output_tokens_details.reasoning_tokens == 0
 

@@ -153,7 +153,7 @@ def test_one_prompt_that_is_too_long_refuses_all_before_any_is_read(serve):
     client, _ = serve(slowly(b"a", steps))
     status, reply = post(client, {"prompt": ["a", "b" * 3000]}, "/v1/completions")
     assert (status, reply["error"]["code"], steps) == (400, "context_length_exceeded", [])
-    assert "maximum context length is 2,048" in reply["error"]["message"]
+    assert "maximum context length is 2048" in reply["error"]["message"]
     assert post(client, {"prompt": ["a"] * 99, "n": 99}, "/v1/completions")[0] == 400
 
 

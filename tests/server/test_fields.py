@@ -25,6 +25,7 @@ def leaning(answer):
     [
         ({}, "aaaaaa"),
         ({"logit_bias": [[97, False]]}, "bbbbbb"),
+        ({"guided_json": {"const": 12}, "response_format": {"type": "json_object"}}, "12"),
         ({"logit_bias": [["ab", -5]]}, "cccccc"),
         ({"presence_penalty": 2, "repeat_last_n": 1}, "ababab"),
         ({"presence_penalty": 2, "repeat_last_n": -1}, "abcaaa"),
@@ -60,8 +61,7 @@ def test_a_field_that_is_ignored_is_logged_once(tiny_path):
 
 def test_a_route_of_llama_servers_is_named_as_such(serve):
     client, _ = serve(leaning)
-    causes = [post(client, {}, path)[1]["error"]["message"] for path in ("/infill", "/other")]
-    assert ["llama-server" in cause for cause in causes] == [True, False]
+    assert "llama-server" in post(client, {}, "/infill")[1]["error"]["message"]
 
 
 def test_tokens_that_the_file_suppresses_are_never_sampled(tmp_path, monkeypatch):
@@ -85,6 +85,16 @@ def test_a_final_assistant_message_is_continued(serve, tmp_path, last, fields, r
     message = ask(client, messages=messages, extra_body=fields).choices[0].message
     assert (getattr(message, "reasoning_content", None), message.content) == expected
     assert llm.vocab.spell_all(last_read(llm)).decode().endswith(read + " so</mull>")
+
+
+def test_other_servers_spellings_are_honoured(serve, tmp_path):
+    source = "{% for m in messages %}{{ m.reasoning_content }}{% endfor %}"
+    client, llm = serve(says(b"Ok"), write_model(tmp_path / "m.gguf", template=source))
+    messages = [{"role": "assistant", "reasoning": "Hm."}, {"role": "user", "content": "So?"}]
+    ask(client, messages=messages, max_completion_tokens=-1)
+    assert llm.vocab.detokenize(last_read(llm)) == b"Hm.Ok"
+    client, _ = serve(lambda _: {ord("a"): -1, ord("b"): -1.5})
+    assert text_of(client, repetition_penalty=2, max_tokens=2, repeat_last_n=1) == "ab"
 
 
 UNGUARDED = {"extra_body": {"guard": False}}

@@ -261,6 +261,23 @@ def test_a_reasoning_model_may_skip_its_block_under_a_schema(serve, tmp_path):
     assert ask(client, **under({"items": B})).choices[0].message.content == "[true]"
 
 
+def test_json_that_a_stop_string_cuts_does_not_pass_for_whole(client, script):
+    script(says(b'{"a": "one; two"}'))
+    choice = ask(client, **under(holding({"type": "string"})), stop=";").choices[0]
+    assert (choice.message.content, choice.finish_reason) == ('{"a": "one', "length")
+
+
+def test_a_grammar_outlives_its_child_and_the_models_file(serve, tmp_path, smollm_path):
+    client, llm = serve(says(b"xyz"), path := write_model(tmp_path / "m.gguf"))
+    path.unlink()
+    path.symlink_to(smollm_path)
+    for word in ("yes", "no"):
+        reply = ask(client, extra_body={"grammar": f'root ::= "{word}"'})
+        assert reply.choices[0].message.content == word
+        llm.vocab.grammars._child.kill()
+        llm.vocab.grammars._child.wait()
+
+
 @pytest.fixture
 def _impatient(monkeypatch):
     monkeypatch.setattr(grammar_host, "MAX_SECONDS", 1.0)

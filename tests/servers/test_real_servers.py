@@ -11,12 +11,12 @@ import ollama
 import openai
 import pytest
 
+from pykls.server.app import bind
 from pykls.server.dialects.ollama import OllamaChatDialect, OllamaGenerateDialect
 from pykls.server.dialects.openai import ChatDialect, TextDialect
-from pykls.server.listening import bind
 from pykls.server.proxy.probe import Prober
 from pykls.server.proxy.upstream import Caller, Upstream, parse_root
-from tests.helpers.proxy_clients import ROUTES, ask, body_for, http, soon
+from tests.helpers.proxy_clients import ROUTES, ask, body_for, events_in, http, soon
 from tests.helpers.templates import template
 from tools.dev.proxies import proxy_process
 from tools.studies.common.judge import is_degenerate
@@ -131,6 +131,32 @@ def test_llama_server_continues_a_loop(llama_server, stream):
         events = list(reply) if stream else [reply]
     assert events[-1].pykls["alarms"][0]["remedy"] == "resample"
     assert not is_degenerate("".join(each.choices[0].text for each in events))
+
+
+@both_ways
+def test_llama_servers_own_route_is_its_own_or_is_continued(llama_server, stream):
+    def events(url, **fields):
+        body = {"prompt": LOOPING, "temperature": 0, "stream": stream} | fields
+        closing = {"Connection": "close"}  # as llama-server does after a stream
+        return events_in(http.post(f"{url}/completion", json=body, headers=closing).text)
+
+    url, proxy = llama_server
+    _, own, ours = (events(each, n_predict=8) for each in (url, url, proxy.url))
+    for each in (own, ours):
+        del each[-1]["generation_settings"]["stream"]
+    assert without_noise(ours) == without_noise(own)
+    rescued = events(proxy.url, n_predict=300, guard=KEEN)
+    assert rescued[-1]["pykls"]["alarms"][0]["remedy"] == "resample"
+    assert not is_degenerate("".join(each["content"] for each in rescued))
+
+
+@both_ways
+@pytest.mark.parametrize("route", [MESSAGES, RESPONSES])
+def test_messages_and_responses_go_on_through_the_chat_route(server, route, stream):
+    question = "List the ingredients of a vegetable soup, separated by commas."
+    reply = ask(server[1].url, route, stream, 400, question=question, guard=KEEN)
+    assert reply.remedies[0] == "resample"
+    assert not is_degenerate(reply.text)
 
 
 @both_ways

@@ -1,6 +1,6 @@
 """`pykls serve` beside bare llama_decode, with one client and with four; waits, caches, logprobs.
 
-    python -m tools.bench.engine TEXT --model MODEL [--parts one four wait alternate logprobs]
+    python -m tools.bench.engine TEXT --model MODEL [--parts one four wait flood unread ...]
 
 The server is the real command, with its defaults, and is timed from the real client. The bare side
 is the installed llama.cpp with no sampling at all, as llama-bench runs it. They take turns.
@@ -8,10 +8,14 @@ is the installed llama.cpp with no sampling at all, as llama-bench runs it. They
 
 import argparse
 import itertools
+import json
+import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +29,12 @@ from pykls.backend.log import quiet_log
 from pykls.backend.model import Model
 from pykls.chat.defaults import CONTEXT
 from tools.bench.paired import speed_ratio
+from tools.bench.proxy import usage_of
 from tools.bench.serving import server, take_batches
 from tools.dev import manifest
 
 _PROMPT, _ANSWER, _CLIENTS = 512, 64, 4
-_PARTS = ("one", "four", "wait", "alternate", "logprobs")
+_PARTS = ("one", "four", "wait", "flood", "unread", "alternate", "logprobs")
 
 
 def bare_seconds(context: Context, batches: Sequence[Sequence[Entry]]) -> float:
@@ -118,6 +123,47 @@ class Bench:
                 sent, answered, *_ = self.stream(self.prompt(20), 5)
             left = long.result()[-1] - sent
             print(f"  beside a long {name} with {left:.1f} s to go: {answered - sent:.2f} s")
+
+    def flood(self) -> None:
+        """Each kind of load goes on until the request beside it has its first token."""
+        ambiguous = {"extra_body": {"grammar": 'root ::= ([a-z ]{0,20} [a-z ]{0,20}){0,20} "."'}}
+        loads: dict[str, tuple[int, int, int, dict[str, Any]]] = {
+            "8 clients that send 60 tokens after 60": (400, 8, 1, {}),
+            "an answer with n=4": (20, 1, 256, {"n": 4}),
+            "an ambiguous grammar": (20, 1, 256, ambiguous),
+        }
+
+        def load(tokens: int, others: dict[str, Any]) -> None:
+            while not is_served:
+                with suppress(openai.APIError):  # the grammar may run out of time
+                    self.stream(next(prompts), tokens, **others)
+
+        for name, (length, clients, tokens, others) in loads.items():
+            prompts, is_served = iter([self.prompt(60) for _ in range(2000)]), False
+            asked, alone, *_ = self.stream(self.prompt(length), 1)
+            with ThreadPoolExecutor(clients) as pool:
+                for _ in range(clients):
+                    pool.submit(load, tokens, others)
+                time.sleep(4)
+                sent, answered, *_ = self.stream(self.prompt(length), 1)
+                is_served = True
+            waits = f"{alone - asked:.2f} s alone, {answered - sent:.2f} s beside {name}"
+            print(f"the first token after a prompt of {length}: {waits}", flush=True)
+
+    def unread(self) -> None:
+        (pid,) = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+        self.stream(self.prompt(8), 8, n=16, logprobs=100)
+        before, options = usage_of(int(pid))[1], {"n": 16, "logprobs": 100, "stream": True}
+        body = json.dumps(options | {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True})
+        with ExitStack() as stack:
+            for _ in range(10):
+                link = HTTPConnection(self._client.base_url.host, self._client.base_url.port)
+                stack.enter_context(closing(link)).request("POST", "/v1/completions", body)
+            grown, tokens = 0.0, 0
+            while time.sleep(5) or (batches := take_batches(self._record)):  # type: ignore[func-returns-value]
+                tokens += sum(len(entries) for *_, entries in batches)
+                grown = max(grown, usage_of(int(pid))[1] - before)
+        print(f"ten unread streams: {grown:.1f} MiB more, and paused after {tokens:,} tokens")
 
     def alternate(self) -> None:
         chats: list[list[Any]] = [[], []]

@@ -1,6 +1,7 @@
 """Measures what `pykls proxy` adds to a first token, and what many streams cost it. For Linux.
 
     python -m tools.bench.proxy [--streams 200] [--rate 50] [--seconds 60]
+    python -m tools.bench.proxy --growth
     python -m tools.bench.proxy --url URL --model NAME    # only the delay, before a real server
 
 The mock server and the clients share this process. The proxy has its own, with one thread.
@@ -10,6 +11,7 @@ import argparse
 import asyncio
 import json
 import os
+import re
 import time
 from pathlib import Path
 
@@ -25,6 +27,7 @@ _PATH = "/v1/chat/completions"
 _ENVELOPE = {"id": "chatcmpl-" + "0" * 32, "object": CHAT_CHUNK, "created": 0, "model": "mock"}
 _VOCABULARY = 5000
 _SAMPLE_SECONDS = 10
+_SIZES = 20_000, 200_000
 
 
 def words(count: int) -> list[str]:
@@ -40,8 +43,8 @@ def words(count: int) -> list[str]:
     ]
 
 
-def mock(rate: float, most_tokens: int) -> Handler:
-    deltas = (chat_choice(0, {"content": word}) for word in words(most_tokens))
+def mock(rate: float, tokens: list[str]) -> Handler:
+    deltas = (chat_choice(0, {"content": each}) for each in tokens)
     frames = [sse(_ENVELOPE | {"choices": [choice]}) for choice in deltas]
     last = sse(_ENVELOPE | {"choices": [chat_choice(0, {}, finish_reason="stop")]}) + DONE
 
@@ -137,6 +140,32 @@ async def load(proxy: str, pid: int, options: argparse.Namespace) -> None:
     print(f"{len(lateness):,} answers ended late by a median {median:.0f} ms; 99%: {high:.0f} ms")
 
 
+async def growth() -> None:
+    rows = np.random.default_rng(0).integers(1000, size=(_SIZES[-1] // 10, 3)).tolist()
+    schema = {"response_format": {"type": "json_object"}}
+    texts = {
+        "prose": ("".join(words(_SIZES[-1])), {}),
+        "CSV": ("".join(f"{n},item-{a},{b}.{c},ok\n" for n, (a, b, c) in enumerate(rows)), {}),
+        "JSON": (json.dumps([{"id": a, "at": [b, c]} for a, b, c in rows], indent=1), schema),
+        "zeros under a schema": (json.dumps({"a": [0] * _SIZES[-1]}), schema),
+    }
+    # It takes a ceiling this high for zeros to get to the end.
+    body = json.loads(body_of("mock", "Write it all.", 10**6)) | {"guard": {"sensitivity": 0.1}}
+    for name, (text, fields) in texts.items():
+        found = []
+        for size in _SIZES:
+            answering = mock(np.inf, re.findall(r"\s*(?:\w{1,4}|\W)", text[:size]))
+            with stand_in(answering) as server, proxy_process(server) as proxy:
+                async with new_session() as session:
+                    for _ in range(2):  # the first has the imports and the probes
+                        before = usage_of(proxy.pid)[0]
+                        async with session.post(proxy.url + _PATH, json=body | fields) as response:
+                            events = (await response.read()).count(b'"content"')
+                found.append((usage_of(proxy.pid)[0] - before, events))
+        each = (f"{seconds:.2f} s for {events:,} events" for seconds, events in found)
+        print(f"{name}: {', and '.join(each)}: {found[1][0] / found[0][0]:.1f} times", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--url", help="the root of a real server")
@@ -146,13 +175,18 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=50, help="tokens a second in each stream")
     parser.add_argument("--tokens", type=int, default=500, help="in each answer")
     parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--growth", action="store_true", help="CPU time by an answer's size")
     options = parser.parse_args()
     if options.url:
         with proxy_process(options.url) as proxy:
             body = body_of(options.model, "Why is the sky blue?", 2)
             print(asyncio.run(first_token_delay(options.url, proxy.url, body, options.pairs)))
         return
-    with stand_in(mock(options.rate, options.tokens)) as server, proxy_process(server) as proxy:
+    if options.growth:
+        asyncio.run(growth())
+        return
+    answering = mock(options.rate, words(options.tokens))
+    with stand_in(answering) as server, proxy_process(server) as proxy:
         for count in (200, 4000, 32_000):
             body = body_of("mock", "".join(words(count)), 2)
             delay = asyncio.run(first_token_delay(server, proxy.url, body, options.pairs))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from pykls.server.listening import bind, url_of
+from pykls.server.app import bind, url_of
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 

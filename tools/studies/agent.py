@@ -1,25 +1,24 @@
-"""Tasks of two dependent tool calls, through the real openai client and LiteLLM.
+"""Tasks of two dependent tool calls, through the real clients of each API.
 
-    python -m tools.studies.agent --model MODEL [--ways N] [--verbose]
+    python -m tools.studies.agent --model MODEL [--clients NAME ...] [--tasks N] [--whole] [--exact]
 
-The last two ways need the litellm package. The second call's argument is known only from the first
-one's result, and the answer only from the second one's. The model decides when to call.
+The second call's argument is known only from the first one's result, and the answer only from the
+second one's. The model decides when to call. The client `litellm` needs that package.
 """
 
 import argparse
 import importlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from itertools import islice
 from typing import Any
-
-from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import pykls
 from tools.bench.serving import server
+from tools.dev.clients import CLIENTS, Errand, ModelTurn, chat_turns
 
 _MOST_TURNS = 4
 
@@ -33,18 +32,17 @@ class Task:
     keys: tuple[str, str, str]
     values: tuple[str, str, str]
 
-    @property
-    def tools(self) -> list[Any]:
-        def tool(name: str, description: str, key: str) -> dict[str, Any]:
-            schema = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
-            function = {"name": name, "description": description, "parameters": schema}
-            return {"type": "function", "function": function}
+    def errand(self, streams: bool) -> Errand:
+        def function(name: str, description: str, key: str) -> dict[str, Any]:
+            schema = {"type": "object", "required": [key], "properties": {key: {"type": "string"}}}
+            return {"name": name, "description": description, "parameters": schema}
 
-        return [tool(*self.functions[step], self.keys[step]) for step in range(2)]
+        functions = [function(*self.functions[step], self.keys[step]) for step in range(2)]
+        return Errand(self.request, functions, self._result, streams)
 
-    def result(self, name: str, arguments: str) -> str:
+    def _result(self, name: str, arguments: Any) -> str:
         for step, (known, _) in enumerate(self.functions):
-            if (name, json.loads(arguments)) == (known, {self.keys[step]: self.values[step]}):
+            if (name, arguments) == (known, {self.keys[step]: self.values[step]}):
                 return json.dumps({self.keys[step + 1]: self.values[step + 1]})
         return json.dumps({"error": "not found"})
 
@@ -129,58 +127,46 @@ _TASKS = [
 ]
 
 
-def conversation(turn: Callable[..., Any], task: Task) -> list[Any]:
-    messages: list[Any] = [{"role": "user", "content": task.request}]
-    for _ in range(_MOST_TURNS):
-        reply = turn(messages=messages, tools=task.tools, temperature=0, max_tokens=1024)
-        message = reply.choices[0].message
-        fields = {"role": True, "content": True, "tool_calls": True}
-        messages.append(message.model_dump(include=fields, exclude_none=True))
-        for call in message.tool_calls or ():
-            result = task.result(call.function.name, call.function.arguments)
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
-        if not message.tool_calls:
-            break
-    return messages
+def _litellm(url: str, errand: Errand) -> Iterator[ModelTurn]:
+    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # which it would otherwise download
+    litellm = importlib.import_module("litellm")
+
+    def create(**fields: Any) -> Any:
+        fields |= {"api_base": f"{url}/v1", "api_key": "unused", "stream": errand.streams}
+        reply = litellm.completion(model="openai/any", **fields)
+        return litellm.stream_chunk_builder(list(reply)) if errand.streams else reply
+
+    return chat_turns(create, errand)
 
 
 def main() -> None:
+    clients = CLIENTS | {"litellm": _litellm}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", required=True)
-    parser.add_argument("--ways", type=int, default=4, help="1 for whole answers through openai")
+    parser.add_argument("--clients", nargs="+", choices=clients, default=list(CLIENTS))
+    parser.add_argument("--tasks", type=int, default=len(_TASKS))
+    parser.add_argument("--whole", action="store_true", help="ask for no streams")
+    parser.add_argument("--exact", action="store_true")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
-    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # which it would otherwise download
-    litellm = partial(importlib.import_module, "litellm")
-    with server("pykls", "serve", pykls.resolve(options.model), "-t", 2) as client:
-        address = {"api_base": str(client.base_url), "api_key": "unused"}
-
-        def through(**fields: Any) -> Any:
-            return litellm().completion(model="openai/any", **address, **fields)
-
-        def streamed(**fields: Any) -> Any:
-            state = ChatCompletionStreamState[Any]()
-            for chunk in client.chat.completions.create(model="any", stream=True, **fields):
-                state.handle_chunk(chunk)
-            return state.current_completion_snapshot
-
-        ways: dict[str, Callable[..., Any]] = {
-            "openai": partial(client.chat.completions.create, model="any"),
-            "openai, streamed": streamed,
-            "LiteLLM": through,
-            "LiteLLM, streamed": lambda **fields: litellm().stream_chunk_builder(
-                list(through(stream=True, **fields))
-            ),
-        }
-        for way, turn in list(ways.items())[: options.ways]:
+    flags, tasks = ["-t", 2] + ["--exact"] * options.exact, _TASKS[: options.tasks]
+    with server("pykls", "serve", pykls.resolve(options.model), *flags) as listening:
+        url, first = str(listening.base_url).removesuffix("/v1/"), None
+        for name in options.clients:
+            begun = [clients[name](url, each.errand(not options.whole)) for each in tasks]
             with ThreadPoolExecutor(4) as pool:
-                talks = list(pool.map(partial(conversation, turn), _TASKS))
-            done = []
-            for task, (*earlier, last) in zip(_TASKS, talks, strict=True):
-                done.append(last["role"] != "tool" and task.values[2] in last.get("content", ""))
-                if options.verbose:
-                    print(*earlier, last, sep="\n")
-            print(f"{way}: {sum(done)} of {len(done)} tasks done {done}", flush=True)
+                talks = list(pool.map(lambda turns: list(islice(turns, _MOST_TURNS)), begun))
+            first = first or talks
+            done = [
+                not talk[-1].calls and task.values[2] in talk[-1].text
+                for task, talk in zip(tasks, talks, strict=True)
+            ]
+            if options.verbose:
+                print(*talks, sep="\n")
+            same = sum(a == b for a, b in zip(talks, first, strict=True))
+            reasoned = sum(any(turn.reasoning for turn in talk) for talk in talks)
+            print(f"{name}: {sum(done)} of {len(done)} done {done}; {reasoned} with reasoning")
+            print(f"  {same} are the first client's, in every word", flush=True)
 
 
 if __name__ == "__main__":

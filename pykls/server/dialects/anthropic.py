@@ -1,5 +1,7 @@
 """Anthropic's /v1/messages."""
 
+import json
+from collections.abc import Iterator
 from contextlib import suppress
 
 from pykls._text import parse_json
@@ -11,24 +13,46 @@ from pykls.server.dialects.dialect import (
     MessagePart,
     PartKind,
     RetryRequest,
+    chat_call,
+    chat_message,
+    chat_tool,
     count_in,
     first_cap,
     merge,
+    new_id,
     text_parts,
+    thinking_fields,
 )
-from pykls.server.dialects.framing import Json, sse
+from pykls.server.dialects.framing import Json
 from pykls.server.dialects.openai import schema_of
 from pykls.server.errors import ApiError
 
 _TEXTS = frozenset({"text", "thinking", "signature", "partial_json"})
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_ERRORS = {401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit"}
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_BLOCKS = {PartKind.REASONING: "thinking", PartKind.CONTENT: "text"}
 
 
-def _with_role(message: Json) -> Json:
-    """A tool's result comes in a turn of the user's, but is no request."""
-    blocks = message["content"] if isinstance(message.get("content"), list) else []
-    is_result = any(each.get("type") == "tool_result" for each in blocks)
-    return message | {"role": "tool"} if is_result else message
+def _as_openai(message: Json) -> Iterator[Json]:
+    """The results of tools come in a turn of the user's, but are messages of their own."""
+    content, thoughts, calls, rest = message["content"], [], [], []
+    for block in content if isinstance(content, list) else ():
+        if (kind := block["type"]) == "tool_result":
+            identifier = block.get("tool_use_id")
+            yield chat_message("tool", content=block.get("content"), tool_call_id=identifier)
+        elif kind == "tool_use":
+            arguments = json.dumps(block["input"], ensure_ascii=False)
+            calls.append(chat_call(block["id"], block["name"], arguments))
+        elif kind in ("thinking", "redacted_thinking"):
+            thoughts.append(block.get("thinking", ""))
+        else:
+            rest.append(block)
+    if rest or calls or thoughts or not isinstance(content, list):
+        content, thought = rest if isinstance(content, list) else content, "".join(thoughts)
+        yield chat_message(
+            message["role"], content=content, reasoning_content=thought, tool_calls=calls
+        )
 
 
 class MessagesDialect(Dialect):
@@ -39,12 +63,37 @@ class MessagesDialect(Dialect):
         super().__init__(path, body)
         self._message: Json = {}
         self._blocks: dict[int, Json] = {}
-        self._open: int | None = None
+        self._open = -1
 
     @property
     def messages(self) -> list[Json]:
-        system = {"role": "system", "content": self.body.get("system")}
-        return [system, *map(_with_role, self.body["messages"])]
+        system = [{"role": "system", "content": said}] if (said := self.body.get("system")) else []
+        return [each for given in system + self.body["messages"] for each in _as_openai(given)]
+
+    def as_openai(self) -> Json:
+        body, own = self.body, ("system", "stop_sequences", "thinking", "tool_choice", "metadata")
+        chat = self.without(*own, "output_config", "output_format", "tools")
+        chat |= {"messages": self.messages, "stop": body.get("stop_sequences")}
+        # A tool with no schema is one that Anthropic's own servers run.
+        if tools := [each for each in body.get("tools") or () if "input_schema" in each]:
+            chat["tools"] = [chat_tool(each, each["input_schema"]) for each in tools]
+        if choice := body.get("tool_choice"):
+            named = {"type": "function", "function": {"name": choice.get("name")}}
+            chat["tool_choice"] = _CHOICES.get(choice["type"], named)
+            chat["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use")
+        if self.schema is not None:
+            chat["response_format"] = {"type": "json_object", "schema": self.schema}
+        chat["reasoning_effort"] = (body.get("output_config") or {}).get("effort")
+        if thinking := body.get("thinking"):
+            chat["thinking_budget_tokens"] = thinking.get("budget_tokens")
+            chat |= thinking_fields(thinking["type"] != "disabled")
+        return {name: value for name, value in chat.items() if value is not None}
+
+    def opening(self, model: str, prompt_tokens: int) -> list[Json]:
+        message = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model}
+        rest: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        rest["usage"] = {"input_tokens": prompt_tokens, "output_tokens": 0}
+        return [{"type": "message_start", "message": message | rest}]
 
     @property
     def max_tokens(self) -> int | None:
@@ -101,32 +150,46 @@ class MessagesDialect(Dialect):
                 block["input"] = parse_json(block.pop("partial_json"))
         return self._message | {"content": list(self._blocks.values())}
 
-    def event_of(self, part: MessagePart) -> Json | None:
-        name = "thinking" if part.kind is PartKind.REASONING else "text"
-        if part.call is not None or self._open is None or "is_closed" in self._blocks[self._open]:
-            return None
-        delta = {"type": f"{name}_delta", name: part.text}
-        return {"type": "content_block_delta", "index": self._open, "delta": delta}
+    def events_of(self, part: MessagePart) -> Iterator[Json]:
+        name, block = _BLOCKS.get(part.kind, "tool_use"), self._blocks.get(self._open, {})
+        if part.kind is PartKind.CALL or block.get("type") != name or "is_closed" in block:
+            yield from self._closings()
+            block = {name: "", "signature": ""} if name == "thinking" else {name: ""}
+            if part.call is not None:
+                block = {
+                    "id": part.call.get("id") or new_id("toolu"),
+                    "name": part.text,
+                    "input": {},
+                }
+            start = {"type": "content_block_start", "index": self._open + 1}
+            yield start | {"content_block": {"type": name} | block}
+        if part.kind is not PartKind.CALL:
+            delta = {"type": f"{name}_delta", name: part.text}
+            if part.call is not None:
+                delta = {"type": "input_json_delta", "partial_json": part.text}
+            yield {"type": "content_block_delta", "index": self._open, "delta": delta}
+
+    def _closings(self) -> list[Json]:
+        """llama-server closes all blocks at the end, so several may be open."""
+        unclosed = (index for index, block in self._blocks.items() if "is_closed" not in block)
+        return [{"type": "content_block_stop", "index": index} for index in unclosed]
 
     @property
     def needs_prompt_tokens(self) -> bool:
         return False  # they are in the first event
 
     def ending(self, outcome: AnswerEnd) -> list[Json]:
-        # llama-server closes all blocks at the end, so several may be open.
-        unclosed = [index for index, block in self._blocks.items() if "is_closed" not in block]
-        delta = {"stop_reason": _STOP_REASONS[outcome.reason], "stop_sequence": None}
+        stop = outcome.stop_string if outcome.reason == "stop" else None
+        delta = {"stop_reason": "stop_sequence" if stop else _STOP_REASONS[outcome.reason]}
         usage = {"output_tokens": outcome.completion_tokens}
-        return [
-            *({"type": "content_block_stop", "index": index} for index in unclosed),
-            {"type": "message_delta", "delta": delta, "usage": usage},
-            {"type": "message_stop"},
-        ]
+        if cached := outcome.cached_tokens:
+            usage |= {"input_tokens": outcome.prompt_tokens - cached}
+            usage |= {"cache_read_input_tokens": cached}
+        last = {"type": "message_delta", "delta": delta | {"stop_sequence": stop}, "usage": usage}
+        return [*self._closings(), last, {"type": "message_stop"}]
 
     @staticmethod
     def failure(error: ApiError) -> Json:
-        kind = "api_error" if error.status >= 500 else "invalid_request_error"
-        return {"type": "error", "error": {"type": kind, "message": error.body["error"]["message"]}}
-
-    def frame(self, event: Json) -> bytes:
-        return sse(event, event.get("type"))
+        kind = _ERRORS.get(error.status, "api" if error.status >= 500 else "invalid_request")
+        message = error.body["error"]["message"]
+        return {"type": "error", "error": {"type": f"{kind}_error", "message": message}}

@@ -1,8 +1,10 @@
-"""What the proxy needs to know about an API."""
+"""An API: how its requests are read, and how its answers are read and written."""
 
 import json
 import math
+import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
@@ -69,7 +71,7 @@ class RetryRequest:
 
 @dataclass(frozen=True)
 class AnswerEnd:
-    """Of an answer in which the guard stepped in."""
+    """Of an answer whose ending we write."""
 
     reason: str  # "stop", "length" or "tool_calls"
     prompt_tokens: int
@@ -77,12 +79,16 @@ class AnswerEnd:
     reasoning_tokens: int  # of those
     seconds: float
     prompt_seconds: float  # until the first text
+    cached_tokens: int = 0  # of the prompt's
+    stop_string: str | None = None
 
 
 class Dialect(ABC):
     """One request and its answer. A body or an event of another shape raises one of MISSHAPEN."""
 
     media_type: ClassVar[str] = EVENT_STREAM
+    heartbeat: ClassVar[bytes] = b": waiting\n\n"
+    last_frame: ClassVar[bytes] = b""
     streams_by_default: ClassVar[bool] = False
     repeats_text_at_end: ClassVar[bool] = False  # so even a stream's events must be folded
     can_retry: ClassVar[bool] = True
@@ -92,10 +98,28 @@ class Dialect(ABC):
         self.path, self.body = path, body
         if any(name.lower() in _READ_FIELDS and not name.islower() for name in body):
             raise TypeError("a field has capitals")
-        stream = body.get("stream")
-        if not isinstance(stream, bool | None):
+        self.is_streamed = self.streams(body)
+
+    @classmethod
+    def streams(cls, body: Json) -> bool:
+        if not isinstance(stream := body.get("stream"), bool | None):
             raise TypeError("stream is no boolean")
-        self.is_streamed = self.streams_by_default if stream is None else stream
+        return cls.streams_by_default if stream is None else stream
+
+    def as_openai(self) -> Json:
+        """The same request as a chat or a text completion. Fields that we do not know stay."""
+        return self.body
+
+    def without(self, *names: str) -> Json:
+        return {name: value for name, value in self.body.items() if name not in names}
+
+    @property
+    def only_loads(self) -> bool:
+        return False
+
+    def opening(self, model: str, prompt_tokens: int) -> list[Json]:
+        """The events before any text, if the answer is all ours."""
+        return []
 
     @property
     @abstractmethod
@@ -176,6 +200,8 @@ class Dialect(ABC):
 
     def error_in(self, event: Json) -> Json | None:
         """The body of a whole answer that fails as this event does."""
+        if "error" in (event.get("object"), event.get("type")) and "error" not in event:
+            return {"error": event}
         return event if event.get("error") else None
 
     def adopt(self, event: Json) -> Json:
@@ -190,7 +216,8 @@ class Dialect(ABC):
     def whole(self) -> Json: ...
 
     @abstractmethod
-    def event_of(self, part: MessagePart) -> Json | None: ...
+    def events_of(self, part: MessagePart) -> Iterable[Json]:
+        """Each must be folded before the next is taken, if the API repeats its text."""
 
     @abstractmethod
     def ending(self, outcome: AnswerEnd) -> list[Json]: ...
@@ -202,12 +229,9 @@ class Dialect(ABC):
     def failure(error: ApiError) -> Json:
         return error.body
 
-    def frame(self, event: Json) -> bytes:
-        return sse(event)
-
-    @property
-    def last_frame(self) -> bytes:
-        return b""
+    @staticmethod
+    def frame(event: Json) -> bytes:
+        return sse(event, event.get("type"))
 
 
 MISSHAPEN = (AttributeError, IndexError, KeyError, TypeError, ValueError)
@@ -231,6 +255,33 @@ def listed_logprobs(answer: Json) -> list[Json]:
 def least_logprob(event: Json) -> float:
     logprobs = (each.get("logprob") for each in listed_logprobs(event) if isinstance(each, dict))
     return min((each for each in logprobs if isinstance(each, int | float)), default=-math.inf)
+
+
+def thinking_fields(is_on: bool) -> Json:
+    """Of a chat request. The budget is for templates that have no switch."""
+    fields: Json = {"chat_template_kwargs": {"enable_thinking": is_on}}
+    return fields if is_on else fields | {"thinking_budget_tokens": 0}
+
+
+def chat_message(role: str, **fields: Any) -> Json:
+    return {"role": role, "content": ""} | {name: each for name, each in fields.items() if each}
+
+
+def chat_call(identifier: str, name: str, arguments: str) -> Json:
+    return {
+        "id": identifier,
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
+
+
+def chat_tool(tool: Json, parameters: Json | None) -> Json:
+    function = {"name": tool["name"], "description": tool.get("description") or ""}
+    return {"type": "function", "function": function | {"parameters": parameters or {}}}
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
 
 
 def first_cap(fields: Json, *names: str) -> int | None:

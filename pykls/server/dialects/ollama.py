@@ -4,6 +4,7 @@ import json
 from abc import abstractmethod
 from datetime import datetime, timezone
 
+from pykls.guard.calls import parsed
 from pykls.guard.referee import TOP_LOGPROBS, Messages
 from pykls.guard.request import PROMPT
 from pykls.server.dialects.dialect import (
@@ -19,22 +20,38 @@ from pykls.server.dialects.dialect import (
     merge,
     raised,
     text_parts,
+    thinking_fields,
 )
 from pykls.server.dialects.framing import JSON_LINES, Json, json_line
 from pykls.server.errors import ApiError
 
 _TEXTS = frozenset({"content", "thinking", "response"})
+_OF_ITS_TEMPLATES = ("suffix", "template", "context")
 # A probe with other values of these would have ollama load the model again.
 _LOADING = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
 
 
 class _OllamaDialect(Dialect):
     media_type = JSON_LINES
+    heartbeat = b" "  # it has no comments, and its clients take no empty line
     streams_by_default = True
 
     def __init__(self, path: str, body: Json) -> None:
         super().__init__(path, body)
         self._whole: Json = {}
+        self._arguments = ""
+
+    def _common_fields(self, *own: str) -> Json:
+        """Its options have llama-server's names."""
+        read = "options", "format", "think", "keep_alive", "stream"
+        fields = self.sampling | self.without(*read, *own) | {"max_tokens": self.max_tokens or -1}
+        fields.pop("num_predict", None)
+        if self.schema is not None:
+            fields["response_format"] = {"type": "json_object", "schema": self.schema}
+        if (think := self.body.get("think")) is None:
+            return fields
+        effort = {"reasoning_effort": think} if isinstance(think, str) else {}
+        return thinking_fields(bool(think)) | effort | fields
 
     @abstractmethod
     def _continued(self, body: Json, retry: RetryRequest) -> tuple[str, Json]: ...
@@ -116,18 +133,22 @@ class _OllamaDialect(Dialect):
         head = {"model": self.body.get("model"), "created_at": now}
         return head | self._holding({"content": ""} | message) | {"done": False}
 
-    def event_of(self, part: MessagePart) -> Json | None:
-        if part.call is not None:
-            return self._event({"tool_calls": [part.call]}) if part.kind is PartKind.CALL else None
-        return self._event(
-            {"thinking" if part.kind is PartKind.REASONING else "content": part.text}
-        )
+    def events_of(self, part: MessagePart) -> list[Json]:
+        if part.call is None:
+            name = "thinking" if part.kind is PartKind.REASONING else "content"
+            return [self._event({name: part.text})]
+        # A call is sent whole.
+        self._arguments = "" if part.kind is PartKind.CALL else self._arguments + part.text
+        if not isinstance(arguments := "}" in part.text and parsed(self._arguments), dict):
+            return []
+        function = part.call["function"] | {"arguments": arguments}
+        return [self._event({"tool_calls": [part.call | {"function": function}]})]
 
     def ending(self, outcome: AnswerEnd) -> list[Json]:
         total, prompt = int(outcome.seconds * 1e9), int(outcome.prompt_seconds * 1e9)
         last = {
             "done": True,
-            "done_reason": "length" if outcome.reason == "length" else "stop",
+            "done_reason": "stop" if outcome.reason == "tool_calls" else outcome.reason,
             "total_duration": total,
             "load_duration": 0,  # it cannot be told from the prompt's
             "prompt_eval_count": outcome.prompt_tokens,
@@ -141,7 +162,8 @@ class _OllamaDialect(Dialect):
     def failure(error: ApiError) -> Json:
         return {"error": error.body["error"]["message"]}
 
-    def frame(self, event: Json) -> bytes:
+    @staticmethod
+    def frame(event: Json) -> bytes:
         return json_line(event)
 
 
@@ -150,6 +172,11 @@ def _message_in(event: Json) -> Json:
         return dict(event["message"])
     thinking = {"thinking": event["thinking"]} if event.get("thinking") else {}
     return {"content": event.get("response") or ""} | thinking
+
+
+def _as_openai(message: Json) -> Json:
+    images = {"content": [{"type": "image"}], "role": "user"} if message.get("images") else {}
+    return {"name": message.get("tool_name")} | message | images
 
 
 def _prefill(retry: RetryRequest) -> Json:
@@ -161,6 +188,13 @@ class OllamaChatDialect(_OllamaDialect):
     @property
     def messages(self) -> list[Json]:
         return list(self.body.get("messages") or ())
+
+    @property
+    def only_loads(self) -> bool:
+        return not self.messages
+
+    def as_openai(self) -> Json:
+        return self._common_fields() | {"messages": [*map(_as_openai, self.messages)]}
 
     def probe(self, question: str) -> Dialect | None:
         if any(last.get("role") == "assistant" for last in (self.body.get("messages") or ())[-1:]):
@@ -184,8 +218,20 @@ class OllamaGenerateDialect(_OllamaDialect):
         role = PROMPT if body.get("raw") else "user"
         return [*system, {"role": role, "content": body.get("prompt")} | images]
 
+    @property
+    def only_loads(self) -> bool:
+        return not self.body.get("prompt")
+
+    def as_openai(self) -> Json:
+        if found := next(filter(self.body.get, _OF_ITS_TEMPLATES), None):
+            raise ApiError(400, f"{found} is not supported; use /api/chat, or raw")
+        fields = self._common_fields("prompt", "system", "images", "raw")
+        if self.body.get("raw") and not self.body.get("images"):
+            return fields | {"prompt": str(self.body.get("prompt"))}
+        return fields | {"messages": [*map(_as_openai, self.messages)]}
+
     def probe(self, question: str) -> Dialect | None:
-        if any(self.body.get(name) for name in ("suffix", "template", "context")):
+        if any(map(self.body.get, _OF_ITS_TEMPLATES)):
             return None
         fields = {"prompt": f"{question}\n", "raw": bool(self.body.get("raw"))}
         return OllamaGenerateDialect(self.path, self._loading | fields)

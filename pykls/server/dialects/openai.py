@@ -51,6 +51,7 @@ def schema_of(form: Json | None) -> Json | None:
 
 
 class _OpenAIDialect(Dialect):
+    last_frame = DONE
     _whole_kind: ClassVar[str]
 
     def __init__(self, path: str, body: Json) -> None:
@@ -165,10 +166,6 @@ class _OpenAIDialect(Dialect):
         counts = self._envelope | {"choices": [], "usage": usage}
         return [last, counts] if self.needs_prompt_tokens else [last]
 
-    @property
-    def last_frame(self) -> bytes:
-        return DONE
-
 
 class ChatDialect(_OpenAIDialect):
     _whole_kind = CHAT
@@ -211,7 +208,7 @@ class ChatDialect(_OpenAIDialect):
         return changes
 
     def _parts(self, choice: Json) -> list[MessagePart]:
-        delta = choice.get("delta") or {}
+        delta = choice.get("delta") or choice.get("message") or {}
         reasoning = delta.get("reasoning_content")
         if not reasoning and (reasoning := delta.get("reasoning")):
             self._reasoning_field = "reasoning"
@@ -225,7 +222,7 @@ class ChatDialect(_OpenAIDialect):
                 parts.append(MessagePart(PartKind.ARGUMENTS, str(arguments), self._call))
         return parts
 
-    def event_of(self, part: MessagePart) -> Json:
+    def events_of(self, part: MessagePart) -> list[Json]:
         delta: Json
         if part.call is None:
             name = self._reasoning_field if part.kind is PartKind.REASONING else "content"
@@ -235,7 +232,7 @@ class ChatDialect(_OpenAIDialect):
         else:
             fragment = {"index": part.call.get("index", 0), "function": {"arguments": part.text}}
             delta = {"tool_calls": [fragment]}
-        return self._envelope | {"choices": [chat_choice(0, delta)]}
+        return [self._envelope | {"choices": [chat_choice(0, delta)]}]
 
     def _last_choice(self, reason: str) -> Json:
         return chat_choice(0, {}, finish_reason=reason)
@@ -297,8 +294,8 @@ class TextDialect(_OpenAIDialect):
     def _parts(self, choice: Json) -> list[MessagePart]:
         return text_parts(None, choice.get("text"))
 
-    def event_of(self, part: MessagePart) -> Json:
-        return self._envelope | {"choices": [text_choice(0, part.text)]}
+    def events_of(self, part: MessagePart) -> list[Json]:
+        return [self._envelope | {"choices": [text_choice(0, part.text)]}]
 
     def _last_choice(self, reason: str) -> Json:
         return text_choice(0, "", finish_reason=reason)

@@ -1,8 +1,11 @@
 """OpenAI's /v1/responses."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
+from pykls.guard.request import text_in
 from pykls.server.dialects.dialect import (
     AnswerEnd,
     Dialect,
@@ -10,10 +13,16 @@ from pykls.server.dialects.dialect import (
     MessagePart,
     PartKind,
     RetryRequest,
+    chat_call,
+    chat_message,
+    chat_tool,
     count_in,
     first_cap,
+    merge,
+    new_id,
+    thinking_fields,
 )
-from pykls.server.dialects.framing import Json, sse
+from pykls.server.dialects.framing import Json
 from pykls.server.dialects.openai import schema_of
 from pykls.server.errors import ApiError
 
@@ -25,6 +34,36 @@ _DELTAS = {
     "response.function_call_arguments.delta": PartKind.ARGUMENTS,
 }
 _PLACE = ("item_id", "output_index", "content_index", "summary_index")
+# Of each part: its item's type, the start of that one's id, and the name of its text.
+_ITEMS = {
+    PartKind.REASONING: ("reasoning", "rs", "reasoning_text"),
+    PartKind.CONTENT: ("message", "msg", "output_text"),
+    PartKind.CALL: ("function_call", "fc", ""),
+    PartKind.ARGUMENTS: ("function_call", "fc", "function_call_arguments"),
+}
+_STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
+_ECHOED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+_ECHOED |= dict.fromkeys(("instructions", "metadata", "temperature", "top_p", "max_output_tokens"))
+
+
+def _as_text(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    return [each | {"type": "text"} if each["type"].endswith("_text") else each for each in content]
+
+
+def _as_openai(item: Json) -> Json:
+    if (kind := item.get("type") or "message") == "message":
+        return chat_message(item["role"], content=_as_text(item["content"]))
+    if kind == "reasoning":
+        thought = text_in(item.get("content") or item.get("summary"))
+        return chat_message("assistant", reasoning_content=thought)
+    if kind == "function_call":
+        call = chat_call(item["call_id"], item["name"], item["arguments"])
+        return chat_message("assistant", tool_calls=[call])
+    if kind == "function_call_output":
+        return chat_message("tool", content=_as_text(item["output"]), tool_call_id=item["call_id"])
+    return chat_message("tool", content=[{"type": kind}])  # for whoever reads it to refuse
 
 
 @dataclass
@@ -44,7 +83,7 @@ class _OutputItem:
         place |= {name: self.delta[name] for name in _PLACE if name in self.delta}
         part: Json = {"type": kind.split(".")[1] if kind else "output_text", "text": text}
         if self.fields.get("type") == "function_call":
-            whole: Json = {"arguments": text}
+            whole: Json = {"arguments": text, "name": self.fields.get("name")}
             self.fields |= whole
             status = "completed"  # no other call is sent
         elif "summary" in kind:
@@ -77,9 +116,45 @@ class ResponsesDialect(Dialect):
 
     @property
     def messages(self) -> list[Json]:
-        given = self.body.get("input") or []
-        turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        return [{"role": "system", "content": self.body.get("instructions")}, *turns]
+        given, said = self.body.get("input") or [], self.body.get("instructions")
+        messages = [chat_message("system", content=said)] if said else []
+        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+            message, last = _as_openai(item), messages[-1] if messages else {}
+            # A turn's reasoning, text and calls are an item each.
+            is_next = "tool_calls" in message or not (last.get("content") or last.get("tool_calls"))
+            if message["role"] == last.get("role") == "assistant" and is_next:
+                merge(
+                    last, {k: v for k, v in message.items() if v}, frozenset({"reasoning_content"})
+                )
+            else:
+                messages.append(message)
+        return messages
+
+    def as_openai(self) -> Json:
+        if found := next(filter(self.body.get, _STATEFUL), None):
+            raise ApiError(400, f"{found} needs stored responses; send the whole input instead")
+        body, own = self.body, ("input", "instructions", "max_output_tokens", "text", "reasoning")
+        chat = self.without(*own, "tools", "store", "include") | {"messages": self.messages}
+        chat["max_tokens"] = body.get("max_output_tokens")
+        # The other tools are those that OpenAI's own servers run.
+        if tools := [each for each in body.get("tools") or () if each["type"] == "function"]:
+            chat["tools"] = [chat_tool(each, each.get("parameters")) for each in tools]
+        if isinstance(choice := body.get("tool_choice"), dict):
+            chat["tool_choice"] = {"type": "function", "function": {"name": choice["name"]}}
+        if (form := (body.get("text") or {}).get("format")) and form["type"] != "text":
+            chat["response_format"] = {"type": form["type"], "json_schema": form}
+        chat["reasoning_effort"] = effort = (body.get("reasoning") or {}).get("effort")
+        chat |= thinking_fields(is_on=False) if effort == "none" else {}
+        return {name: value for name, value in chat.items() if value is not None}
+
+    def opening(self, model: str, prompt_tokens: int) -> list[Json]:
+        response = {name: self.body.get(name, usual) for name, usual in _ECHOED.items()}
+        response |= {"id": new_id("resp"), "object": "response", "created_at": int(time.time())}
+        response |= {"model": model, "status": "in_progress", "output": [], "store": False}
+        return [
+            {"type": f"response.{kind}", "response": response, "sequence_number": number}
+            for number, kind in enumerate(("created", "in_progress"))
+        ]
 
     @property
     def max_tokens(self) -> int | None:
@@ -115,8 +190,7 @@ class ResponsesDialect(Dialect):
     def error_in(self, event: Json) -> Json | None:
         if event.get("type") == "response.failed":
             return {"error": event["response"].get("error")}
-        is_bare = event.get("type") == "error" and "error" not in event
-        return {"error": event} if is_bare else super().error_in(event)
+        return super().error_in(event)
 
     def fold(self, event: Json) -> None:
         kind = event.get("type", "")
@@ -147,13 +221,35 @@ class ResponsesDialect(Dialect):
                 item.setdefault("status", "completed")
         return self._response
 
-    def event_of(self, part: MessagePart) -> Json | None:
-        item = self._items[-1] if self._items else None
-        if part.call is not None or item is None or item.has_whole_text or item.is_done:
-            return None
-        first = {"type": "response.output_text.delta", "item_id": item.fields.get("id")}
-        event = item.delta or first | {"output_index": item.index, "content_index": 0}
-        return event | {"delta": part.text, "logprobs": [], "sequence_number": self._number + 1}
+    def events_of(self, part: MessagePart) -> Iterator[Json]:
+        for event in self._unnumbered(part):
+            yield event | {"sequence_number": self._number + 1}
+
+    def _unnumbered(self, part: MessagePart) -> Iterator[Json]:
+        kind, prefix, text = _ITEMS[part.kind]
+        last = self._items[-1] if self._items else None
+        is_open = last and last.fields.get("type") == kind and not last.has_whole_text
+        if part.kind is PartKind.CALL or not last or last.is_done or not is_open:
+            yield from last.closing("completed") if last and not last.is_done else ()
+            fields: Json = {"id": new_id(prefix), "type": kind, "status": "in_progress"}
+            if part.call is None:
+                fields |= {"role": "assistant"} if kind == "message" else dict[str, Any](summary=[])
+                fields["content"] = []
+            else:
+                fields |= {"call_id": part.call.get("id") or new_id("call"), "name": part.text}
+                fields["arguments"] = ""
+            added = {"type": "response.output_item.added", "output_index": len(self._items)}
+            yield added | {"item": fields}
+        item = self._items[-1]
+        place = {"item_id": item.fields.get("id"), "output_index": item.index}
+        if part.call is None:
+            place |= {"content_index": 0}
+            if item is not last:
+                empty = {"type": text, "text": "", "annotations": []}
+                yield {"type": "response.content_part.added"} | place | {"part": empty}
+        if part.kind is not PartKind.CALL:
+            event = item.delta or {"type": f"response.{text}.delta"} | place
+            yield event | {"delta": part.text, "logprobs": []}
 
     def ending(self, outcome: AnswerEnd) -> list[Json]:
         status = "incomplete" if outcome.reason == "length" else "completed"
@@ -169,7 +265,7 @@ class ResponsesDialect(Dialect):
             "output": [item.fields for item in self._items],
             "usage": {
                 "input_tokens": outcome.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": 0},
+                "input_tokens_details": {"cached_tokens": outcome.cached_tokens},
                 "output_tokens": outcome.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": outcome.reasoning_tokens},
                 "total_tokens": outcome.prompt_tokens + outcome.completion_tokens,
@@ -184,6 +280,3 @@ class ResponsesDialect(Dialect):
     @staticmethod
     def failure(error: ApiError) -> Json:
         return {"type": "error", "message": error.body["error"]["message"]} | error.body
-
-    def frame(self, event: Json) -> bytes:
-        return sse(event, event.get("type"))

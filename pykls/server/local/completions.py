@@ -1,7 +1,8 @@
 """/v1/completions"""
 
-from contextlib import closing
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from pykls.chat.logprobs import token_name
 from pykls.sampling.logprobs import Logprob, completion_logprobs
@@ -17,12 +18,9 @@ _MAX_TOKENS = 16  # OpenAI's default
 MAX_ECHOED = 2**23  # tokens in all choices, times their logprobs
 
 
-def complete(served: Served, request: requests.CompletionRequest) -> Work:
-    return _Completion(served, request).results()
-
-
-class _Completion:
-    def __init__(self, served: Served, request: requests.CompletionRequest) -> None:
+class TextCompletion:
+    def __init__(self, served: Served, body: Any) -> None:
+        request = served.parsed(requests.CompletionRequest, body)
         if request.suffix:
             raise ApiError(
                 400, "suffix is not supported; put the model's infill tokens in the prompt"
@@ -35,30 +33,20 @@ class _Completion:
         self._served, self._request, self._vocab = served, request, served.llm.vocab
         grammar, guard = grammar_of(served, request), guard_for(request, served.llm)
         self._generation = Generation(served, request, prompts, "cmpl", grammar, guard)
+        self.n_prompt = sum(map(len, prompts))
         self._offsets: dict[int, int] = {}  # where the text of each choice has got to
 
     def results(self) -> Work:
-        request, generation, choices = self._request, self._generation, []
-        usual = self._served.max_tokens or _MAX_TOKENS
-        pieces = generation.pieces(
+        request, usual = self._request, self._served.max_tokens or _MAX_TOKENS
+        return self._generation.results(
+            TEXT,
+            self._choices,
             usual if request.max_tokens is None else request.max_tokens,
             logprobs=request.logprobs,
             prompt_logprobs=request.echo and request.logprobs is not None,
         )
-        with closing(pieces):
-            for piece in pieces:
-                if piece is None:
-                    yield None
-                elif request.stream:
-                    yield generation.chunk(TEXT, self._choice(piece), piece.report)
-                else:
-                    choices.append(self._choice(piece))
-        if not request.stream:
-            yield generation.whole(TEXT, choices)
-        elif request.stream_options.include_usage:
-            yield generation.envelope(TEXT, []) | generation.usage()
 
-    def _choice(self, piece: Piece) -> Json:
+    def _choices(self, piece: Piece) -> Iterator[Json]:
         request, vocab, sequence = self._request, self._vocab, piece.sequence
         text, found = piece.text, sequence.answer.logprobs[piece.tokens]
         if request.echo and piece.report and sequence.answer.at_eos:
@@ -86,6 +74,4 @@ class _Completion:
         logprobs = None
         if request.logprobs is not None and (found or not request.stream):
             logprobs = completion_logprobs(found, spelled, offset, partial(token_name, vocab))
-        reason = piece.finish_reason
-        choice = text_choice(piece.index, text, logprobs=logprobs, finish_reason=reason)
-        return choice | self._generation.receipt(piece)
+        yield text_choice(piece.index, text, logprobs=logprobs, finish_reason=piece.finish_reason)

@@ -13,18 +13,21 @@ from pykls.server.local.served import Served
 from pykls.server.local.worker import Work
 
 
-def embed(served: Served, request: requests.EmbeddingRequest) -> Work:
-    context = served.llm.embedder
+def embed(served: Served, body: Any, truncates: bool = False) -> Work:
+    request, context = served.parsed(requests.EmbeddingRequest, body), served.llm.embedder
     if context is None:
         raise ApiError(400, "embeddings need a server that was started with --embeddings")
     if not all(request.input):
         raise ApiError(400, "an input is empty")
     inputs = [served.tokens_of("input", each, special=False) for each in request.input]
+    inputs = [each[: context.n_batch] for each in inputs] if truncates else inputs
     if (longest := max(map(len, inputs))) > context.n_batch:
-        raise too_long(f"{longest:,} tokens", context.n_batch)
+        raise too_long(f"{longest} tokens", context.n_batch)
 
     def encoded(vector: Any) -> Any:
-        vector = np.array(normalized(vector), dtype="<f4")
+        if (request.dimensions or 0) > len(vector):
+            raise ApiError(400, f"dimensions may be at most {len(vector)}")
+        vector = np.array(normalized(vector[: request.dimensions]), dtype="<f4")
         if request.encoding_format == "float":
             return vector.tolist()
         return base64.b64encode(vector.tobytes()).decode()
@@ -42,14 +45,21 @@ def embed(served: Served, request: requests.EmbeddingRequest) -> Work:
     return results()
 
 
-def tokenize(served: Served, request: requests.Tokenize) -> Json:
-    served.check_control_tokens(request.input)
-    return {"tokens": served.llm.vocab.tokenize(request.input.encode(), special=True)}
+def embed_for_ollama(served: Served, body: Json) -> Work:
+    def written(result: Json) -> Json:
+        vectors = [each["embedding"] for each in result["data"]]
+        count = result["usage"]["prompt_tokens"]
+        return {"model": body.get("model"), "embeddings": vectors, "prompt_eval_count": count}
+
+    results = embed(served, body, body.pop("truncate", None) is not False)
+    return (each and written(each) for each in results)
 
 
-def count_tokens(served: Served, request: requests.Tokenize) -> Json:
-    return {"count": len(tokenize(served, request)["tokens"])}
+def tokenize(served: Served, body: Any) -> Json:
+    served.check_control_tokens(text := served.parsed(requests.Tokenize, body).input)
+    return {"tokens": served.llm.vocab.tokenize(text.encode(), special=True)}
 
 
-def detokenize(served: Served, request: requests.Detokenize) -> Json:
-    return {"text": served.llm.vocab.detokenize(request.tokens).decode(errors="replace")}
+def detokenize(served: Served, body: Any) -> Json:
+    tokens = served.parsed(requests.Detokenize, body).tokens
+    return {"text": served.llm.vocab.detokenize(tokens).decode(errors="replace")}

@@ -3,7 +3,8 @@
 import itertools
 import secrets
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from pykls.server.dialects.framing import Json
 from pykls.server.errors import ApiError, too_long
 from pykls.server.local.served import Served
 from pykls.server.local.timings import Timings
+from pykls.server.local.worker import Work
 
 MAX_RECEIPT_TOKENS = 2**22  # in the prompts of all choices
 
@@ -39,7 +41,12 @@ class Piece:
 
     @property
     def finish_reason(self) -> str | None:
-        return finish_reason(self.report) if self.report else None
+        if self.report is None:
+            return None
+        # A stop string has cut into the JSON.
+        grammar = self.sequence.request.sampling.grammar
+        is_broken = self.report.stop_cause == "stop" and grammar and grammar.is_schema
+        return "length" if is_broken else finish_reason(self.report)
 
 
 class Generation:
@@ -56,7 +63,7 @@ class Generation:
     ) -> None:
         llm = served.llm
         if (longest := max(map(len, prompts))) >= llm.n_ctx:
-            raise too_long(f"{longest:,} tokens", llm.n_ctx)
+            raise too_long(f"{longest} tokens", llm.n_ctx)
         if not all(prompts):
             raise ApiError(400, "the prompt is empty, and this model adds no start token")
         self._served, self._request, self._prompts = served, request, prompts
@@ -73,6 +80,8 @@ class Generation:
             grammar=grammar,
         )
         self._guard = guard
+        salt = request.cache_salt if request.cache_prompt else object()
+        served.requester.cache_key = served.requester.cache_key, salt
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         self.stop = [stop for stop in stops if stop]
         self._id, self._created = f"{kind}-{secrets.token_hex(12)}", int(time.time())
@@ -103,8 +112,36 @@ class Generation:
     def n_choices(self) -> int:
         return len(self._prompts) * self._request.n
 
-    def pieces(self, max_tokens: int | None, **options: Any) -> Generator[Piece | None, None, None]:
-        """None waits for the engine's next step. `options` are fields of `Request`."""
+    def results(
+        self,
+        kind: str,
+        choices_of: Callable[[Piece], Iterator[Json]],
+        cap: int | None,
+        **options: Any,
+    ) -> Work:
+        """A stream's chunks, or the whole response. `options` are fields of `Request`."""
+        request, choices = self._request, []
+        with closing(self._pieces(cap, **options)) as pieces:
+            for piece in pieces:
+                if piece is None:
+                    yield None
+                    continue
+                for choice in choices_of(piece):
+                    report = piece.report if choice["finish_reason"] else None
+                    choice |= self._ending(piece) if report else {}
+                    if request.stream:
+                        yield self._chunk(kind, choice, report)
+                    else:
+                        choices.append(choice)
+        if not request.stream:
+            yield self._whole(kind, choices)
+        elif request.stream_options.include_usage:
+            yield self._envelope(kind, []) | self._usage()
+
+    def _pieces(
+        self, max_tokens: int | None, **options: Any
+    ) -> Generator[Piece | None, None, None]:
+        """None waits for the engine's next step."""
         engine = self._served.llm.engine
         options["max_tokens"] = None if max_tokens == -1 else max_tokens
         waiting, running = iter(range(self.n_choices)), dict[int, Sequence]()
@@ -143,15 +180,20 @@ class Generation:
             stop=self.stop,
             stream=request.stream,
             receipt=request.receipt,
+            requester=self._served.requester,
             **options,
         )
 
-    def receipt(self, piece: Piece) -> Json:
-        """A field for the choice that this piece ends, if it was asked for."""
-        if not (piece.report and self._request.receipt):
-            return {}
-        llm = self._served.llm
-        return {"receipt": llm.receipts.issue(piece.sequence, llm.n_ctx, self._served.name)}
+    def _ending(self, piece: Piece) -> Json:
+        """More fields for the choice that this piece ends. The first has vLLM's name."""
+        llm, answer, fields = self._served.llm, piece.sequence.answer, dict[str, Any]()
+        rest = answer.data[answer.final_bytes :].decode(errors="ignore")
+        own = (each for each in self.stop if each not in llm.template.stop)
+        if stop := next(filter(rest.startswith, own), None):
+            fields["stop_reason"] = stop
+        if self._request.receipt:
+            fields["receipt"] = llm.receipts.issue(piece.sequence, llm.n_ctx, self._served.name)
+        return fields
 
     def _news(self, index: int, sequence: Sequence) -> Generator[Piece, None, None]:
         for event in sequence.events():
@@ -168,7 +210,7 @@ class Generation:
         # A prompt counts once, however many choices it has.
         self._timings.add(sequence.trace, with_prompt=index % self._request.n == 0)
 
-    def envelope(self, kind: str, choices: list[Json]) -> Json:
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
             "id": self._id,
             "object": kind,
@@ -177,30 +219,32 @@ class Generation:
             "choices": choices,
         }
 
-    def whole(self, kind: str, choices: list[Json]) -> Json:
+    def _whole(self, kind: str, choices: list[Json]) -> Json:
         choices = sorted(choices, key=lambda choice: choice["index"])
         reports = [self._reports[index] for index in range(self.n_choices)]
         if len(reports) > 1:
             choices = [each | {"pykls": asdict(reports[each["index"]])} for each in choices]
-        return self.envelope(kind, choices) | self.usage() | {"pykls": asdict(combine(reports))}
+        return self._envelope(kind, choices) | self._usage() | {"pykls": asdict(combine(reports))}
 
-    def chunk(self, kind: str, choice: Json, report: Report | None = None) -> Json:
-        chunk = self.envelope(kind, [choice]) | ({"pykls": asdict(report)} if report else {})
+    def _chunk(self, kind: str, choice: Json, report: Report | None = None) -> Json:
+        chunk = self._envelope(kind, [choice]) | ({"pykls": asdict(report)} if report else {})
         is_last = report and len(self._reports) == self.n_choices
         return chunk | ({"timings": self._timings.as_json()} if is_last else {})
 
-    def usage(self) -> Json:
+    def _usage(self) -> Json:
         return {"usage": self._timings.usage(), "timings": self._timings.as_json()}
 
 
 def grammar_of(served: Served, request: requests.GenerationRequest) -> GrammarSource | None:
     host, form = served.llm.vocab.grammars, request.response_format
-    if form and form.wanted is not None:
-        return schema_grammar(host, form.wanted)
-    if request.json_schema is not None and request.grammar:
-        raise ApiError(400, "a request may have a grammar or a json_schema, but not both")
-    if request.json_schema is not None:
-        return schema_grammar(host, request.json_schema)
+    given = request.json_schema, form.wanted if form else None
+    schemas = [each for each in given if each is not None]
+    if schemas and request.grammar:
+        raise ApiError(400, "a request may have a grammar or a JSON schema, but not both")
+    if len(schemas) > 1 and all(schemas) and schemas[0] != schemas[1]:
+        raise ApiError(400, "json_schema and response_format name different schemas")
+    if schemas:
+        return schema_grammar(host, max(schemas, key=len))
     if not request.grammar:
         return None
     host.call("check", source := GrammarSource(request.grammar))

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from pykls.backend.arrays import check_tokens
 from pykls.chat.model import MOST_CHARS_PER_TOKEN, ChatModel
+from pykls.engine.request import Requester
 from pykls.server.errors import ApiError, too_long
+from pykls.server.requests import Body
 
 MAX_CONTROL_TOKENS = 32768
 _MOST_IGNORED = 256
+_Body = TypeVar("_Body", bound=Body)
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,13 @@ class Served:
     sampling: dict[str, Any]
     max_tokens: int | None
     log: Callable[[str], None]
+    requester: Requester = field(default_factory=Requester)  # in the copy for one request
     _ignored: set[str] = field(default_factory=set)
+
+    def parsed(self, fields: type[_Body], body: Any) -> _Body:
+        request = fields.model_validate(body)
+        self.ignores(request.unknown_fields)
+        return request
 
     def ignores(self, names: Iterable[str], where: str = "") -> None:
         """Logs each field of a request the first time that it has no effect."""

@@ -3,15 +3,21 @@
 import asyncio
 import queue
 import threading
-from collections.abc import Awaitable, Generator
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pykls.engine.engine import Engine
+from pykls.engine.request import Requester
 from pykls.server.dialects.framing import Json
 from pykls.server.errors import ApiError, as_api_error
 
 MAX_WAITING = 64
+MAX_UNREAD = 64  # events
+
+_PAUSE_SECONDS = 0.02
 
 _Result = TypeVar("_Result")
 # It yields its results, and None to wait for the engine's next step.
@@ -19,23 +25,47 @@ Work = Generator[Json | None, None, None]
 
 
 class Job:
-    """Buffers its results, so that a client who reads slowly keeps nobody waiting."""
+    """Buffers its results. While too many are unread, its answers pause."""
 
-    def __init__(self, work: Work) -> None:
-        self.work = work
+    def __init__(
+        self, work: Work, requester: Requester, encode: Callable[[Json], bytes] | None
+    ) -> None:
+        self.work, self.requester, self._encode = work, requester, encode
         self.is_abandoned = False
-        self._loop = asyncio.get_running_loop()
-        self._results: asyncio.Queue[Json | ApiError | None] = asyncio.Queue()
+        self._unread: deque[Any] = deque()
+        self._is_admitted = self._is_done = False
+        self._loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
 
-    def put(self, result: Json | ApiError | None) -> None:
+    @property
+    def is_over(self) -> bool:
+        return self._is_done and not self._unread
+
+    def put(self, result: Json | ApiError | None = None, is_last: bool = False) -> None:
+        if result is not None:
+            encode = self._encode
+            self._unread.append(encode(result) if encode and isinstance(result, dict) else result)
+        self._is_admitted, self._is_done = True, self._is_done or is_last
         with suppress(RuntimeError):  # the server has stopped
-            self._loop.call_soon_threadsafe(self._results.put_nowait, result)
+            self._loop.call_soon_threadsafe(self._has_news.set)
 
-    async def next(self) -> Json | None:
-        result = await self._results.get()
-        if isinstance(result, ApiError):
-            raise result
-        return result
+    def pause_if_unread(self) -> None:
+        self.requester.is_paused = len(self._unread) >= MAX_UNREAD
+
+    async def next(self, seconds: float | None, or_admitted: bool = False) -> list[Any]:
+        """All that is there, once there is something or the time is up."""
+        with suppress(asyncio.TimeoutError):
+            while not (self._unread or self._is_done or (or_admitted and self._is_admitted)):
+                self._has_news.clear()
+                await asyncio.wait_for(self._has_news.wait(), seconds)
+        results: list[Any] = []
+        while self._unread and not isinstance(self._unread[0], ApiError):
+            results.append(self._unread.popleft())
+        if not results and self._unread and isinstance(self._unread[0], ApiError):
+            raise self._unread[0]
+        return results
+
+    def close(self) -> None:
+        self.is_abandoned = True
 
 
 class Worker:
@@ -48,13 +78,12 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="pykls engine", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Work) -> Job:
+    def submit(self, job: Job) -> Job:
         if self._is_closing:
             raise _stopping()
         count = sum(not job.is_abandoned for job in list(self._unfinished))
         if count >= MAX_WAITING + self._engine.n_slots:
             raise ApiError(429, f"{MAX_WAITING} requests are waiting; try again", "server_busy")
-        job = Job(work)
         self._unfinished.add(job)
         self._arrived.put(job)
         return job
@@ -93,14 +122,18 @@ class Worker:
                     for job in jobs:
                         job.work.close()
                     return
-                jobs.append(arrived)
-            jobs = [job for job in jobs if self._go_on(job)]
+                if self._go_on(arrived):
+                    jobs.append(arrived)
+                    arrived.put()
+            if all(job.requester.is_paused for job in jobs):
+                time.sleep(_PAUSE_SECONDS)
             try:
                 self._engine.step()
             except Exception as error:  # no fault of one sequence, such as a lack of memory
                 for job in jobs:
                     job.put(as_api_error(error))
                     job.is_abandoned = True
+            jobs = [job for job in jobs if self._go_on(job)]
 
     def _go_on(self, job: Job) -> bool:
         """False once it is over."""
@@ -108,9 +141,10 @@ class Worker:
             if not (job.is_abandoned or self._is_closing):
                 for result in job.work:
                     if result is None:
+                        job.pause_if_unread()
                         return True
                     job.put(result)
-                job.put(None)
+                job.put(is_last=True)
         except Exception as error:
             job.put(as_api_error(error))
         job.work.close()

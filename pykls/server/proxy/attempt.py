@@ -13,7 +13,6 @@ class Attempt:
         self.is_retry = retry is not None
         self.finish: str | None = None
         self.tail: list[bytes] = []  # the frames from the one that finishes the answer on
-        self.says_done = False
         self.lasts_to = INT32_MAX  # in tokens; then the client's own sampling returns
         self.events = self.tokens = self.uncounted_tokens = 0
         echo = text_parts(retry.reasoning, retry.content) if retry and echoes else []

@@ -6,11 +6,11 @@ from contextlib import suppress
 import aiohttp
 from aiohttp import web
 
+from pykls.server.app import cut_off
 from pykls.server.dialects.dialect import MISSHAPEN, Dialect, PartKind
 from pykls.server.dialects.framing import Json, event_in
 from pykls.server.errors import ApiError
 from pykls.server.proxy.answer import Outgoing
-from pykls.server.proxy.forwarding import cut_off
 from pykls.server.proxy.upstream import end_to_end
 
 
@@ -42,8 +42,9 @@ class Delivery:
         for each in outgoing:
             if isinstance(each, bytes):
                 self._add_frame(each)
-            elif each.kind is not PartKind.CALL_END and (event := self._dialect.event_of(each)):
-                self._add_frame(self._dialect.frame(event))
+            elif each.kind is not PartKind.CALL_END:
+                for event in self._dialect.events_of(each):
+                    self._add_frame(self._dialect.frame(event))
 
     def _add_frame(self, frame: bytes) -> None:
         if self._folds and (event := event_in(frame)):

@@ -35,17 +35,29 @@ MAX_EVENTS = 2**21
 _OLLAMAS_REPEATS = 30
 
 
+def _summary(dialect: Dialect, frame: bytes, event: Json) -> EventSummary:
+    try:
+        if frame.startswith(b"event: error") and "error" not in event:
+            event = {"error": event}
+        if failure := dialect.error_in(event):
+            raise ServerFailure(frame, failure)
+        return dialect.read(event)
+    except MISSHAPEN:
+        return EventSummary([])
+
+
 class Exchange:
     def __init__(
         self,
         dialect: Dialect,
+        retrier: Dialect,
         answer: RelayedAnswer,
         caller: Caller,
         upstream: Upstream,
         prober: Prober,
         log: Callable[[str], None],
     ) -> None:
-        self._dialect, self._caller = dialect, caller
+        self._dialect, self._retrier, self._caller = dialect, retrier, caller
         self._upstream, self._prober, self._log = upstream, prober, log
         self._answer = answer
         self._asking: asyncio.Future[None] | None = None
@@ -86,7 +98,7 @@ class Exchange:
                 if dialect.is_streamed or not answer.parts:
                     delivery.add(answer.release())
             await delivery.flush()
-        if attempt.finish is None and not attempt.says_done:
+        if attempt.finish is None:
             return self._if_dropped(self._upstream.broke_off("it ended before the answer did"))
         is_capped = attempt.finish == "length"
         answer.end_call(is_sure=not is_capped)
@@ -123,7 +135,7 @@ class Exchange:
         return iter([Remedy("resume", keep), Remedy("give_up", keep, stop_cause="gave_up")])
 
     async def _try(self, trial: Trial) -> None:
-        dialect, abilities = self._dialect, await self._abilities()
+        dialect, abilities = self._retrier, await self._abilities()
         retry = request_for(trial, self._answer, dialect, abilities)
         if not (retry and (response := await self._ask(retry))):
             return
@@ -131,14 +143,16 @@ class Exchange:
         self._side_tokens += estimated_tokens(trial.insertion + TRIAL_LEAD)
         with closing(response), suppress(ApiError, ServerFailure):
             async for frames in self._upstream.frames(response):
-                for summary in (self._summary(f, event) for f in frames if (event := event_in(f))):
+                for summary in (
+                    _summary(dialect, f, event) for f in frames if (event := event_in(f))
+                ):
                     for part in attempt.new_parts(summary.parts):
                         self._side_tokens += 1
                         if not trial.hear(part.text.encode(errors="replace"), summary.logprob):
                             return
 
     async def _abilities(self) -> Abilities:
-        self._answer.abilities = await self._prober.abilities(self._dialect, self._caller)
+        self._answer.abilities = await self._prober.abilities(self._retrier, self._caller)
         return self._answer.abilities
 
     async def _ask_the_model(self) -> None:
@@ -153,19 +167,25 @@ class Exchange:
         if attempt.events > MAX_EVENTS:
             raise self._upstream.broke_off(f"it is over the limit of {MAX_EVENTS:,} events")
         if (event := event_in(frame)) is None:
-            attempt.says_done |= b"[DONE]" in frame and frame.startswith(b"data:")
-            if attempt.says_done or attempt.finish:
+            if frame.startswith(b"error:"):
+                cause = event_in(frame[len(b"error:") :].lstrip()) or frame.decode(errors="replace")
+                raise ServerFailure(frame, {"error": cause})
+            if attempt.finish or (b"[DONE]" in frame and frame.startswith(b"data:")):
                 attempt.tail.append(frame)
             else:
                 delivery.add([frame])  # a comment keeps the connection alive, so it cannot wait
             return None
         try:
-            summary = self._summary(frame, event)
+            summary = _summary(self._retrier if attempt.is_retry else dialect, frame, event)
         except ServerFailure as error:
             if b"token repeat limit" in frame:
                 return self._if_dropped(error)
             raise
         parts = attempt.new_parts(summary.parts) if attempt.is_retry else summary.parts
+        if parts and dialect.is_ollama and answer.tokens_in() >= answer.max_tokens:
+            # It ignores max_completion_tokens.
+            cut = Remedy("give_up", answer.size, stop_cause="length")
+            return chain(self._react("length") or (), [cut])
         attempt.tokens += bool(parts)
         if parts and not self._prompt_seconds:
             self._prompt_seconds = time.monotonic() - self._began
@@ -186,24 +206,16 @@ class Exchange:
         elif not attempt.is_retry:
             answer.hold(frame)
         if attempt.is_retry and parts:
-            if parts == summary.parts:
+            if parts == summary.parts and self._retrier is dialect:
                 answer.hold(dialect.frame(dialect.adopt(event)))
             answer.hold_own_frames()
             if answer.tokens_in() >= attempt.lasts_to and not attempt.finish and answer.may_pause:
                 return self._resuming(answer.size)
         return None
 
-    def _summary(self, frame: bytes, event: Json) -> EventSummary:
-        try:
-            if failure := self._dialect.error_in(event):
-                raise ServerFailure(frame, failure)
-            return self._dialect.read(event)
-        except MISSHAPEN:
-            return EventSummary([])
-
     async def _carry_out(self, steps: Steps) -> aiohttp.ClientResponse | None:
         """The first remedy that the server allows. Gives the stream that goes on, if any does."""
-        answer, dialect = self._answer, self._dialect
+        answer, dialect = self._answer, self._retrier
         for step in steps:
             if isinstance(step, Question):
                 await asyncio.wait([self._asking or asyncio.ensure_future(self._ask_the_model())])
@@ -225,13 +237,13 @@ class Exchange:
         return None
 
     async def _ask(self, retry: RetryRequest) -> aiohttp.ClientResponse | None:
-        path, body = self._dialect.request(retry)
+        path, body = self._retrier.request(retry)
         try:
             response = await self._upstream.post(path, self._caller, body)
         except ApiError as error:
             self._log(f"{self._dialect.path}: a retry failed: {error}")
             return None
-        if response.status == 200 and response.content_type == self._dialect.media_type:
+        if response.status == 200 and response.content_type == self._retrier.media_type:
             return response
         response.close()
         self._log(f"{self._dialect.path}: a retry got status {response.status}, and no stream")
@@ -259,7 +271,7 @@ class Exchange:
     def _with_report(self, frames: list[bytes], report: Json) -> list[bytes]:
         """In the event that finishes the answer."""
         for at, frame in enumerate(frames):
-            if (event := event_in(frame)) and self._summary(frame, event).finish:
+            if (event := event_in(frame)) and _summary(self._dialect, frame, event).finish:
                 reporting = self._dialect.frame(self._dialect.with_report(event, report))
                 return [*frames[:at], reporting, *frames[at + 1 :]]
         return frames

@@ -7,6 +7,7 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
+from pykls.server.app import cut_off
 from pykls.server.dialects.framing import MAX_FRAME_BYTES
 from pykls.server.proxy.upstream import FAILURES, Upstream, end_to_end
 
@@ -39,12 +40,6 @@ async def relay(request: web.Request, answer: aiohttp.ClientResponse) -> web.Str
         except FAILURES:
             cut_off(request)
         return response
-
-
-def cut_off(request: web.Request) -> None:
-    """Closes the connection before the body's end, so that it cannot pass for whole."""
-    if request.transport:
-        request.transport.close()
 
 
 async def _tunnel(request: web.Request, upstream: Upstream) -> web.StreamResponse:

@@ -190,10 +190,9 @@ class Prober:
         try:
             loaded = (await self._get("/api/ps"))["models"]
         except (ApiError, *MISSHAPEN):
-            # llama-server's router lists models that it would have to load.
-            names = [
-                m["id"] for m in models if m.get("status", {}).get("value") in (None, "loaded")
-            ]
+            # llama-server's router and LM Studio list models that they would have to load.
+            usual = {"value": "loaded"} if len(models) == 1 else {}
+            names = [m["id"] for m in models if m.get("status", usual).get("value") == "loaded"]
             bodies = [{"model": name, "messages": []} for name in names]
             return [ChatDialect("/v1/chat/completions", body) for body in bodies]
         # ollama loads a model anew for another context length.

@@ -3,16 +3,27 @@
 import hashlib
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from pykls.guard.remedy import Remedy
 from pykls.guard.trials import MOST_TRIAL_TOKENS, TRIAL_LEAD, Trial
 from pykls.server.dialects.dialect import Dialect, PartKind, RetryRequest, RetrySampling
+from pykls.server.dialects.openai import ChatDialect
+from pykls.server.errors import ApiError
 from pykls.server.proxy.answer import THINK, RelayedAnswer
 from pykls.server.proxy.probe import GREEDY, Abilities
 
 _NATS_PER_STRENGTH = 4.0
 _TEMPERATURE_PER_STRENGTH = 0.4
+
+
+def retrier_of(dialect: Dialect) -> Dialect:
+    """Where an API has no way to go on with an answer, the server's chat route does that."""
+    with suppress(ApiError):
+        if not dialect.can_retry:
+            return ChatDialect("/v1/chat/completions", dialect.as_openai())
+    return dialect
 
 
 def requests_for(

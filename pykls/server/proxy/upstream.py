@@ -1,10 +1,10 @@
 """The one server that the proxy talks to."""
 
-import ipaddress
 import json
 import os
 import re
 from collections.abc import AsyncIterator, Mapping
+from functools import cached_property
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
+from pykls.server.app import MAX_HEADER_BYTES, is_loopback
 from pykls.server.dialects.framing import MAX_FRAME_BYTES, FrameSplitter, Json
 from pykls.server.errors import ApiError
 
-MAX_HEADER_BYTES = 65_536
 FAILURES = (aiohttp.ClientError, OSError)
 
 _CONNECT_SECONDS = 10
@@ -41,13 +41,6 @@ def parse_root(text: str) -> URL:
     if url.user or url.password or url.query_string or url.fragment:
         raise ValueError("URL may have no user, password, query or fragment; clients send the key")
     return url.with_path(_BELOW_ROOT.sub("", url.raw_path.rstrip("/")), encoded=True)
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
@@ -98,9 +91,14 @@ class Upstream:
         self._has_prefix = root.raw_path != "/"
         self._is_remote = not is_loopback(root.host)
         # A server may close an idle connection just as we use it. Only TLS is worth that risk.
-        reuse: Json = {"keepalive_timeout": 2} if root.scheme == "https" else {"force_close": True}
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, **reuse),
+        self._reuse: Json = (
+            {"keepalive_timeout": 2} if root.scheme == "https" else {"force_close": True}
+        )
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, **self._reuse),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),  # one client's cookies are not another's
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
@@ -158,6 +156,7 @@ class Upstream:
         """For an answer that we read ourselves."""
         plain = CIMultiDict(caller.headers)
         plain.popall("Content-Length", None)
+        plain.popall("X-Conversation-Id", None)  # with which llama-server goes on after we leave
         plain["Accept-Encoding"] = "identity"
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         return await self.send("POST", path + caller.query, plain, data)

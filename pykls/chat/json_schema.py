@@ -35,6 +35,7 @@ from pykls.chat.schema_patterns import UnenforceableError, without_lookaheads
 
 MAX_CHARS = 2**20
 MAX_PARTS = 200_000
+_PER_PART = 16  # so many items of a list, or characters that we write, count as a part
 _MOST_COMPARED_OPTIONS = 64
 _UNSATISFIABLE = "Unsatisfiable"
 _OPENING = ("additionalProperties", "patternProperties", "propertyNames")
@@ -134,11 +135,13 @@ class _Rewriter:
         if isinstance(names := given.get("propertyNames"), dict) and names.keys() == {"$ref"}:
             given = given | {"propertyNames": self._target(of_type(names, "$ref", str))}
         parts: list[Any] = []
+        before = self._parts
         try:
             schema = plain_keywords(given, is_narrow)
             if isinstance(pattern := schema.get("pattern"), str):
                 schema["pattern"], *ahead = without_lookaheads(pattern, is_narrow)
                 parts += [{"pattern": each} for each in ahead]
+                self._spend(sum(map(len, ahead)) // _PER_PART)
         except UnenforceableError:
             if self._host:
                 raise
@@ -169,18 +172,17 @@ class _Rewriter:
             if key == "oneOf" and len(options) > 1:
                 if is_narrow and (tags := self._tags(given[key])):
                     schema["required"] = [*of_type(schema, "required", list), *tags]
+                options = [{"allOf": [each]} for each in options]
                 for one, other in self._overlaps(schema, given[key], is_narrow, are_parts):
                     outside = self._outside(schema, given[key][one], given[key][other])
-                    options[one] = {"allOf": [options[one], outside]}
+                    options[one]["allOf"].append(outside)
             if key in given:
                 parts += options if key == "allOf" else [{"anyOf": options}]
         if self._host:
-            parts += self._conditions(given, is_narrow)
+            parts += (unions := self._conditions(given, is_narrow))
+            self._spend((self._parts - before) * (2 ** len(unions) - 1))  # each case is a copy
         if self._host and given.get("uniqueItems"):
-            items = self._followed(item) if type(item := given.get("items")) is dict else True
-            parts.append(lists := unique_lists(given, list(self._group(items))))
-            if lists is not True and is_enum_of_strings(items):
-                del schema["items"]  # the lists imply it, and llguidance would compare each with it
+            parts.append(self._unique(given, schema))
         if is_narrow and not is_part and (has_own or are_parts):
             self._narrow(schema, list(self._group(given)))
         return schema | ({"allOf": parts} if parts else {})
@@ -206,6 +208,14 @@ class _Rewriter:
             if len(unions) > math.log2(MAX_CASES):  # each doubles them
                 raise refusal(keyword, f"with over {len(unions) - 1} conditions on one object")
         return unions
+
+    def _unique(self, given: Json, schema: Json) -> Any:
+        items = self._followed(given["items"]) if type(given.get("items")) is dict else True
+        lists = unique_lists(given, list(self._group(items)))
+        self._spend(len(json.dumps(lists)) // _PER_PART)
+        if lists is not True and is_enum_of_strings(items):
+            del schema["items"]  # the lists imply it, and llguidance would compare each with it
+        return lists
 
     def _overlaps(
         self, schema: Json, options: list[Any], is_narrow: bool, are_parts: bool
@@ -291,12 +301,16 @@ class _Rewriter:
         return given
 
     def _counted(self, given: Any) -> Any:
-        self._parts += 1
-        if self._parts > MAX_PARTS:
-            raise ValueError(f"a JSON schema may have {MAX_PARTS:,} parts")
         if not isinstance(given, dict | bool):
             raise ValueError(f"{json.dumps(given):.80} is not a JSON schema")
+        values = given.values() if isinstance(given, dict) else ()
+        self._spend(1 + sum(len(each) for each in values if isinstance(each, list)) // _PER_PART)
         return given
+
+    def _spend(self, parts: int) -> None:
+        self._parts += parts
+        if self._parts > MAX_PARTS:
+            raise ValueError(f"a JSON schema may have {MAX_PARTS:,} parts, over all of its cases")
 
     def _reference(self, reference: str, is_narrow: bool, is_part: bool) -> Json:
         if (key := (reference, is_narrow, is_narrow and is_part)) in self._refused:

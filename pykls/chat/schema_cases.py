@@ -7,7 +7,7 @@ from typing import Any
 
 from pykls.chat.probes import Json
 from pykls.chat.schema_keywords import COMBINERS, CONSTRAINING, DEPENDENCIES, of_type, refusal
-from pykls.chat.schema_patterns import MAX_WORD
+from pykls.chat.schema_patterns import MAX_CHARS_AHEAD, MAX_WORD
 
 MAX_CASES = 512
 MAX_UNIQUE_VALUES = 64
@@ -49,7 +49,7 @@ def complement(given: Any, follow: Follow, keyword: str, depth: int = 0) -> Any:
         elif key == "properties":
             for name, each in of_type(given, key, dict).items():
                 cases += [{"type": "object", "required": [name], key: {name: inner(each)}}]
-        elif key in ("const", "enum") and isinstance(values, list) and all(map(_is_word, values)):
+        elif key in ("const", "enum") and _are_words(values):
             words = "|".join(f"{re.escape(each)}$" for each in values if isinstance(each, str))
             cases += [{"type": "string"} | ({"pattern": f"^(?!{words})"} if words else {})]
             cases += [{"const": each} for each in (None, True, False) if each not in values]
@@ -63,7 +63,7 @@ def complement(given: Any, follow: Follow, keyword: str, depth: int = 0) -> Any:
         elif key in CONSTRAINING:
             name = "integers" if key == "type" else f"a match of {key}"
             raise refusal(keyword, f"where it must rule out {name}")
-    return {"anyOf": cases} if cases else False
+    return {"anyOf": [*map(follow, cases)]} if cases else False
 
 
 def lacking(names: Iterable[Any]) -> Json:
@@ -120,5 +120,11 @@ def _other_types(kinds: list[Any]) -> list[Any]:
     return [{"type": kind} for kind in _TYPES if kind not in kinds]
 
 
-def _is_word(value: Any) -> bool:
-    return len(value) <= MAX_WORD if isinstance(value, str) else isinstance(value, bool | None)
+def _are_words(values: Any) -> bool:
+    """Few enough for a lookahead to rule them out."""
+    return (
+        isinstance(values, list)
+        and all(isinstance(each, str | bool | None) for each in values)
+        and all(len(str(each)) <= MAX_WORD for each in values)
+        and sum(len(str(each)) + 1 for each in values) < MAX_CHARS_AHEAD // 2 - 2
+    )

@@ -2,6 +2,7 @@
 
 import re
 
+MAX_CHARS_AHEAD = 1000  # of a pattern with a lookahead
 MAX_WORD = 48  # each character nests a group, and llguidance limits their depth
 
 _PART = re.compile(r"\[\^?(?:\\.|[^]\\])+\]|\\[pPxu]\{\w+\}|\\.|\{(?:\d+,?\d*|,\d+)\}|.", re.DOTALL)
@@ -25,6 +26,8 @@ def without_lookaheads(pattern: str, is_narrow: bool) -> list[str]:
     parts, ahead = _PART.findall(pattern), list[str]()
     at = int(parts[:1] == ["^"])
     while parts[at : at + 3] in (["(", "?", "="], ["(", "?", "!"]):
+        if len(pattern) > MAX_CHARS_AHEAD:
+            raise _refusal(f"a lookahead and over {MAX_CHARS_AHEAD:,} characters")
         options, end = _alternatives(parts, at + 3)
         if parts[at + 2] == "=":
             ahead.append(in_dialect("|".join(f"^{''.join(each)}" for each in options), False))
@@ -77,7 +80,7 @@ def _unlike(parts: list[str]) -> str:
     is_anywhere, is_whole = parts[:2] == [".", "*"], parts[-1:] == ["$"]
     is_run = parts[1:] == ["*", "$"]
     word = parts[:1] if is_run else parts[2 * is_anywhere : len(parts) - is_whole]
-    is_simple = len(word) <= MAX_WORD and all(map(_is_single, word))
+    is_simple = len(word) <= MAX_WORD and all(map(_SINGLE.fullmatch, word))
     if not is_simple or (is_anywhere and is_whole) or not (word or is_whole):
         raise _refusal(f"the lookahead (?!{''.join(parts):.80})")
     if is_run:  # in Python, $ also matches before a last line feed
@@ -94,10 +97,6 @@ def _unlike(parts: list[str]) -> str:
     for each in reversed(word):
         text = f"(?:|{_other(each)}{_REST}|{_same(each)}{text})"
     return f"^{text}$"
-
-
-def _is_single(part: str) -> bool:
-    return bool(_SINGLE.fullmatch(part))
 
 
 def _same(part: str) -> str:

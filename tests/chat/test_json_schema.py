@@ -67,6 +67,10 @@ def unique(values, **more):
     return {"type": "array", "items": {"enum": list(values)}, "uniqueItems": True} | more
 
 
+def depending(inner):
+    return {"properties": {"a": inner}, "dependencies": {name: ["z"] for name in "abcde"}}
+
+
 def subsets(values):
     return [c for n in range(len(values) + 1) for c in itertools.combinations(values, n)]
 
@@ -113,6 +117,12 @@ def test_exactly_the_valid_values_are_allowed(grammars, schema):
 def test_an_answer_does_not_mix_the_options_of_a_one_of(grammars):
     source = schema_grammar(grammars.host, having("abcd", oneOf=needing("a", "bc")))
     assert {"".join(each) for each in grammars.allowed(source, OBJECTS)} == {"a", "ad", "bc", "bcd"}
+
+
+def test_a_one_of_may_have_many_options(grammars):
+    names = [*"abcd", *map(str, range(36))]
+    source = schema_grammar(grammars.host, having(names, oneOf=needing(*zip(names))))
+    assert {"".join(each) for each in grammars.allowed(source, OBJECTS)} == set("abcd")
 
 
 def test_many_unique_items_keep_the_order_of_their_enum(grammars):
@@ -169,6 +179,9 @@ def test_a_tool_goes_without_an_optional_argument_that_cannot_be_enforced(gramma
         (unique(range(50_000), maxItems=2), "uniqueItems"),
         (unique("", items={"anyOf": [{"const": "a"}, S]}), "uniqueItems"),
         ({"dependencies": {str(n): ["a"] for n in range(40)}}, "dependencies"),
+        (having("", properties={str(n): unique("abcdefghij") for n in range(999)}), "parts"),
+        (depending(depending(depending(B))), "parts"),
+        ({"pattern": "^" + "(?!.*ab)" * 9999}, "pattern"),
         ({"dependencies": {"a": 1}}, "not a JSON schema"),
         ({"oneOf": needing(*zip(map(str, range(65))))}, "oneOf"),
         ({"oneOf": [N, {"type": "number"}]}, "oneOf"),

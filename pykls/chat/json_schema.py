@@ -242,7 +242,9 @@ class _Rewriter:
             raise refusal("oneOf", f"with over {_MOST_COMPARED_OPTIONS} options that may overlap")
         pairs = list(itertools.permutations(range(len(options)), 2))
         found = faults([{"allOf": [shared, ours[one], whole[other]]} for one, other in pairs])
-        return [pair for pair, each in zip(pairs, found, strict=True) if _UNSATISFIABLE not in each]
+        # A fault "while processing" a definition may concern only an optional property.
+        are_apart = [_UNSATISFIABLE in each and "while processing" not in each for each in found]
+        return [pair for pair, is_apart in zip(pairs, are_apart, strict=True) if not is_apart]
 
     def _outside(self, schema: Json, option: Any, other: Any) -> Any:
         """What keeps a value of the option from fitting the other one."""

@@ -35,8 +35,8 @@ def without_lookaheads(pattern: str, is_narrow: bool) -> list[str]:
             ahead += [_unlike(word) for each in options for word in _words(each)]
         at = end
     if ahead:
-        rest = "".join(parts[at:])
-        pattern = f"^(?:{rest})$" if is_narrow and not {"^", "$"} & set(parts) else f"^{rest}"
+        end_of_string = "$" if is_narrow and not {"^", "$"} & set(parts) else ""
+        pattern = f"^(?:{''.join(parts[at:])}){end_of_string}"
     return [in_dialect(pattern, is_narrow), *ahead]
 
 
@@ -109,7 +109,8 @@ def _other(part: str) -> str:
     if part in (r"\D", r"\W", r"\S"):
         return _same(part.lower())
     inside = part[1:-1] if part[0] == "[" and part[1:] else part
-    return _part(f"[{inside[1:]}]" if inside[0] == "^" else f"[^{inside}]")
+    members = re.sub(r"^\^", r"\\^", inside[1:])
+    return _part(f"[{members}]" if inside[0] == "^" else f"[^{inside}]")
 
 
 def _part(part: str) -> str:
@@ -122,7 +123,8 @@ def _part(part: str) -> str:
 
         # A hyphen beside a class is no range.
         inside = re.sub(r"(?<=\\[dws])-|(?<!\\)-(?=\\[dws])", r"\\-", part[1:-1])
-        return f"[{_MEMBER.sub(member, inside)}]"
+        # With all control characters in a class, llguidance would also allow " and \.
+        return rf"[[{_MEMBER.sub(member, inside)}]&&[^\x00]]"
     if part.startswith("{,"):
         return "{0" + part[1:]
     return f"[{_CLASSES[part]}]" if part in _CLASSES else _OTHERS.get(part, part)

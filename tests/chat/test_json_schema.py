@@ -140,11 +140,19 @@ def test_many_unique_items_keep_the_order_of_their_enum(grammars):
         (r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", "-.5", "-."),
         (r"^(?!(?:admin|root)$)\w+$", "admin2", "root"),
         (r"(?!aws:)[a-z:]+", "aws", "aws:a"),
+        (r"(?=.{2})^[a-z]+$", "ab", "a"),
+        (r'^(?!.*")', "a\\", 'a"'),
+        (r"^(?![^^a])", "^", "b"),
     ],
 )
 def test_a_lookahead_at_the_start_is_enforced(grammars, pattern, right, wrong):
     source = schema_grammar(grammars.host, {"pattern": pattern})
     assert grammars.allowed(source, [right, wrong]) == [right]
+
+
+def test_a_class_can_rule_out_quotes_and_backslashes(grammars):
+    source = schema_grammar(grammars.host, {"pattern": r'^[^"\\]$'})
+    assert grammars.allowed(source, ["a", "\n", '"', "\\"]) == ["a", "\n"]
 
 
 @pytest.mark.parametrize(
@@ -190,7 +198,7 @@ def test_a_tool_goes_without_an_optional_argument_that_cannot_be_enforced(gramma
         ({"if": {"minimum": 1}, "then": N}, "if.*minimum"),
         ({"not": {"properties": {"a": {"$ref": "#/not"}}}}, "not.*levels"),
         ({"pattern": "^a(?=b)"}, "pattern"),
-        ({"pattern": "^(?=a)?b"}, "pattern"),
+        ({"pattern": "^(?!a){0}b"}, "pattern"),
         ({"pattern": "^(?!a+b)"}, "pattern"),
         ({"pattern": "^(?!a"}, "pattern"),
     ],

@@ -210,7 +210,7 @@ class _Rewriter:
         return unions
 
     def _unique(self, given: Json, schema: Json) -> Any:
-        items = self._followed(given["items"]) if type(given.get("items")) is dict else True
+        items: Any = self._followed(given["items"]) if type(given.get("items")) is dict else True
         lists = unique_lists(given, list(self._group(items)))
         self._spend(len(json.dumps(lists)) // _PER_PART)
         if lists is not True and is_enum_of_strings(items):

@@ -114,6 +114,7 @@ def _other(part: str) -> str:
 
 
 def _part(part: str) -> str:
+    part = f"[{part}]" if part.startswith((r"\p{", r"\P{")) else part
     if part.startswith("[") and len(part) > 2:
         classes = {r"\s": _ALL_SPACE} if part[1] == "^" else _CLASSES
 

@@ -150,8 +150,9 @@ def test_a_lookahead_at_the_start_is_enforced(grammars, pattern, right, wrong):
     assert grammars.allowed(source, [right, wrong]) == [right]
 
 
-def test_a_class_can_rule_out_quotes_and_backslashes(grammars):
-    source = schema_grammar(grammars.host, {"pattern": r'^[^"\\]$'})
+@pytest.mark.parametrize("pattern", [r'^[^"\\]$', r"^\P{P}$"])
+def test_a_class_can_rule_out_quotes_and_backslashes(grammars, pattern):
+    source = schema_grammar(grammars.host, {"pattern": pattern})
     assert grammars.allowed(source, ["a", "\n", '"', "\\"]) == ["a", "\n"]
 
 

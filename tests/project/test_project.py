@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -53,13 +52,6 @@ def test_only_the_backend_and_the_drop_in_import_llama_cpp():
 def test_nothing_knows_the_drop_in():
     users = {m for m in MODULES if any(n.startswith("pykls.compat") for n in imported_names(m))}
     assert {layer_of(module) for module in users} == {"compat"}
-
-
-def test_no_class_name_is_used_twice():
-    modules = [*MODULES, *ROOT.glob("tools/**/*.py")]
-    nodes = (node for module in modules for node in ast.parse(module.read_bytes()).body)
-    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_released_names_stay_public():

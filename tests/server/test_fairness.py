@@ -110,7 +110,9 @@ def test_a_stream_that_waits_gets_headers_and_signs_of_life(serve, monkeypatch, 
     ],
 )
 @pytest.mark.parametrize("slots", [1, 4])
-def test_prefixes_are_shared_only_under_one_key_and_salt(tiny_path, slots, first, second, is_shared):
+def test_prefixes_are_shared_only_under_one_key_and_salt(
+    tiny_path, slots, first, second, is_shared
+):
     with serving(chat_model(tiny_path, n_parallel=slots)) as client:
         for fields in (first, second):
             client.api_key = fields.get("user", "key")

@@ -5,6 +5,7 @@ python -m tools.dev.plots
 
 import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from html import escape
 from itertools import groupby, takewhile
@@ -19,7 +20,7 @@ _WIDTH, _MARGIN, _LINE, _BAR = 740, 16, 20, 12
 
 
 def read_table(page: Path, column: str) -> list[_Row]:
-    """The first table with this column. A row with no model has that of the row above."""
+    """The first table with this column. An empty first cell repeats the one above."""
     lines = page.read_text("utf-8").splitlines()
     start = next((at for at, line in enumerate(lines) if f"| {column} |" in line), None)
     if start is None:
@@ -31,7 +32,7 @@ def read_table(page: Path, column: str) -> list[_Row]:
     rows: list[_Row] = []
     for cells in body:
         row = dict(zip(header, cells, strict=True))
-        rows.append(row | {"Model": row["Model"] or rows[-1]["Model"]})
+        rows.append(row | {header[0]: cells[0] or rows[-1][header[0]]})
     return rows
 
 
@@ -133,7 +134,49 @@ def quantize_plot() -> str:
     return chart.svg()
 
 
-PLOTS = {DOCS / "images/guard.svg": guard_plot, DOCS / "images/quantize.svg": quantize_plot}
+def reasoning_plot() -> str:
+    """Methods that coincide share a mark."""
+    rows, width, height = read_table(DOCS / "results/reasoning.md", "Tokens"), 250, 300
+    title = "Right answers against decoded tokens, with 95% intervals"
+    chart, top = _Chart(title), 4 * _LINE
+    chart.text(_MARGIN, title)
+    most = 500 * math.ceil(max(_numbers(row["Tokens"])[0] for row in rows) / 500)
+
+    def go_to(percent: float) -> None:
+        chart.y = round(top + height * (1 - percent / 100))
+
+    for panel, (task, group) in enumerate(groupby(rows, lambda row: row["Task"])):
+        left, chart.y = 56 + panel * _WIDTH // 2, top - _LINE
+        chart.text(left, task, bold=True)
+        for percent in range(0, 101, 25):
+            go_to(percent)
+            chart.bar(left, width, _FAINT, height=1)
+            chart.text(left - 6, f"{percent}%", "end")
+        marks = defaultdict[tuple[float, ...], list[str]](list)
+        for row in group:
+            marks[(_numbers(row["Tokens"])[0], *_numbers(row["Share"]))].append(row["Method"])
+        for number, ((tokens, share, low, high), methods) in enumerate(marks.items(), 1):
+            x = left + width * tokens / most
+            colour = _OURS if any(each.startswith("pykls") for each in methods) else _PEER
+            go_to((low + high) / 2)
+            chart.bar(x - 0.5, 1, colour, height=round(height * (high - low) / 100))
+            go_to(share)
+            chart.bar(x - 4, 8, colour, height=8)
+            chart.text(x + 6, str(number))
+            chart.y = top + height + (number + 1) * _LINE + _LINE // 2
+            chart.text(left - 30, f"{number}  {' = '.join(methods)}")
+        chart.y = top + height + _LINE
+        for tokens in range(0, most + 1, 500):
+            chart.text(left + width * tokens / most, f"{tokens:,}", "middle")
+    chart.y = top + height + (2 + max(Counter(row["Task"] for row in rows).values())) * _LINE
+    return chart.svg()
+
+
+PLOTS = {
+    DOCS / "images/guard.svg": guard_plot,
+    DOCS / "images/quantize.svg": quantize_plot,
+    DOCS / "images/reasoning.svg": reasoning_plot,
+}
 
 if __name__ == "__main__":
     for path, draw in PLOTS.items():

@@ -72,7 +72,9 @@ def cut_off(request: web.Request) -> None:
 def _check_host(request: web.Request, allowed: Collection[str]) -> None:
     """Against DNS rebinding, by which a page passes a name of its own off as this machine's."""
     name = request.headers.get("Host", "localhost").lower()
-    name = name[1:].partition("]")[0] if name.startswith("[") else name.partition(":")[0]
+    name = (
+        name[1:].partition("]")[0] if name.startswith("[") else name.partition(":")[0].rstrip(".")
+    )
     known = {"*", name} & {socket.gethostname().lower(), *map(str.lower, allowed)}
     if not known and name.rpartition(".")[2] not in _PRIVATE_DOMAINS:
         try:

@@ -37,7 +37,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ValidationError):
         # Of a union's branches, the one that got furthest is the one that was meant.
         found = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
-        place = ".".join(map(str, found["loc"]))
+        place = ".".join(str(each) for each in found["loc"] if "[" not in str(each))
         cause = found["msg"].removeprefix("Value error, ")
         return ApiError(400, f"{place or 'the request'}: {cause}", param=place or None)
     if isinstance(error, ValueError | TypeError):

@@ -26,7 +26,8 @@ MAX_INPUTS = 2048
 
 # Of other servers. Each limits what an answer may be, or changes the model that writes it.
 _FOREIGN_CONSTRAINTS = (
-    *("guided_choice", "guided_regex", "guided_grammar", "structured_outputs", "stop_token_ids"),
+    *("guided_choice", "guided_regex", "guided_grammar", "guided_whitespace_pattern", "regex"),
+    *("ebnf", "structural_tag", "structured_outputs", "stop_token_ids"),
     *("allowed_token_ids", "bad_words", "use_beam_search", "lora", "samplers", "audio"),
 )
 
@@ -215,6 +216,14 @@ class CompletionRequest(GenerationRequest):
 
 class ChatRequest(GenerationRequest, ChatFields):
     max_completion_tokens: _Cap | None = None
+
+    @model_validator(mode="after")
+    def _thinks_only_with_effort(self) -> "ChatRequest":
+        if self.reasoning_effort == "none":
+            given = self.chat_template_kwargs or {}
+            self.chat_template_kwargs = {"enable_thinking": False} | given
+            self.reasoning_budget = self.reasoning_budget or 0
+        return self
 
 
 class EmbeddingRequest(Body):

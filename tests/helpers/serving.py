@@ -13,9 +13,11 @@ from tools.dev.proxies import in_thread
 
 
 @contextmanager
-def serving(llm, log=print, **access):
+def serving(llm, log=print, max_tokens=None, **access):
     """It closes the model too."""
-    server = LocalServer(Served(llm, "model", {"temperature": 0}, None, log), Access(**access))
+    server = LocalServer(
+        Served(llm, "model", {"temperature": 0}, max_tokens, log), Access(**access)
+    )
     with closing(llm), bind("127.0.0.1", 0) as listener:
         options = {"api_key": "key", "max_retries": 0, "timeout": 120}
         client = openai.OpenAI(base_url=f"{url_of(listener)}/v1", **options)

@@ -137,6 +137,7 @@ def test_anthropics_stop_sequence_and_thinking(serve, thinker):
         (MESSAGES, {"thinking": {"type": "disabled"}}),
         (RESPONSES, {"reasoning": {"effort": "none"}}),
         (OLLAMA, {"think": False}),
+        (CHAT, {"reasoning_effort": "none"}),
     ],
 )
 def test_each_api_can_turn_thinking_off(serve, thinker, route, off):
@@ -154,12 +155,13 @@ def test_ollamas_other_routes(real):
     (listed,) = client.list().models
     assert (listed.model, listed.details.parameter_size) == ("model", "135M")
     shown = client.show("model")
-    assert shown.capabilities == ["completion", "tools", "embedding"]
+    assert shown.capabilities == ["completion", "tools"]
     assert shown.modelinfo["llama.context_length"] == client.ps().models[0].context_length == 512
     with openai.OpenAI(base_url=f"{real}/v1", api_key="-") as other:
         expected = other.embeddings.create(model="m", input=["a", "b"]).data
     assert client.embed("m", ["a", "b"]).embeddings == [each.embedding for each in expected]
-    assert client.embed("m", "word " * 999).prompt_eval_count == 512
+    assert client.embeddings("m", "a").embedding == expected[0].embedding
+    assert client.embed("m", "word " * 99_999).prompt_eval_count == 512
     with pytest.raises(ollama.ResponseError, match="context length"):
         client.embed("m", "word " * 999, truncate=False)
     assert client.generate("m").done_reason == client.chat("m").done_reason == "load"
@@ -182,6 +184,31 @@ def test_each_client_reads_its_errors(serve):
         ollama.Client(url, headers={"Authorization": "Bearer key"}).chat("m", long)
 
 
+@pytest.mark.parametrize("route", [OLLAMA, GENERATE, MESSAGES, RESPONSES])
+def test_each_api_keeps_the_servers_limit_and_takes_a_chats_fields(scripted, tiny_path, route):
+    scripted(says(b"One. Two. Three."))
+    with serving(chat_model(tiny_path), max_tokens=8) as client:
+        texts = [
+            proxy_clients.ask(root_of(client), route, False, **fields).text
+            for fields in ({}, {"max_tokens": 2}, {"stop": ["."]})
+        ]
+    assert texts == ["One. Two", "On", "One"]
+
+
+@both_ways
+def test_a_response_passes_strict_validation_and_names_a_calls_namespace(serve, thinker, stream):
+    log, tools = [], [{"type": "function", "strict": False} | WEATHER | {"description": "-"}]
+    tools = [{"type": "namespace", "name": "maps", "description": "-", "tools": tools}]
+    said = f"<think>\nHm.</think>\n\nSo.{weather_call('Oslo')}"
+    client, _ = serve(says(said.encode()), thinker, log=log.append)
+    client._strict_response_validation = True
+    tools.append({"type": "web_search"})
+    reply = client.responses.create(model="m", input="Hi", tools=tools, stream=stream)
+    call = (list(reply)[-1].response if stream else reply).output[-1]
+    assert (call.namespace, call.name) == ("maps", "weather")
+    assert "web_search' is ignored" in log[0]
+
+
 PICTURE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
 
 
@@ -196,6 +223,12 @@ PICTURE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
         (RESPONSES, {"tools": [WEATHER]}, "'type' is missing"),
         (OLLAMA, {"messages": [{"role": "user", "content": "a", "images": ["AA"]}]}, "text alone"),
         (OLLAMA, {"options": {"top_p": 7}}, "top_p"),
+        (OLLAMA, {"format": "yaml"}, "json_schema"),
+        (MESSAGES, {"output_config": {"format": {"type": "regex"}}}, "response_format.type"),
+        (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "needs a schema"),
+        (MESSAGES, {"tools": [WEATHER]}, "'input_schema' is missing"),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "logprobs needs"),
+        (RESPONSES, {"tool_choice": {"type": "allowed_tools"}}, "allowed_tools"),
         (GENERATE, {"suffix": "b"}, "suffix"),
     ],
 )

@@ -29,6 +29,11 @@ OPEN_ENDED = """{{- range $i, $m := .Messages }}<|im_start|>{{ .Role }}
 {{ end }}{{ end }}"""
 GREEDY = {"temperature": 0, "repeat_penalty": 1, "num_predict": 400}
 LOOPING = "I went to the shop. I like tea."  # greedy decoding soon loops after this
+LOOPERS = [  # which of them loop depends on the server's kernels
+    "Write a song about the rain.",
+    "List the ingredients of a vegetable soup, separated by commas.",
+    "Write a long poem about a cat.",
+]
 KEEN = {"sensitivity": 5}
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
@@ -153,8 +158,8 @@ def test_llama_servers_own_route_is_its_own_or_is_continued(llama_server, stream
 @both_ways
 @pytest.mark.parametrize("route", [MESSAGES, RESPONSES])
 def test_messages_and_responses_go_on_through_the_chat_route(server, route, stream):
-    question = "List the ingredients of a vegetable soup, separated by commas."
-    reply = ask(server[1].url, route, stream, 400, question=question, guard=KEEN)
+    asked = (ask(server[1].url, route, stream, 400, question=e, guard=KEEN) for e in LOOPERS)
+    reply = next(each for each in asked if each.remedies)
     assert reply.remedies[0] == "resample"
     assert not is_degenerate(reply.text)
 

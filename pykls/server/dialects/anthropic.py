@@ -24,7 +24,7 @@ from pykls.server.dialects.dialect import (
     thinking_fields,
 )
 from pykls.server.dialects.framing import Json
-from pykls.server.dialects.openai import schema_of
+from pykls.server.dialects.openai import chat_format, schema_of
 from pykls.server.errors import ApiError
 
 _TEXTS = frozenset({"text", "thinking", "signature", "partial_json"})
@@ -55,6 +55,10 @@ def _as_openai(message: Json) -> Iterator[Json]:
         )
 
 
+def _is_function(tool: Json) -> bool:
+    return tool.get("type") in (None, "custom")
+
+
 class MessagesDialect(Dialect):
     repeats_text_at_end = True
     can_retry = False
@@ -71,23 +75,25 @@ class MessagesDialect(Dialect):
         return [each for given in system + self.body["messages"] for each in _as_openai(given)]
 
     def as_openai(self) -> Json:
-        body, own = self.body, ("system", "stop_sequences", "thinking", "tool_choice", "metadata")
-        chat = self.without(*own, "output_config", "output_format", "tools")
-        chat |= {"messages": self.messages, "stop": body.get("stop_sequences")}
-        # A tool with no schema is one that Anthropic's own servers run.
-        if tools := [each for each in body.get("tools") or () if "input_schema" in each]:
-            chat["tools"] = [chat_tool(each, each["input_schema"]) for each in tools]
+        body, config = self.body, self.body.get("output_config") or {}
+        chat = {"messages": self.messages, "stop": body.get("stop_sequences")}
+        tools = [each for each in body.get("tools") or () if _is_function(each)]
+        chat["tools"] = [chat_tool(each, each["input_schema"]) for each in tools] or None
         if choice := body.get("tool_choice"):
-            named = {"type": "function", "function": {"name": choice.get("name")}}
+            named = {"type": choice["type"].replace("tool", "function"), "function": choice}
             chat["tool_choice"] = _CHOICES.get(choice["type"], named)
             chat["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use")
-        if self.schema is not None:
-            chat["response_format"] = {"type": "json_object", "schema": self.schema}
-        chat["reasoning_effort"] = (body.get("output_config") or {}).get("effort")
+        chat["response_format"] = chat_format(config.get("format") or body.get("output_format"))
+        chat["reasoning_effort"] = config.get("effort")
         if thinking := body.get("thinking"):
             chat["thinking_budget_tokens"] = thinking.get("budget_tokens")
             chat |= thinking_fields(thinking["type"] != "disabled")
-        return {name: value for name, value in chat.items() if value is not None}
+        read = "system", "stop_sequences", "thinking", "metadata", "output_config", "output_format"
+        return self.restated(chat, *read, "tools")
+
+    @property
+    def unoffered_tools(self) -> list[str]:
+        return [each["type"] for each in self.body.get("tools") or () if not _is_function(each)]
 
     def opening(self, model: str, prompt_tokens: int) -> list[Json]:
         message = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model}

@@ -110,6 +110,15 @@ class Dialect(ABC):
         """The same request as a chat or a text completion. Fields that we do not know stay."""
         return self.body
 
+    def restated(self, own: Json, *read: str) -> Json:
+        """The body less the fields that were `read`, with those of `own` that have a value."""
+        return self.without(*read) | {name: each for name, each in own.items() if each is not None}
+
+    @property
+    def unoffered_tools(self) -> list[str]:
+        """The types of those that are no functions."""
+        return []
+
     def without(self, *names: str) -> Json:
         return {name: value for name, value in self.body.items() if name not in names}
 

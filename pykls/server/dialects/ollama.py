@@ -44,10 +44,11 @@ class _OllamaDialect(Dialect):
     def _common_fields(self, *own: str) -> Json:
         """Its options have llama-server's names."""
         read = "options", "format", "think", "keep_alive", "stream"
-        fields = self.sampling | self.without(*read, *own) | {"max_tokens": self.max_tokens or -1}
-        fields.pop("num_predict", None)
-        if self.schema is not None:
-            fields["response_format"] = {"type": "json_object", "schema": self.schema}
+        fields = self.sampling | self.without(*read, *own)
+        if (cap := fields.pop("num_predict", None)) is not None:
+            fields["max_tokens"] = cap or -1
+        if given := self.body.get("format"):
+            fields["json_schema"] = {} if given == "json" else given
         if (think := self.body.get("think")) is None:
             return fields
         effort = {"reasoning_effort": think} if isinstance(think, str) else {}

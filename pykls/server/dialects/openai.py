@@ -31,7 +31,7 @@ _SEVERAL = ("n", "n_cmpl", "best_of")
 # A stream would not give these answers as they are, or we could not tell where they may end.
 _OBSTACLES = (
     *("echo", "use_beam_search", "audio", "functions", "ignore_eos", "grammar"),
-    *("guided_grammar", "guided_regex", "guided_choice"),
+    *("guided_grammar", "guided_regex", "guided_choice", "response_fields"),
 )
 
 
@@ -48,6 +48,11 @@ def schema_of(form: Json | None) -> Json | None:
     if not form or form.get("type", "text") == "text":
         return None
     return dict((form.get("json_schema") or form).get("schema") or {})
+
+
+def chat_format(form: Json | None) -> Json | None:
+    """The `response_format` for one that has its schema beside its type."""
+    return {"type": form["type"], "json_schema": form} if form else None
 
 
 class _OpenAIDialect(Dialect):

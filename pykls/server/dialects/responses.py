@@ -23,7 +23,7 @@ from pykls.server.dialects.dialect import (
     thinking_fields,
 )
 from pykls.server.dialects.framing import Json
-from pykls.server.dialects.openai import schema_of
+from pykls.server.dialects.openai import chat_format, schema_of
 from pykls.server.errors import ApiError
 
 _ENDINGS = {"response.completed": "stop", "response.incomplete": "length"}
@@ -133,19 +133,32 @@ class ResponsesDialect(Dialect):
     def as_openai(self) -> Json:
         if found := next(filter(self.body.get, _STATEFUL), None):
             raise ApiError(400, f"{found} needs stored responses; send the whole input instead")
-        body, own = self.body, ("input", "instructions", "max_output_tokens", "text", "reasoning")
-        chat = self.without(*own, "tools", "store", "include") | {"messages": self.messages}
-        chat["max_tokens"] = body.get("max_output_tokens")
-        # The other tools are those that OpenAI's own servers run.
-        if tools := [each for each in body.get("tools") or () if each["type"] == "function"]:
-            chat["tools"] = [chat_tool(each, each.get("parameters")) for each in tools]
+        body, effort = self.body, (self.body.get("reasoning") or {}).get("effort")
+        chat = {"messages": self.messages, "max_tokens": body.get("max_output_tokens")}
+        tools = [each for each in self._tools if each["type"] == "function"]
+        chat["tools"] = [chat_tool(each, each.get("parameters")) for each in tools] or None
         if isinstance(choice := body.get("tool_choice"), dict):
+            if choice["type"] != "function":
+                raise ApiError(400, f"a tool_choice of the type {choice['type']} is not supported")
             chat["tool_choice"] = {"type": "function", "function": {"name": choice["name"]}}
-        if (form := (body.get("text") or {}).get("format")) and form["type"] != "text":
-            chat["response_format"] = {"type": form["type"], "json_schema": form}
-        chat["reasoning_effort"] = effort = (body.get("reasoning") or {}).get("effort")
-        chat |= thinking_fields(is_on=False) if effort == "none" else {}
-        return {name: value for name, value in chat.items() if value is not None}
+        chat["response_format"] = chat_format((body.get("text") or {}).get("format"))
+        chat["logprobs"] = "message.output_text.logprobs" in (body.get("include") or ()) or None
+        chat |= {"reasoning_effort": effort} | (thinking_fields(False) if effort == "none" else {})
+        read = "input", "instructions", "max_output_tokens", "text", "reasoning", "store", "include"
+        return self.restated(chat, *read, "tools")
+
+    @property
+    def _tools(self) -> list[Json]:
+        """Those within a namespace too, each with its name."""
+        found: list[Json] = []
+        for tool in self.body.get("tools") or ():
+            inner = tool["tools"] if tool["type"] == "namespace" else None
+            found += [each | {"namespace": tool["name"]} for each in inner] if inner else [tool]
+        return found
+
+    @property
+    def unoffered_tools(self) -> list[str]:
+        return [each["type"] for each in self._tools if each["type"] != "function"]
 
     def opening(self, model: str, prompt_tokens: int) -> list[Json]:
         response = {name: self.body.get(name, usual) for name, usual in _ECHOED.items()}
@@ -237,7 +250,8 @@ class ResponsesDialect(Dialect):
                 fields["content"] = []
             else:
                 fields |= {"call_id": part.call.get("id") or new_id("call"), "name": part.text}
-                fields["arguments"] = ""
+                tool = next((each for each in self._tools if each.get("name") == part.text), {})
+                fields |= {"arguments": "", "namespace": tool.get("namespace")}
             added = {"type": "response.output_item.added", "output_index": len(self._items)}
             yield added | {"item": fields}
         item = self._items[-1]
@@ -257,6 +271,7 @@ class ResponsesDialect(Dialect):
         # llama-server's first event has neither.
         began = int(time.time() - outcome.seconds)
         response = {"model": self.body.get("model"), "created_at": began} | self._response
+        cached = {"cached_tokens": outcome.cached_tokens, "cache_write_tokens": 0}
         response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"}
@@ -265,7 +280,7 @@ class ResponsesDialect(Dialect):
             "output": [item.fields for item in self._items],
             "usage": {
                 "input_tokens": outcome.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": outcome.cached_tokens},
+                "input_tokens_details": cached,
                 "output_tokens": outcome.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": outcome.reasoning_tokens},
                 "total_tokens": outcome.prompt_tokens + outcome.completion_tokens,

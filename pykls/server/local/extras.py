@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pykls.chat.model import MOST_CHARS_PER_TOKEN
 from pykls.exact.embeddings import normalized
 from pykls.server import requests
 from pykls.server.dialects.framing import Json
@@ -19,7 +20,8 @@ def embed(served: Served, body: Any, truncates: bool = False) -> Work:
         raise ApiError(400, "embeddings need a server that was started with --embeddings")
     if not all(request.input):
         raise ApiError(400, "an input is empty")
-    inputs = [served.tokens_of("input", each, special=False) for each in request.input]
+    most = served.llm.n_ctx * MOST_CHARS_PER_TOKEN if truncates else None
+    inputs = [served.tokens_of("input", each[:most], special=False) for each in request.input]
     inputs = [each[: context.n_batch] for each in inputs] if truncates else inputs
     if (longest := max(map(len, inputs))) > context.n_batch:
         raise too_long(f"{longest} tokens", context.n_batch)
@@ -49,8 +51,11 @@ def embed_for_ollama(served: Served, body: Json) -> Work:
     def written(result: Json) -> Json:
         vectors = [each["embedding"] for each in result["data"]]
         count = result["usage"]["prompt_tokens"]
-        return {"model": body.get("model"), "embeddings": vectors, "prompt_eval_count": count}
+        listed = {"model": body.get("model"), "embeddings": vectors, "prompt_eval_count": count}
+        return {"embedding": vectors[0]} if is_single else listed
 
+    if is_single := "prompt" in body:  # as /api/embeddings has it
+        body["input"] = body.pop("prompt")
     results = embed(served, body, body.pop("truncate", None) is not False)
     return (each and written(each) for each in results)
 

@@ -42,6 +42,7 @@ def tags(served: Served) -> Json:
     model = {"name": name, "model": name, "modified_at": _STARTED, "size": llm.file.size_bytes}
     # Clients use it as an id. The file's own would take a pass over all of it.
     model["digest"] = sha256(name.encode(errors="replace")).hexdigest()
+    model["expires_at"] = "2999-01-01T00:00:00Z"  # as ollama says "never"
     return {"models": [model | {"details": _details(served), "context_length": llm.n_ctx}]}
 
 
@@ -49,7 +50,7 @@ def shown(served: Served) -> Json:
     llm = served.llm
     plain = {k: v for k, v in llm.file.metadata.items() if isinstance(v, str | int | float)}
     able: Json = {"completion": True, "tools": True, "thinking": llm.template.reasoning}
-    able["embedding"] = llm.embedder
+    able["embedding"] = llm.embedder and not llm.template.source  # or `ollama run` would not chat
     return {
         "template": plain.pop("tokenizer.chat_template", ""),
         "details": _details(served),

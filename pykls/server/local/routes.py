@@ -41,6 +41,7 @@ _POSTS: dict[str, Callable[[Served, Any], Json | Work]] = {
     "/v1/messages/count_tokens": count_tokens,
     "/v1/embeddings": extras.embed,
     "/api/embed": extras.embed_for_ollama,
+    "/api/embeddings": extras.embed_for_ollama,
     "/api/show": lambda served, _: listings.shown(served),
     "/extras/tokenize": extras.tokenize,
     "/extras/tokenize/count": lambda *given: {"count": len(extras.tokenize(*given)["tokens"])},
@@ -74,7 +75,7 @@ class LocalServer:
 
     async def respond(self, request: web.Request) -> web.StreamResponse:
         request[HEADERS] = self._access.cors_headers(request)
-        is_open = request.method in ("OPTIONS", "HEAD") or request.path in ("/", "/health")
+        is_open = request.method == "OPTIONS" or request.path in ("/", "/health")
         key = "" if is_open else self._access.key_of(request)
         if request.method == "POST" and request.path in _POSTS:
             return await self._posted(request, key)
@@ -82,12 +83,12 @@ class LocalServer:
 
     def _looked_up(self, request: web.Request) -> web.Response:
         path, served = request.path, self._served
-        if path == "/" or request.method in ("OPTIONS", "HEAD"):
+        if path == "/" or request.method == "OPTIONS":
             routes = [*(f"POST {each}" for each in _POSTS), *(f"GET {each}" for each in _GETS)]
             return web.Response(text=listings.front_page(served, request.host, routes))
         if request.method == "GET" and path.startswith("/v1/models/"):
             return json_response(listings.models(served)["data"][0])
-        if request.method == "GET" and path in _GETS:
+        if request.method in ("GET", "HEAD") and path in _GETS:
             return json_response(_GETS[path](served))
         status = 405 if path in _GETS or path in _POSTS else 404
         advice = "GET / lists the routes. For llama-server's own, put `pykls proxy` in front of it"

@@ -47,7 +47,8 @@ def translated(new_dialect: Callable[[Any], Dialect], served: Served, given: Any
     if dialect.only_loads:
         loaded = dialect.ending(AnswerEnd("load", 0, 0, 0, 0, 0))
         return (each for each in loaded)
-    is_chat = "messages" in body
+    served.ignores(f"tools of the type {each}" for each in dialect.unoffered_tools)
+    is_chat, body = "messages" in body, {"n_predict": served.max_tokens or -1} | body
     completion = (ChatCompletion if is_chat else TextCompletion)(served, body)
     work, reader = completion.results(), (ChatDialect if is_chat else TextDialect)("", body)
     last: Json = {}  # the latest of each field

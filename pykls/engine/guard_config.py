@@ -11,7 +11,7 @@ from pykls.gguf.thresholds import read_thresholds
 from pykls.guard.calls import CallFinder
 from pykls.guard.controller import GuardController
 from pykls.guard.cusum import Channels
-from pykls.guard.early_exit import EarlyExit, ReasoningBudget
+from pykls.guard.early_exit import EarlyExit, ReasoningBudget, stops_a_statement
 from pykls.guard.paper import PaperController
 from pykls.guard.reasoning import Delimiters
 from pykls.guard.remedy import Controller
@@ -55,9 +55,9 @@ class GuardConfig:
         said = [{"role": PROMPT, "content": prompt.decode(errors="ignore")}]
         return UserRequest(self.messages or said, grammar and grammar + self.schemas)
 
-    def early_exit(self, request: UserRequest, has_grammar: bool) -> EarlyExit:
+    def early_exit(self, request: UserRequest, has_grammar: bool, stop: Sequence[str]) -> EarlyExit:
         keeps_room = self.rewinds and not self.is_papers
-        is_prose = not (has_grammar or self.has_tools)
+        is_prose = not (has_grammar or self.has_tools or any(map(stops_a_statement, stop)))
         return EarlyExit(self.budget, request, keeps_room, is_prose)
 
 

@@ -75,7 +75,7 @@ class Sequence:
         self.user_request = guard.user_request(prompt, grammar)
         self._guard = guard.controller(self.user_request) if guard.guard else None
         context.opinion = None if guard.side_questions and guard.rewinds else Opinion.UNKNOWN
-        self.early_exit = guard.early_exit(self.user_request, bool(params.grammar))
+        self.early_exit = guard.early_exit(self.user_request, bool(params.grammar), request.stop)
         self._steps: Steps = iter(())
         self._trial: Trial | None = None
         self._trial_tokens = self._tokens

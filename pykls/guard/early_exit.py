@@ -30,7 +30,7 @@ class ReasoningBudget:
             try:
                 check_integer("reasoning_budget", self.tokens, 0)
             except ValueError as error:
-                raise ValueError(str(error).replace("be an", 'be "auto" or an', 1)) from None
+                raise ValueError(str(error).replace("be an", 'be None, "auto" or an', 1)) from None
         if not isinstance(self.message, str | None):
             raise TypeError(f"reasoning_budget_message must be a string, got {self.message!r:.80}")
         length = len(self.message or "")
@@ -40,6 +40,10 @@ class ReasoningBudget:
     def of(cls, tokens: Budget, message: str | None) -> "ReasoningBudget":
         """In llama.cpp's spelling, where -1 is no limit."""
         return cls(None if tokens == -1 else tokens, message)
+
+
+def stops_a_statement(stop: str) -> bool:
+    return stop.encode(errors="replace") in _STATEMENT + TRIAL_LEAD + b"}$"
 
 
 class EarlyExit:
@@ -120,20 +124,19 @@ class EarlyExit:
         if host.delimiters and host.delimiters.closing.startswith(text[host.start :].strip()):
             return  # the model may be about to skip its reasoning
         said = f"\n\n{message.lstrip()}".encode(errors="replace") if message else b""
-        insertion = said + way_out if said and host.can_write(cut, said + way_out) else way_out
-        if not host.can_write(cut, insertion):
+        if not host.can_write(cut, said + way_out):
+            said, message = b"", None
+        if not host.can_write(cut, insertion := said + way_out):
             return
         remedy = Remedy("close_reasoning", cut, insertion, rule="reasoning_budget")
-        may_lead = self._is_prose and message is None and self._budget.tokens != 0
-        if may_lead and host.can_write(cut, insertion + FINAL_ANSWER):
+        if self._is_prose and message is None and self._budget.tokens != 0:
             yield (trial := Trial(text, cut, way_out, least=-math.inf))
-            # Code or an essay does not fit the box, and is better off without a label.
-            if trial.answer:
-                stated = _STATEMENT + TRIAL_LEAD + trial.answer + b"}$"
+            if trial.result:
                 has_room = host.max_tokens - host.tokens_in(cut) > self._limits.derivation
-                may_derive = has_room and trial.logprob < SURE
-                is_stated = not may_derive and host.can_write(cut, insertion + stated)
-                yield replace(remedy, lead=stated if is_stated else FINAL_ANSWER)
+                stated = _STATEMENT + TRIAL_LEAD + trial.result + b"}$"
+                leads = FINAL_ANSWER if has_room and trial.logprob < SURE else stated, trial.result
+                fitting = (each for each in leads if host.can_write(cut, insertion + each))
+                yield replace(remedy, lead=next(fitting, b""))
         yield remedy
         yield Remedy("give_up", cut, stop_cause="length", rule="reasoning_budget")
 
@@ -145,7 +148,9 @@ class EarlyExit:
         cut, label = self._cut(host), b"\n\n" + _STATEMENT
         trial = Trial(host.text, cut, label, SURE)
         yield from [trial] if host.can_write(cut, label + TRIAL_LEAD) else ()
-        if trial.answer and host.can_write(cut, said := label + TRIAL_LEAD + trial.answer + b"}$"):
+        said = label + TRIAL_LEAD + (trial.result or b"") + b"}$"
+        is_new = said.lstrip() not in host.text[host.start :]
+        if trial.result and is_new and host.can_write(cut, said):
             yield Remedy("conclude", cut, said, stop_cause="length", rule="cut_off")
 
     def _if_settled(self, host: Host, way_out: bytes) -> Steps:

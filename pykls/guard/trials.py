@@ -1,12 +1,15 @@
 """Trial answers: the model is made to stop reasoning on the side, and to give a short answer."""
 
 import math
+import re
 from collections.abc import Generator
 
 # Models learn this box from their training problems, and it belongs to no language.
 TRIAL_LEAD = b"\\boxed{"
 MOST_TRIAL_TOKENS = 10
 SURE = -0.105  # the logprob of nine in ten
+
+_RESULT = re.compile(rb"(\\[a-z]*|[-$({])*(\d|[A-J][)}]*$)")
 
 
 class Trial:
@@ -21,6 +24,11 @@ class Trial:
         self.answer: bytes | None = None
         self.logprob = 0.0  # of its least likely token
         self._least, self._heard, self._tokens = least, b"", 0
+
+    @property
+    def result(self) -> bytes | None:
+        """The answer if it is a number or an option's letter. Anything else looks odd in a box."""
+        return self.answer if _RESULT.match(self.answer or b"") else None
 
     def hear(self, piece: bytes, logprob: float = -math.inf) -> bool:
         """Whether it wants another token."""

@@ -23,7 +23,7 @@ WAYS = [whole, streamed, from_events]
 
 
 def reasoner(guesses, answer=ANSWER, steps=STEPS):
-    """After so many steps it would put that guess in the box. It is unsure of a question mark."""
+    """After so many steps it would put that guess in the box. It is unsure of a zero."""
     thought = b"<think>\n" + b"".join(steps) + CLOSING
 
     def script(text):
@@ -33,7 +33,7 @@ def reasoner(guesses, answer=ANSWER, steps=STEPS):
         if BOX in after:
             guess = guesses[min(before.count(b"Step"), len(guesses)) - 1]
             logits = says(guess + b"}")(after.partition(BOX)[2])
-            return logits | ({ord("x"): -1} if guess == b"?" else {})
+            return logits | ({ord("x"): -1} if guess == b"0" else {})
         if after.startswith(b"**Final Answer:**"):
             return says(b"**Final Answer:** 4")(after)
         return says(answer)(after) if closing else says(thought)(text)
@@ -47,14 +47,14 @@ def rules(llm):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_auto_closes_after_two_sure_trials_that_agree(scripted, way):
-    llm = scripted(reasoner([b"?", b"7", b"4", b"4"]), reasoning_budget="auto")
+    llm = scripted(reasoner([b"0", b"7", b"4", b"4"]), reasoning_budget="auto")
     assert way(llm, **GREEDY) == (b"<think>\n" + b"".join(STEPS[:4]) + CLOSING + ANSWER).decode()
     report = llm.last_report
     assert (rules(llm), report.stop_cause) == (["settled"], "eos")
     assert report.discarded_tokens > 3 * len(CLOSING + BOX)
 
 
-@pytest.mark.parametrize("guesses", [[b"?"], [b"1", b"2"] * 4, [b"far too long an answer"]])
+@pytest.mark.parametrize("guesses", [[b"0"], [b"1", b"2"] * 4, [b"far too long an answer"]])
 def test_trials_that_never_settle_leave_the_answer_alone(scripted, guesses):
     llm = scripted(reasoner(guesses))
     stock = whole(llm, **GREEDY)
@@ -65,15 +65,15 @@ def test_trials_that_never_settle_leave_the_answer_alone(scripted, guesses):
 
 def test_failing_trials_grow_rarer(scripted):
     steps = [prose(10, seed) + b"\n\n" for seed in range(150)]
-    llm = scripted(reasoner([b"?"], steps=steps), guard=False, reasoning_budget="auto")
+    llm = scripted(reasoner([b"0"], steps=steps), guard=False, reasoning_budget="auto")
     whole(llm, **GREEDY)
-    trials = llm.last_report.discarded_tokens / len(CLOSING + BOX + b"?")
+    trials = llm.last_report.discarded_tokens / len(CLOSING + BOX + b"0")
     assert 5 < trials < 1800 / 64 / 2
 
 
 @pytest.mark.parametrize("kind", ["attention", "recurrent", "hybrid"])
 def test_a_trial_leaves_no_trace_in_the_models_memory(tmp_path, monkeypatch, kind):
-    seen, advance = [], following(reasoner([b"?"], steps=STEPS[:3]))
+    seen, advance = [], following(reasoner([b"0"], steps=STEPS[:3]))
 
     def spying(sequence, real):
         if len(sequence.tokens) == len(sequence.own_tokens):
@@ -98,14 +98,29 @@ def test_a_spent_budget_ends_a_sentence_and_leads_to_the_answer(scripted, way):
 
 
 def test_a_guess_is_stated_only_where_there_is_no_room_to_derive_it(scripted):
-    llm = scripted(reasoner([b"?"]), reasoning_budget=180)
+    llm = scripted(reasoner([b"0"]), reasoning_budget=180)
     assert whole(llm, **GREEDY).endswith("</think>\n\n**Final Answer:** 4")
-    assert whole(llm, temperature=0, max_tokens=400).endswith(STATED.replace("4", "?"))
+    assert whole(llm, temperature=0, max_tokens=400).endswith(STATED.replace("4", "0"))
 
 
-def test_what_does_not_fit_a_box_gets_no_label(scripted):
-    llm = scripted(reasoner([b"def main(): pass"]), reasoning_budget=180)
+@pytest.mark.parametrize("guess", [b"def main(): pass", b"Tokyo", b'{"a": 1}', b"No", b"s[::-1]"])
+def test_what_is_no_number_is_left_to_the_models_own_words(scripted, guess):
+    llm = scripted(reasoner([guess]), reasoning_budget=180)
     assert whole(llm, **GREEDY).endswith(".\n</think>\n\nIt is four.")
+    llm = scripted(reasoner([guess], b"".join(STEPS), STEPS[:1]))
+    assert (len(whole(llm, temperature=0, max_tokens=290)), rules(llm)) == (290, [])
+
+
+@pytest.mark.parametrize("guess", [b"-3.5", b"\\$18", b"C", b"\\text{B}"])
+def test_a_number_or_an_option_is_stated(scripted, guess):
+    llm = scripted(reasoner([guess]), reasoning_budget=180)
+    assert whole(llm, **GREEDY).endswith(STATED.replace("4", guess.decode()))
+
+
+def test_our_lead_never_meets_a_stop_string_or_takes_the_answers_room(scripted):
+    llm = scripted(reasoner([b"4"]))
+    assert whole(llm, stop=["Answer:"], reasoning_budget=180, **GREEDY).endswith("It is four.")
+    assert whole(llm, temperature=0, max_tokens=30).partition("</think>\n\n")[2].startswith("4")
 
 
 def test_any_limit_leaves_an_answer_and_a_stream_gets_the_same(scripted):
@@ -125,7 +140,7 @@ def test_a_derivation_that_is_cut_off_ends_in_its_result(scripted, monkeypatch, 
     assert way(llm, temperature=0, max_tokens=290).endswith(".\n\nSo $\\boxed{4}$")
     assert (rules(llm), llm.last_report.stop_cause) == (["cut_off"], "length")
 
-    llm = scripted(reasoner([b"?"], b"".join(STEPS), STEPS[:1]))
+    llm = scripted(reasoner([b"0"], b"".join(STEPS), STEPS[:1]))
     assert (len(way(llm, temperature=0, max_tokens=290)), rules(llm)) == (290, [])
 
 
@@ -160,7 +175,7 @@ def test_a_trial_ends_at_the_brace_that_matches():
 
 def test_llama_gives_reasoning_and_calls_apart_in_our_format(scripted):
     call = b'<tool_call>{"name": "find", "arguments": {"who": "Ann"}}</tool_call>'
-    llm = scripted(reasoner([b"?"], call, [b"Look her up."]), chat_format="pykls")
+    llm = scripted(reasoner([b"0"], call, [b"Look her up."]), chat_format="pykls")
     tools = [{"type": "function", "function": {"name": "find", "parameters": {}}}]
     response = llm.create_chat_completion(QUESTION, tools=tools, tool_choice="auto", **GREEDY)
     (choice,), usage = response["choices"], response["usage"]

@@ -22,7 +22,7 @@ _EXITS = {
     "settled": "it stopped thinking once its answer had settled",
     "reasoning_budget": "it was made to stop thinking",
     "stray_tag": "",
-    "cut_off": "",
+    "cut_off": "its last sentences were replaced by their result",
 }
 _ENDINGS = {
     "length": "cut off by the token limit",

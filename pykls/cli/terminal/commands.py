@@ -126,7 +126,8 @@ class Commands:
         wrapped_note(f"[the guard is {'on' if self._llm.is_guarded else 'off'}]")
 
     def _think(self, how: str) -> None:
-        llm, conversation, how = self._llm, self._conversation, how.lower()
+        llm, conversation = self._llm, self._conversation
+        how = "on" if how == "-1" else how.lower()
         if how in ("hide", "show"):
             conversation.shows_thought = how == "show"
         elif how in _THINKING or how.isdecimal():

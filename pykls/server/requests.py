@@ -35,8 +35,6 @@ _Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(max_length=1024)]
-
-
 _Factor = Annotated[float, Field(ge=0, le=100)]
 # llama-server's signs for no limit, and for the whole context.
 _Cap = Annotated[int, Field(ge=-2, le=INT32_MAX), AfterValidator(lambda cap: max(cap, -1))]

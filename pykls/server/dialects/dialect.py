@@ -112,15 +112,13 @@ class Dialect(ABC):
 
     def restated(self, own: Json, *read: str) -> Json:
         """The body less the fields that were `read`, with those of `own` that have a value."""
-        return self.without(*read) | {name: each for name, each in own.items() if each is not None}
+        rest = {name: each for name, each in self.body.items() if name not in read}
+        return rest | {name: each for name, each in own.items() if each is not None}
 
     @property
     def unoffered_tools(self) -> list[str]:
         """The types of those that are no functions."""
         return []
-
-    def without(self, *names: str) -> Json:
-        return {name: value for name, value in self.body.items() if name not in names}
 
     @property
     def only_loads(self) -> bool:
@@ -277,11 +275,8 @@ def chat_message(role: str, **fields: Any) -> Json:
 
 
 def chat_call(identifier: str, name: str, arguments: str) -> Json:
-    return {
-        "id": identifier,
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }
+    function = {"name": name, "arguments": arguments}
+    return {"id": identifier, "type": "function", "function": function}
 
 
 def chat_tool(tool: Json, parameters: Json | None) -> Json:

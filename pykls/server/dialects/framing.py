@@ -19,10 +19,6 @@ def sse(event: Json, name: str | None = None) -> bytes:
     return f"{head}data: {json.dumps(event, default=float)}\n\n".encode()
 
 
-def json_line(event: Json) -> bytes:
-    return f"{json.dumps(event)}\n".encode()
-
-
 def event_in(frame: bytes) -> Json | None:
     """None for a comment, for [DONE], and for anything else that is no JSON object."""
     if frame.startswith(b"data: {") and frame.count(b"\n") == 2:

@@ -22,7 +22,7 @@ from pykls.server.dialects.dialect import (
     text_parts,
     thinking_fields,
 )
-from pykls.server.dialects.framing import JSON_LINES, Json, json_line
+from pykls.server.dialects.framing import JSON_LINES, Json
 from pykls.server.errors import ApiError
 
 _TEXTS = frozenset({"content", "thinking", "response"})
@@ -44,7 +44,7 @@ class _OllamaDialect(Dialect):
     def _common_fields(self, *own: str) -> Json:
         """Its options have llama-server's names."""
         read = "options", "format", "think", "keep_alive", "stream"
-        fields = self.sampling | self.without(*read, *own)
+        fields = self.sampling | self.restated({}, *read, *own)
         if (cap := fields.pop("num_predict", None)) is not None:
             fields["max_tokens"] = cap or -1
         if given := self.body.get("format"):
@@ -165,7 +165,7 @@ class _OllamaDialect(Dialect):
 
     @staticmethod
     def frame(event: Json) -> bytes:
-        return json_line(event)
+        return f"{json.dumps(event)}\n".encode()
 
 
 def _message_in(event: Json) -> Json:

@@ -41,6 +41,7 @@ _ITEMS = {
     PartKind.CALL: ("function_call", "fc", ""),
     PartKind.ARGUMENTS: ("function_call", "fc", "function_call_arguments"),
 }
+_CAP = "max_output_tokens"
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 _ECHOED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 _ECHOED |= dict.fromkeys(("instructions", "metadata", "temperature", "top_p", "max_output_tokens"))
@@ -274,9 +275,7 @@ class ResponsesDialect(Dialect):
         cached = {"cached_tokens": outcome.cached_tokens, "cache_write_tokens": 0}
         response |= {
             "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if status != "completed"
-            else None,
+            "incomplete_details": None if status == "completed" else {"reason": _CAP},
             "output": [item.fields for item in self._items],
             "usage": {
                 "input_tokens": outcome.prompt_tokens,

@@ -117,11 +117,9 @@ class LocalServer:
 
 
 async def _body(request: web.Request) -> bytes:
-    limit, data = requests.MAX_BODY_BYTES, bytearray()
-    while max(request.content_length or 0, len(data)) <= limit:
-        if not (piece := await request.content.readany()):
-            return bytes(data)
-        data += piece
+    with suppress(web.HTTPRequestEntityTooLarge):
+        if (request.content_length or 0) <= (limit := requests.MAX_BODY_BYTES):
+            return await request.clone(client_max_size=limit).read()
     raise ApiError(413, f"the request is over the limit of {limit >> 20} MiB")
 
 

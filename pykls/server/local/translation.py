@@ -31,10 +31,8 @@ def _read(new_dialect: Callable[[Any], Dialect], given: Any) -> tuple[Dialect, J
     several = [name for name in ("n", "n_cmpl") if body.get(name) not in (None, 1)]
     if asked := [*several, *filter(body.get, _UNTRANSLATED)]:
         raise ApiError(400, f"{asked[0]} needs the route /v1/chat/completions")
-    return dialect, body | {
-        "stream": dialect.is_streamed,
-        "stream_options": {"include_usage": True},
-    }
+    body["stream"], body["stream_options"] = dialect.is_streamed, {"include_usage": True}
+    return dialect, body
 
 
 def count_tokens(served: Served, given: Any) -> Json:

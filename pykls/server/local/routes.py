@@ -113,7 +113,9 @@ class LocalServer:
         with closing(worker.submit(job)):
             if is_streamed:
                 return await _stream(request, job, dialect)
-            return json_response((await job.next(None))[0])
+            while not (results := await job.next(HEARTBEAT_SECONDS)):
+                pass
+            return json_response(results[0])
 
 
 async def _body(request: web.Request) -> bytes:
@@ -133,17 +135,17 @@ async def _stream(request: web.Request, job: Job, dialect: type[Dialect]) -> web
         request.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
 
     async def send(data: bytes) -> None:
-        await asyncio.wait_for(response.write(data), MOST_UNREAD_SECONDS)
+        # A timer costs far less than the task that `wait_for` would start for each token.
+        timer = asyncio.get_running_loop().call_later(MOST_UNREAD_SECONDS, cut_off, request)
+        await response.write(data)
+        timer.cancel()
 
-    with suppress(asyncio.TimeoutError):
-        try:
-            await send(b"".join(frames))
-            while not job.is_over:
-                frames = await job.next(HEARTBEAT_SECONDS)
-                await send(b"".join(frames) if frames or job.is_over else dialect.heartbeat)
-        except ApiError as error:
-            await send(dialect.frame(dialect.failure(error)))
-        await send(dialect.last_frame)
-        return response
-    cut_off(request)
+    try:
+        await send(b"".join(frames))
+        while not job.is_over:
+            frames = await job.next(HEARTBEAT_SECONDS)
+            await send(b"".join(frames) if frames or job.is_over else dialect.heartbeat)
+    except ApiError as error:
+        await send(dialect.frame(dialect.failure(error)))
+    await send(dialect.last_frame)
     return response

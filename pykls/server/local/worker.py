@@ -17,7 +17,7 @@ from pykls.server.errors import ApiError, as_api_error
 MAX_WAITING = 64
 MAX_UNREAD = 64  # events
 
-_PAUSE_SECONDS = 0.02
+_PAUSE_SECONDS = _TICK = 0.02  # a timer may be a tick early
 
 _Result = TypeVar("_Result")
 # It yields its results, and None to wait for the engine's next step.
@@ -51,12 +51,15 @@ class Job:
     def pause_if_unread(self) -> None:
         self.requester.is_paused = len(self._unread) >= MAX_UNREAD
 
-    async def next(self, seconds: float | None, or_admitted: bool = False) -> list[Any]:
+    async def next(self, seconds: float, or_admitted: bool = False) -> list[Any]:
         """All that is there, once there is something or the time is up."""
-        with suppress(asyncio.TimeoutError):
-            while not (self._unread or self._is_done or (or_admitted and self._is_admitted)):
-                self._has_news.clear()
-                await asyncio.wait_for(self._has_news.wait(), seconds)
+        timer = self._loop.call_later(seconds, self._has_news.set)
+        while not (self._unread or self._is_done or (or_admitted and self._is_admitted)):
+            if self._loop.time() >= timer.when() - _TICK:
+                break
+            self._has_news.clear()
+            await self._has_news.wait()
+        timer.cancel()
         results: list[Any] = []
         while self._unread and not isinstance(self._unread[0], ApiError):
             results.append(self._unread.popleft())

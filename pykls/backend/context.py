@@ -7,6 +7,8 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from pykls._checks import INT32_MAX
+from pykls._native.cpu import usable_cores
 from pykls.backend.arrays import Logits
 from pykls.backend.log import quiet_log
 from pykls.backend.vocab import Vocab
@@ -56,6 +58,12 @@ class Context:
     def check_can_generate(self) -> None:
         if not self._memory:  # llama.cpp would follow a null pointer
             raise ValueError(CANNOT_GENERATE)
+
+    def leave_cores(self, count: int) -> None:
+        """To other processes. llama.cpp's threads spin for each other, so none may lack a core."""
+        most, params = max(usable_cores() - count, 1) if count else INT32_MAX, self._params
+        threads = min(params.n_threads, most), min(params.n_threads_batch, most)
+        llama_cpp.llama_set_n_threads(self.pointer, *threads)
 
     def sibling(self, n_ctx: int) -> "Context":
         """A small one for the same model and device. Its caller closes it."""

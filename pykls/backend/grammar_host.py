@@ -61,14 +61,20 @@ class GrammarHost:
         self._lock = threading.RLock()
         self._child: subprocess.Popen[bytes] | None = None
         self._owner = os.getpid()
-        self._is_closed = self._is_working = False
+        self._is_closed, self._working_since = False, math.inf
         self._spare: GrammarHost | None = None
         self.unused: list[int] = []  # keys of matchers, which the child may forget
+
+    @property
+    def n_slow(self) -> int:
+        """Children that are taking long over a call."""
+        is_slow = time.monotonic() - self._working_since > _PATIENCE
+        return is_slow + (self._spare.n_slow if self._spare else 0)
 
     def available(self) -> "GrammarHost":
         """This one, or one with another child while a slow grammar holds this one."""
         while not self._lock.acquire(timeout=_PATIENCE):
-            if self._is_working and self._spares and not self._is_closed:
+            if self._working_since < math.inf and self._spares and not self._is_closed:
                 self._spare = self._spare or GrammarHost(self._path, self._file, self._spares - 1)
                 return self._spare.available()
         self._lock.release()
@@ -85,14 +91,14 @@ class GrammarHost:
                     self._start()
                 if name != "check_conversion":  # set-up is no grammar's fault
                     self._exchange("prepare", (arguments[0].is_schema,), None, once=True)
-                began, self._is_working = time.monotonic(), True
+                began = self._working_since = time.monotonic()
                 result = self._exchange(name, arguments, min(seconds, MAX_SECONDS))
             except BaseException as error:
                 if type(error) is not ValueError:  # else it has answered, and is sound
                     self._kill()
                 raise
             finally:
-                self._is_working = False
+                self._working_since = math.inf
             return result, time.monotonic() - began
 
     def _start(self) -> None:

@@ -50,7 +50,7 @@ class Engine:
         self._scheduler = Scheduler(context, slots, cache_mib * 2**20)
         self._prefill_tokens = prefill_tokens or (context.n_batch, context.n_batch)
         self._costs = costs or BatchCosts()
-        self._favours_oldest = False
+        self._favours_oldest, self._n_slow = False, 0
 
     def add(self, request: Request) -> Sequence:
         context = self.context
@@ -95,6 +95,9 @@ class Engine:
                     pending.append((sequence, slot))
                 else:
                     self._hand(sequence, logits)
+        if self.n_slots > 1 and (slow := self.context.vocab.grammars.n_slow) != self._n_slow:
+            self._n_slow = slow
+            self.context.leave_cores(slow)
         if pending:
             began = time.perf_counter()
             self._decode(self._with_drafts(self._batch(pending)), began)

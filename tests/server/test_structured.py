@@ -284,8 +284,9 @@ def _impatient(monkeypatch):
 
 
 @pytest.mark.usefixtures("_impatient")
-def test_a_grammar_that_never_returns_is_refused_and_others_go_on(client, script):
+def test_a_grammar_that_never_returns_is_refused_and_others_go_on(client, llm, script, monkeypatch):
     script(lambda _: time.sleep(0.01) or {ord("b"): 0})
+    monkeypatch.setattr(llm.engine.context, "leave_cores", (left := []).append)
     others = {"grammar": 'root ::= "ab"{99}', "guard": False}
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(ask, client, extra_body=others)
@@ -293,6 +294,8 @@ def test_a_grammar_that_never_returns_is_refused_and_others_go_on(client, script
         with pytest.raises(openai.BadRequestError, match="needs more than"):
             ask(client, extra_body={"grammar": LEFT_RECURSIVE})
     assert other.result().choices[0].message.content == "ab" * 99
+    ask(client, max_tokens=1)
+    assert (max(left), left[-1]) == (1, 0)
 
 
 @pytest.mark.usefixtures("_impatient")

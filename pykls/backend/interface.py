@@ -20,6 +20,7 @@ FUNCTIONS = {
     "p(s)": "sampler_chain_init",
     "v(pb)": "memory_clear",
     "v(pi)": "sampler_accept",
+    "v(pii)": "set_n_threads",
     "v(pp)": "log_get log_set sampler_apply sampler_chain_add",
     "b(pi)": "vocab_is_eog",
     "i(pi)": "memory_seq_pos_max memory_seq_pos_min vocab_get_attr",

@@ -15,7 +15,7 @@ from pykls.cli.terminal.printing import INTERRUPTED, note
 # Each command's module, which names it too, and its line in the help.
 _COMMANDS = {
     "chat": ("chat", "Chat with a model."),
-    "serve": ("serve", "Serve a model through OpenAI's API."),
+    "serve": ("serve", "Serve a model through OpenAI's, Anthropic's and ollama's APIs."),
     "proxy": ("proxy", "Guard the answers of llama-server, ollama or vLLM."),
     "convert": ("convert", "Turn safetensors into a GGUF."),
     "quantize": ("quantize", "Quantize a model, and compensate its rounding errors."),

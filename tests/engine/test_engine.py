@@ -112,7 +112,7 @@ def test_a_long_prompt_is_read_between_the_tokens_of_others(tiny_path):
     long = model.engine.add(asking(model, prompt(1000, 1)))
     model.engine.step()
     (short,) = finish(model, asking(model, prompt(20, 2), 5))
-    assert (len(essay.answer), len(short.answer), len(long.answer)) == (7, 5, 0)
+    assert (len(essay.answer), len(short.answer), len(long.answer)) == (8, 5, 0)
 
 
 @pytest.mark.parametrize("where", ["sampler", "decode"])

@@ -4,7 +4,8 @@
 
 DATA has gsm8k/test.jsonl, mc/arc_challenge_test.jsonl and prompts/vicuna_bench.jsonl. Each trace
 is generated once, and the methods are replayed on it. DIR keeps about 100 MB for each, so that the
-same command resumes. With `--part 0/2` and `--part 1/2`, two processes share the work.
+same command resumes. With `--part 0/2` and `--part 1/2`, two processes share the work, and
+a second run of each adds the fixed budget, which depends on all the other rows.
 """
 
 import argparse
@@ -183,9 +184,10 @@ def main() -> None:
         rehearse(context, _SLOTS, scripts(methods, chosen[part::parts]))
         scored = [each for each in chosen if each.gold and saved.get("auto", each.name)]
         budget = tables.equal_budget(saved, scored)
-        if parts == 1 and "paper" in methods:
+        if "paper" in methods and all(saved.get("auto", each.name) for each in chosen):
             context.clear()
-            rehearse(context, _SLOTS, scripts({f"budget {budget}": {"budget": budget}}, scored))
+            equal = {f"budget {budget}": {"budget": budget}}
+            rehearse(context, _SLOTS, scripts(equal, scored[part::parts]))
         context.clear()
         for problem in scored[: options.timed][part::parts]:
             study.time(problem)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pykls.convert.resolve import resolve
     from pykls.engine.events import Alarm, Done, Report, Retract, Text
     from pykls.guard.settings import Guard
+    from pykls.quantize.job import quantize_model
     from pykls.sampling.filter import Filter
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Retract",
     "Text",
     "install",
+    "quantize_model",
     "resolve",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "Guard": "guard.settings",
     "Llama": "compat.llama",
     "install": "compat.install",
+    "quantize_model": "quantize.job",
     "resolve": "convert.resolve",
     # Pickles name these.
     "PaperGuard": "guard.settings",
@@ -57,4 +60,4 @@ if not TYPE_CHECKING:
     # A program that has loaded llama-cpp-python learns at once if it is unfit. Otherwise each name
     # is loaded when it is asked for, since the guard and the command's help need none of it.
     if sys.modules.get("llama_cpp"):
-        globals().update({name: __getattr__(name) for name in __all__})
+        globals().update({name: __getattr__(name) for name in __all__ if name != "quantize_model"})

@@ -59,7 +59,9 @@ STRUCTS = {
     "llama_model_imatrix_data": "data name size",
     "llama_model_params": """devices load_mode n_gpu_layers no_alloc tensor_buft_overrides
         tensor_split use_extra_bufts vocab_only""",
-    "llama_model_quantize_params": "allow_requantize dry_run ftype imatrix nthread",
+    "llama_model_quantize_params": """allow_requantize dry_run ftype imatrix keep_split nthread
+        tt_overrides""",
+    "llama_model_tensor_override": "pattern type",
 }
 
 OTHER_NAMES = """

@@ -7,18 +7,18 @@ from pathlib import Path
 import click
 
 from pykls._native.cpu import usable_cores
+from pykls.backend.llama_quantize import TYPES, checked_type
 from pykls.cli import options
 from pykls.cli.costs import cost_notes, quantize_advice
 from pykls.cli.terminal.printing import note, printable
 from pykls.convert import convert as convert_folder
 from pykls.convert.fetching import checkpoint_folder
-from pykls.convert.quantize import TYPES, checked_type
 from pykls.convert.resolve import repository_name
-from pykls.gguf.atomic import check_output
+from pykls.gguf.rewrite import check_replaceable
 from pykls.gguf.shards import open_model
-from pykls.quantize.plan import make_plan
-from pykls.quantize.report import CostReport, make_report
-from pykls.quantize.writing import write
+from pykls.quantize.pow2.plan import make_plan
+from pykls.quantize.pow2.report import CostReport, make_report
+from pykls.quantize.pow2.writing import write
 
 
 @click.command(epilog=f"Types: {', '.join(TYPES)}.")
@@ -43,7 +43,7 @@ def convert(
         raise click.UsageError("--promote needs --pow2.")
     default = "Q8_0" if pow2 else "F16"
     type_name = checked_type(default if type_name is None else type_name, pow2)
-    check_output(output)
+    check_replaceable(output)
     folder = checkpoint_folder(source)
     named = Path(source).resolve()
     name = (named.parent if named.is_file() else named).name

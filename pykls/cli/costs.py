@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from pykls.backend.llama_quantize import POW2_TYPES
 from pykls.cli.terminal.printing import counted
-from pykls.convert.quantize import POW2_TYPES
-from pykls.quantize.report import CostReport, Row
+from pykls.quantize.pow2.report import CostReport, Row
 
 _REMARKS = {
     "kept": "powers of two already",

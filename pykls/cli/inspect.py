@@ -15,7 +15,7 @@ from pykls.gguf.digest import sha256_of
 from pykls.gguf.header import Value
 from pykls.gguf.shards import ModelFile
 from pykls.gguf.thresholds import read_thresholds
-from pykls.quantize.scales import survey
+from pykls.quantize.pow2.scales import survey
 
 
 @click.command()

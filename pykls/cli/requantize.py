@@ -14,11 +14,16 @@ from pykls.cli.terminal.printing import note, printable
 from pykls.convert.resolve import open_named, original_of, repository_name
 from pykls.gguf.rewrite import output_paths
 from pykls.gguf.shards import ModelFile
-from pykls.quantize.plan import Plan, make_plan
-from pykls.quantize.report import make_report, sample_errors
-from pykls.quantize.writing import write
+from pykls.quantize.pow2.plan import Plan, make_plan
+from pykls.quantize.pow2.report import make_report, sample_errors
+from pykls.quantize.pow2.writing import write
 
 _ORIGINAL_TYPES = {"F32", "F16", "BF16", "Q8_0"}
+
+
+def _refuse_a_type(_context: click.Context, _option: click.Parameter, given: str | None) -> None:
+    if given:
+        raise click.UsageError("This keeps a file's types; `pykls quantize` takes --type.")
 
 
 @click.command()
@@ -34,6 +39,7 @@ _ORIGINAL_TYPES = {"F32", "F16", "BF16", "Q8_0"}
 @options.promote
 @click.option("--dry-run", is_flag=True, help="Show the plan and its cost, and write nothing.")
 @click.option("-v", "--verbose", is_flag=True, help="Show the error of each tensor.")
+@click.option("--type", hidden=True, expose_value=False, callback=_refuse_a_type)
 @options.threads
 @options.as_json
 def requantize(

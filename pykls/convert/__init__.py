@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 from tqdm import tqdm
 
+from pykls.backend.llama_quantize import FLOAT_TYPES, checked_type, file_type, quantize
 from pykls.backend.model import trial_load
 from pykls.convert.architectures import architecture_of
 from pykls.convert.card import write_license, write_name_parts
@@ -22,10 +23,9 @@ from pykls.convert.checkpoint import (
 )
 from pykls.convert.generation import GenerationConfig
 from pykls.convert.plan import PlannedTensor, plan_tensors
-from pykls.convert.quantize import FLOAT_TYPES, checked_type, file_type, quantize
 from pykls.convert.vocabulary import Vocabulary
-from pykls.gguf.atomic import atomic_output, check_free_space, check_output
-from pykls.gguf.rewrite import check_not_input
+from pykls.gguf.atomic import atomic_output, check_free_space
+from pykls.gguf.rewrite import check_not_input, check_replaceable
 from pykls.gguf.shards import SOURCE_KEY
 
 Result = TypeVar("Result")
@@ -44,12 +44,12 @@ def convert(
     `requantize` gets ggml's quantized file, the unquantized one, and the path to write.
     """
     type_name = checked_type(type_name)
-    check_output(output)
     architecture = architecture_of(read_json(folder / "config.json"))
     warn_of_pooling(folder)
     checkpoint = Safetensors.open(folder)
     inputs = [*folder.glob("*.json"), *folder.glob("*.jinja"), *folder.glob(MODEL_CARD)]
     check_not_input(output, inputs + [folder / name for name in weight_files(folder)])
+    check_replaceable(output)
 
     # BF16 has a wider range than F16, so it is made from F32.
     float_type = "F32" if type_name in ("F32", "BF16") else "F16"

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from pykls.backend.llama_quantize import checked_type
 from pykls.convert import checkpoint, convert
 from pykls.convert.architectures import architecture_of
 from pykls.convert.config import USE_UPSTREAM
-from pykls.convert.quantize import checked_type
 from pykls.gguf.shards import ModelFile, open_model, shard_names
 from pykls.hub import quants
 from pykls.hub.ledger import note_made
@@ -36,9 +36,22 @@ def checkpoint_folder(source: str) -> Path:
         if path.name not in checkpoint.weight_files(path.parent):
             raise ValueError(f"to convert {source}, name it model.safetensors")
         return path.parent
+    if path.is_file() and path.suffix.lower() == ".gguf":
+        raise ValueError(f"{source} is a GGUF already; `pykls quantize` gives it another type")
     if not path.is_dir():
         raise ValueError(f"{source} is neither a folder of safetensors nor a repository (org/repo)")
     return path
+
+
+def unquantized_in(name: str) -> ModelFile | Path:
+    """The best that a repository has to quantize from: a GGUF, or a folder of safetensors."""
+    repository = Repository.open(name)
+    tags = set(map(quants.tag_of, quants.model_files(repository.files)))
+    if tag := next((each for each in ("F16", "BF16", "F32") if each in tags), None):
+        return _fetch_gguf(repository, tag)
+    if tags and not checkpoint.has_weights(repository.files):
+        return _fetch_gguf(repository, "Q8_0")
+    return _fetch_checkpoint(repository)
 
 
 def _fetch_gguf(repository: Repository, tag: str | None) -> ModelFile:

@@ -54,12 +54,15 @@ def repository_name(source: str) -> str | None:
     return remote["name"] if remote else None
 
 
-def original_of(model: ModelFile) -> str | None:
-    """The name of the unquantized model, if pykls converted this one from a repository."""
+def repository_of(model: ModelFile) -> str | None:
+    """If pykls converted it from one."""
     source = model.metadata.get(SOURCE_KEY)
-    return (
-        f"{source}:F16" if isinstance(source, str) and repository_name(source) == source else None
-    )
+    return source if isinstance(source, str) and repository_name(source) == source else None
+
+
+def original_of(model: ModelFile) -> str | None:
+    """The name of the unquantized model."""
+    return (source := repository_of(model)) and f"{source}:F16"
 
 
 def _recall(record: Path) -> ModelFile | None:

@@ -10,10 +10,10 @@ from gguf import GGUFValueType
 from numpy.typing import NDArray
 
 from pykls.gguf.atomic import atomic_outputs, check_free_space, check_output
-from pykls.gguf.header import SCALAR_FORMATS, Header
+from pykls.gguf.header import SCALAR_FORMATS, Header, read_header
 from pykls.gguf.shards import ModelFile, model_stem, shard_names
 
-NewValue = int | str | NDArray[Any]  # an integer is stored as UINT32
+NewValue = int | str | list[str] | NDArray[Any]  # an integer is stored as UINT32
 
 _COPY_BYTES = 2**22
 _MAGIC_AND_COUNT_OF_TENSORS = range(16)
@@ -29,10 +29,24 @@ def output_paths(model: ModelFile, output: Path, other_inputs: Sequence[Path] = 
         stem = model_stem(output.name) if output.name.endswith(".gguf") else output.name
         paths = [output.with_name(name) for name in shard_names(f"{stem}-00001-of-{count:05}.gguf")]
     for path in [output, *paths]:
-        check_output(path)
         check_not_input(path, [*(shard.path for shard in model.shards), *other_inputs])
+        check_replaceable(path)
     check_free_space(output, model.size_bytes)
     return paths
+
+
+def check_replaceable(path: Path, kind: str = "model") -> None:
+    """An output replaces only a GGUF of its own `general.type`, or one that is damaged."""
+    check_output(path)
+    if not path.exists() or not path.stat().st_size:
+        return
+    try:
+        is_own = read_header(path).metadata.get("general.type", "model") == kind
+    except ValueError:
+        with path.open("rb") as file:
+            is_own = file.read(4) == b"GGUF"
+    if not is_own:
+        raise ValueError(f"{path} is no GGUF {kind}; it is left as it is, so choose another name")
 
 
 def check_not_input(output: Path, inputs: list[Path]) -> None:
@@ -106,5 +120,8 @@ def _typed(value: NewValue) -> bytes:
         return struct.pack("<II", GGUFValueType.UINT32, value)
     if isinstance(value, str):
         return struct.pack("<I", GGUFValueType.STRING) + _string(value)
+    if isinstance(value, list):
+        head = struct.pack("<IIQ", GGUFValueType.ARRAY, GGUFValueType.STRING, len(value))
+        return head + b"".join(map(_string, value))
     kind = _TYPES_BY_DTYPE[value.dtype]
     return struct.pack("<IIQ", GGUFValueType.ARRAY, kind, value.size) + value.tobytes()

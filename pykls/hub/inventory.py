@@ -6,7 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote
@@ -15,10 +15,11 @@ from filelock import FileLock, Timeout
 
 from pykls.gguf.shards import shard_names
 from pykls.hub.cache import cache_folder, relocated, storage_folder
-from pykls.hub.ledger import blob_of, files_made
+from pykls.hub.ledger import blob_of, files_made, files_replaced
 from pykls.hub.quants import tag_of
 
 CHECKPOINT = "safetensors"
+_INPUTS = "inputs"
 # Scratch folders have no lock, and a calibration may read one for hours without a write.
 _SCRATCH_SECONDS = 24 * 3600
 
@@ -46,7 +47,24 @@ class CacheItem:
 
 def cache_items() -> list[CacheItem]:
     folders = _folders(cache_folder() / "models", "*--*")
-    return [*(item for folder in folders for item in repository_items(folder)), *_leftovers()]
+    used = _files_in_use()
+    models = (
+        replace(item, kind="in use") if used & {each.resolve() for each in item.paths} else item
+        for folder in folders
+        for item in repository_items(folder)
+    )
+    return [*models, *_leftovers()]
+
+
+def note_inputs(work: Path, inputs: Iterable[Path]) -> None:
+    """They are in use for as long as the run holds the lock of its `work`."""
+    (work / _INPUTS).write_bytes(b"\0".join(os.fsencode(each.resolve()) for each in inputs))
+
+
+def _files_in_use() -> set[Path]:
+    notes = cache_folder().glob(f"quantize/*/{_INPUTS}")
+    running = (each.read_bytes() for each in notes if _is_locked(each.with_name("lock")))
+    return {Path(os.fsdecode(name)) for each in running for name in each.split(b"\0")}
 
 
 def records_in(folder: Path) -> dict[Path, Path]:
@@ -74,7 +92,7 @@ def repository_items(folder: Path) -> list[CacheItem]:
         each.parent / name for each in records.values() for name in shard_names(each.name)
     }
     groups: dict[tuple[str, Kind], list[Path]] = defaultdict(list)
-    for path in sorted(filter(os.path.isfile, known)):
+    for path in sorted(filter(os.path.isfile, known - files_replaced(folder))):
         if path.parent == folder and not path.is_symlink():
             groups[path.name, "converted"].append(path)
         elif storage := storage_of(path, folder):

@@ -20,14 +20,22 @@ def blob_of(entry: Path) -> Path:
 
 def files_made(folder: Path) -> set[Path]:
     """Those that are still as we left them, and so were not fetched again by another program."""
-    made = set()
+    return {path for path, noted, found in _entries(folder) if noted == found}
+
+
+def files_replaced(folder: Path) -> set[Path]:
+    """Conversions that the user has written over. A copy of the cache changes only their times."""
+    latest = {path: noted[:1] != found[:1] for path, noted, found in _entries(folder)}
+    return {path for path, differs in latest.items() if differs and path.parent == folder}
+
+
+def _entries(folder: Path) -> Iterator[tuple[Path, list[int], list[int]]]:
+    """Each file, with its stamp then and now."""
     with suppress(OSError):
         for line in (folder / LEDGER).read_bytes().splitlines():
             with suppress(OSError, ValueError, TypeError):  # it is gone, or the line was cut short
                 noted, *stamp = json.loads(line)
-                if stamp == _stamp(path := relocated(Path(noted), folder)):
-                    made.add(path)
-    return made
+                yield (path := relocated(Path(noted), folder)), stamp, _stamp(path)
 
 
 def note_made(repository: str, paths: Iterable[Path]) -> None:

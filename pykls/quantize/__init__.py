@@ -1,1 +1,1 @@
-"""Gives a quantized GGUF power-of-two scales, a piece at a time."""
+"""Makes quantized files: with compensated rounding, for a size, or with power-of-two scales."""

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from pykls.evaluation.intervals import Bootstrap, Estimate
 from pykls.evaluation.recording import Recording, new_recording
 from pykls.evaluation.reference import record
 from pykls.evaluation.runner import Machine, Runner, Window, count_targets
 from pykls.evaluation.scores import Scores, Values, score
-from pykls.gguf.shards import ModelFile, open_model
+from pykls.gguf.shards import ModelFile
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,9 @@ class Judge:
     def __init__(self, windows: Sequence[Window], recording: Recording, machine: Machine) -> None:
         self._windows, self._recording, self._machine = windows, recording, machine
 
-    def scores(self, path: Path) -> Scores:
+    def scores(self, model: ModelFile) -> Scores:
         self._recording.rewind()
-        with closing(Runner(open_model(path), self._machine)) as runner:
+        with closing(Runner(model, self._machine)) as runner:
             return score(runner, self._windows, [], self._recording)[0]
 
 

@@ -8,7 +8,8 @@ import psutil
 
 from pykls.backend.stages import LOOKUP, Stages
 from pykls.gguf.shards import ModelFile
-from pykls.quantize.compensation.walk import aims_at_outputs
+from pykls.quantize.allocation.costs import LENGTH, WINDOWS
+from pykls.quantize.gptq.walk import aims_at_outputs
 from pykls.quantize.text import FEWEST_TOKENS, WINDOW_TOKENS
 
 MOST_TOKENS = 2**22
@@ -16,7 +17,16 @@ MOST_TOKENS = 2**22
 _TOKENS_FOR_A_COLUMN = 3
 _LEAST_USUAL_TOKENS = 16384
 _PROGRAM_BYTES = 400e6
+_SECONDS = 1.25e-10  # for each weight and token of one file
+_WRITING_SHARE, _PROBING_SHARE = 0.6, 0.15  # of that
 _SQUARE_MATRICES = 3  # two factors of H, and the drift
+
+
+def cpu_seconds(weights: int, tokens: int, files: int, measured: int, writes: bool) -> int:
+    """On a Zen 4 or its like, if the costs of so many tensors are `measured`."""
+    passes = files + _WRITING_SHARE * writes
+    probed = measured / 2 * WINDOWS * LENGTH * _PROBING_SHARE
+    return round(_SECONDS * weights * (passes * tokens + probed))
 
 
 def usual_tokens(stages: Stages) -> int:

@@ -2,40 +2,46 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import Keys
 
 from pykls.backend.graph import trace
 from pykls.backend.hparams import check_hparams
 from pykls.backend.limits import trained_context
+from pykls.backend.llama_quantize import Mix, quantize
 from pykls.backend.stages import Stages
-from pykls.convert.quantize import planned_types, quantize
+from pykls.convert.resolve import repository_of
 from pykls.evaluation.documents import Document
 from pykls.evaluation.runner import Machine, Runner
-from pykls.gguf.atomic import atomic_output, check_free_space
-from pykls.gguf.header import data_bytes
-from pykls.gguf.rewrite import NewValue, copy_span, rewrite
+from pykls.gguf.atomic import atomic_outputs, check_free_space
+from pykls.gguf.digest import sha256_of
+from pykls.gguf.rewrite import NewValue, copy_span, output_paths, rewrite
 from pykls.gguf.shards import ModelFile, model_stem, open_model
 from pykls.gguf.tables import PREFIX
 from pykls.quantize import needs
+from pykls.quantize.allocation.choice import LADDER
+from pykls.quantize.allocation.costs import Costs, measure_costs
 from pykls.quantize.check import Closeness, Judge, closeness, kl_of, new_judge
-from pykls.quantize.compensation.feedback import COMPENSATED_TYPES
-from pykls.quantize.compensation.matrices import check_weights
-from pykls.quantize.compensation.store import Store
-from pykls.quantize.compensation.threads import Threads
-from pykls.quantize.compensation.walk import Target, Walk
+from pykls.quantize.goals import Goal, TensorTypes
+from pykls.quantize.gptq.feedback import COMPENSATED_TYPES
+from pykls.quantize.gptq.matrices import check_weights
+from pykls.quantize.gptq.store import Store
+from pykls.quantize.gptq.threads import Threads
+from pykls.quantize.gptq.walk import Target, Walk
 from pykls.quantize.importance import InputSums, write_importance
-from pykls.quantize.plan import make_plan
-from pykls.quantize.scales import is_quantized
+from pykls.quantize.mixes import Mixes
+from pykls.quantize.pow2.plan import make_plan
+from pykls.quantize.pow2.scales import is_quantized
+from pykls.quantize.pow2.writing import write
 from pykls.quantize.text import WINDOW_TOKENS, Calibration, gather
-from pykls.quantize.work import load_text, save_text
-from pykls.quantize.writing import write
+from pykls.quantize.work import load_costs, load_text, save_costs, save_text
 
 _FLAT_MIXES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL")  # whose blocks hold 32 weights
 _LARGE_WEIGHTS = 1e9  # such a model writes good enough text in 4 bits
@@ -48,14 +54,18 @@ class Recipe:
     tokens: int | None = None
     judged_tokens: int = 2048
     pow2: bool = False
+    tensor_types: TensorTypes = field(default_factory=TensorTypes)
+    keep_split: bool = False
     threads: int = 1
     say: Callable[[str], None] = field(default=lambda _: None)
 
 
 @dataclass(frozen=True)
 class Product:
-    path: Path
-    type: str
+    path: Path  # of the first shard
+    type: str  # or the size that was asked for
+    plain_type: str  # of llama-quantize's file, with which it was compared
+    sha256: str
     size_bytes: int
     bits_per_weight: float
     matrices: int  # of types that can be compensated
@@ -63,29 +73,50 @@ class Product:
     held_out: Closeness
 
 
-class Quantizer:
-    """Any number of types from one source and one text. What `work` holds is not done again."""
+@dataclass(frozen=True)
+class Forecast:
+    tokens: int
+    memory_bytes: int
+    cpu_seconds: int
+    size_bytes: dict[str, int]  # at most, for each type or size
 
-    def __init__(self, source: ModelFile, recipe: Recipe, work: Path) -> None:
+
+class Quantizer:
+    """Any number of files from one source and one text. What `work` holds is not done again."""
+
+    def __init__(
+        self, source: ModelFile, goals: Sequence[Goal], recipe: Recipe, work: Path
+    ) -> None:
         _check_source(source)
-        self._source, self._recipe, self._work = source, recipe, work
+        self._source, self._goals, self._recipe, self._work = source, goals, recipe, work
+        self._mixes = Mixes(source, recipe.tensor_types.of(source), work / "planned")
+        self._peers = {goal: self._mixes.peer(goal) for goal in goals}
         self._length = min(WINDOW_TOKENS, trained_context(source))
         self._stages = Stages(trace(source, self._length), source)
         self._memory = needs.memory(source, self._stages, self._length, recipe.threads)
-        self._weights = sum(ref.tensor.elements for ref in source.tensors.values())
+        self._wanted = recipe.tokens or needs.usual_tokens(self._stages)
         self._stack = ExitStack()
         self._moments: dict[str, InputSums] = {}
+        self._tell_of_fallbacks([goal.name for goal in goals if not goal.is_sized])
 
     def close(self) -> None:
         self._stack.close()
 
-    def prepare(self, type_names: Sequence[str], output: Path) -> None:
+    def forecast(self) -> Forecast:
+        tokens, mixes, goals = self._wanted, self._mixes, self._goals
+        measured = len(mixes.choices(goals)) * any(goal.is_sized for goal in goals)
+        writes = self._recipe.documents is None
+        seconds = needs.cpu_seconds(mixes.weights, tokens, len(goals), measured, writes)
+        most = mixes.size(mixes.planned(LADDER[0]))
+        sizes = {
+            goal.name: mixes.overhead + min(mixes.budget(goal), most if goal.is_sized else 2**62)
+            for goal in goals
+        }
+        return Forecast(tokens, int(self._memory.needed(tokens)), seconds, sizes)
+
+    def prepare(self, output: Path) -> None:
         """Refuses before any long work, if memory or disk is short."""
-        recipe, scratch = self._recipe, self._work / "planned"
-        self._types = {name: planned_types(self._source.path, scratch, name) for name in type_names}
-        self._tell_of_fallbacks(type_names)
-        wanted = recipe.tokens or needs.usual_tokens(self._stages)
-        text = load_text(self._work)
+        recipe, wanted, text = self._recipe, self._wanted, load_text(self._work)
         if not text and recipe.documents is not None:
             text = self._gather(wanted)  # which is quick, and may give fewer tokens
         tokens = text.tokens if text else wanted
@@ -109,14 +140,8 @@ class Quantizer:
                     f"{block}. In {', '.join(asked)} they get larger types, as from llama-quantize."
                 )
 
-    def _size(self, types: Mapping[str, int]) -> int:
-        return sum(
-            data_bytes(types.get(name, ref.tensor.ggml_type), ref.tensor.elements)
-            for name, ref in self._source.tensors.items()
-        )
-
     def _check_disk(self, output: Path, tokens: int) -> None:
-        sizes = [self._size(types) for types in self._types.values()]
+        sizes = self.forecast().size_bytes.values()
         cached = sum(sizes) + 2 * max(sizes) + int(self._memory.each_token * tokens)
         cached -= sum(path.stat().st_size for path in self._work.glob("*/*"))
         is_shared = output.parent.stat().st_dev == self._work.stat().st_dev
@@ -128,7 +153,7 @@ class Quantizer:
         copy = self._work / "writer.gguf"
         if recipe.documents is None:
             # Writing reads all weights for each token, so a smaller file is much quicker.
-            kind = "Q4_0" if self._weights > _LARGE_WEIGHTS else "Q8_0"
+            kind = "Q4_0" if self._mixes.weights > _LARGE_WEIGHTS else "Q8_0"
             quantize(writer.path, copy, kind, threads=recipe.threads)
             writer = open_model(copy)
         with closing(Runner(writer, Machine(recipe.threads))) as runner:
@@ -141,61 +166,102 @@ class Quantizer:
         judging = new_judge(self._source, self.text.judge, self._recipe.threads)
         return self._stack.enter_context(judging)
 
-    def make(self, type_name: str, output: Path) -> Product:
-        recipe, store = self._recipe, Store(self._work / type_name)
-        target = Target(type_name, self._types[type_name], recipe.pow2)
+    @cached_property
+    def _costs(self) -> Costs:
+        if (costs := load_costs(self._work)) is None:
+            choices = self._mixes.choices([goal for goal in self._goals if goal.is_sized])
+            with closing(Threads(self._recipe.threads)) as threads:
+                costs = measure_costs(self._source, self.text.fit, choices, threads)
+            save_costs(self._work, costs)
+        return costs
+
+    def make(self, goal: Goal, output: Path) -> Product:
+        recipe, store, peer = self._recipe, Store(self._work / goal.name), self._peers[goal]
+        mix = self._mixes.allocated(goal, self._costs) if goal.is_sized else peer
+        types = mix.types if goal.is_sized else self._mixes.planned(mix.name)
+        target = Target(goal.name, types, recipe.pow2)
         with closing(Threads(recipe.threads)) as threads:
-            self._moments = Walk(
-                self._source, self._stages, self.text, target, store, threads
-            ).run()
-        refs = [self._source.tensors[name] for name in target.types if store.has(name)]
+            walk = Walk(self._source, self._stages, self.text, target, store, threads)
+            self._moments = walk.run()
+        refs = [self._source.tensors[name] for name in types if store.has(name)]
         compensated = sum(map(store.count_compensated, refs))
-        refs = [ref for ref in refs if target.types[ref.name] in COMPENSATED_TYPES]
+        matrices = sum(ref.tensor.matrices for ref in refs if types[ref.name] in COMPENSATED_TYPES)
 
         # Not beside the output, where a killed run would leave whole models to be published.
         with tempfile.TemporaryDirectory(prefix=".pykls-", dir=self._work) as scratch:
-            plain = self._round_plainly(type_name, Path(scratch))
-            ours = Path(scratch, f"compensated {type_name}")
-            chosen = plain_scores = self._judge.scores(plain)
-            if compensated:
-                shutil.copyfile(plain, ours)
-                _put_in(store, target, open_model(ours))
-                chosen = self._judge.scores(ours)
-            if kl_of(chosen).mean() >= kl_of(plain_scores).mean():
-                chosen, compensated = plain_scores, 0
-            with atomic_output(output) as pending:
-                shutil.move(ours if compensated else plain, pending)
-        size, matrices = output.stat().st_size, sum(ref.tensor.matrices for ref in refs)
-        bits = 8 * self._size(target.types) / self._weights
-        found = closeness(chosen, plain_scores)
-        return Product(output, type_name, size, bits, matrices, compensated, found)
+            recipe.say(f"Rounding a plain {peer.name} file to compare with.")
+            chosen = plain = self._round_plainly(peer, Path(scratch, "plain"))
+            scores = plain_scores = self._judge.scores(plain)
+            if compensated or goal.is_sized:
+                if goal.is_sized:
+                    chosen = self._round_plainly(mix, Path(scratch, "ours"))
+                else:
+                    chosen = open_model(rewrite(plain, Path(scratch, "ours.gguf"), PREFIX, {}))
+                _put_in(store, target, chosen)
+                scores = self._judge.scores(chosen)
+            if kl_of(scores).mean() >= kl_of(plain_scores).mean():
+                chosen, scores, compensated = plain, plain_scores, 0
+            paths = output_paths(chosen, output)
+            with atomic_outputs(paths) as pending:
+                for shard, path in zip(chosen.shards, pending, strict=True):
+                    shutil.move(shard.path, path)
+        made = open_model(paths[0])
+        bits = (
+            8 * sum(ref.tensor.known_bytes for ref in made.tensors.values()) / self._mixes.weights
+        )
+        names = made.path, goal.name, peer.name, sha256_of(paths)
+        held_out = closeness(scores, plain_scores)
+        return Product(*names, made.size_bytes, bits, matrices, compensated, held_out)
 
     def write_importance(self, path: Path) -> None:
         """Once a file has been made."""
         chunks = self.text.tokens // self._length
         write_importance(path, self._moments, self._recipe.dataset, chunks, self._length)
 
-    def _round_plainly(self, type_name: str, folder: Path) -> Path:
+    def _round_plainly(self, mix: Mix, folder: Path) -> ModelFile:
         """llama-quantize's file. It also has the header, and all that no stage multiplies by."""
-        recipe, current, result = self._recipe, folder / "stock", folder / f"plain {type_name}"
-        recipe.say(f"Rounding a plain {type_name} file to compare with.")
+        recipe, source = self._recipe, self._source
+        folder.mkdir()
         means = {name: moments.means() for name, moments in self._moments.items()}
-        quantize(self._source.path, current, type_name, means, recipe.threads)
-        if recipe.pow2 and any(map(is_quantized, open_model(current).tensors.values())):
+        # The smallest types need some for every layer, though a draft head never runs.
+        unused = {
+            name: np.ones((ref.tensor.matrices, ref.tensor.shape[0]), np.float32)
+            for name, ref in source.tensors.items()
+            if name.startswith("blk.") and name in self._mixes.planned(mix.name).keys() - means
+        }
+        keeps = recipe.keep_split and len(source.shards) > 1
+        quantize(source.path, folder / "stock", mix, means | unused, recipe.threads, None, keeps)
+        current = open_model(min(folder.iterdir()))
+        if recipe.pow2 and any(map(is_quantized, current.tensors.values())):
             self.write_importance(imatrix := folder / "imatrix")
-            write(make_plan(open_model(current), self._source, imatrix), result, recipe.threads)
-            result.replace(current)
+            plan = make_plan(current, source, imatrix)
+            current = _in_place_of(current, write(plan, folder / "pow2", recipe.threads)[0][0])
         entries: dict[str, NewValue] = {
+            **_lineage(source),
             "quantize.imatrix.dataset": recipe.dataset,
             "quantize.imatrix.entries_count": len(means),
             "quantize.imatrix.chunks_count": self.text.tokens // self._length,
         }
-        if Keys.General.NAME not in self._source.metadata:
-            entries[Keys.General.NAME] = model_stem(self._source.path.with_suffix(".gguf").name)
         # A filter table was fitted to other weights.
-        rewrite(open_model(current), result, PREFIX, entries)
-        current.unlink()
-        return result
+        return _in_place_of(current, rewrite(current, folder / "final", PREFIX, entries))
+
+
+def _in_place_of(old: ModelFile, new: Path) -> ModelFile:
+    for shard in old.shards:
+        shard.path.unlink()
+    return open_model(new)
+
+
+def _lineage(source: ModelFile) -> dict[str, NewValue]:
+    """What the hub shows of a file's origin, where the source does not say it."""
+    entries: dict[str, NewValue] = {
+        Keys.General.NAME: model_stem(source.path.with_suffix(".gguf").name),
+        Keys.General.TAGS: ["imatrix", "pykls"],
+    }
+    if Keys.General.BASE_MODEL_COUNT not in source.metadata and (base := repository_of(source)):
+        entries[Keys.General.BASE_MODEL_COUNT] = 1
+        entries[Keys.General.BASE_MODEL_REPO_URL.format(id=0)] = f"https://huggingface.co/{base}"
+    return {key: value for key, value in entries.items() if key not in source.metadata}
 
 
 def _check_source(source: ModelFile) -> None:
@@ -211,11 +277,11 @@ def _check_source(source: ModelFile) -> None:
 
 
 def _put_in(store: Store, target: Target, model: ModelFile) -> None:
-    with model.path.open("r+b") as file:
-        for name, ref in model.tensors.items():
-            if store.has(name):
-                if ref.tensor.ggml_type != target.types[name]:
-                    raise RuntimeError(f"ggml gave {name} another type than it had planned")
+    for name, ref in model.tensors.items():
+        if store.has(name):
+            if ref.tensor.ggml_type != target.types[name]:
+                raise RuntimeError(f"ggml gave {name} another type than it had planned")
+            rounded = store.tensor(ref, target.types[name]).path
+            with ref.path.open("r+b") as file, rounded.open("rb") as data:
                 file.seek(ref.start)
-                with store.tensor(ref, target.types[name]).path.open("rb") as rounded:
-                    copy_span(rounded, file, range(ref.tensor.known_bytes))
+                copy_span(data, file, range(ref.tensor.known_bytes))

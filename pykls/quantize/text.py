@@ -51,7 +51,8 @@ def gather(
     remaining = [remaining[at] for at in np.random.default_rng(_SEED).permutation(len(remaining))]
 
     judge: list[Window] = []
-    judged, most_judged = min(judged, total // 8), max(len(remaining) // 3, _FEWEST_JUDGED_WINDOWS)
+    judged = min(judged, max(total - tokens, total // 8))
+    most_judged = max(len(remaining) // 3, _FEWEST_JUDGED_WINDOWS)
     while remaining and len(judge) < most_judged:
         if len(judge) >= _FEWEST_JUDGED_WINDOWS and count_targets(judge) >= judged:
             break

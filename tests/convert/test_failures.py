@@ -11,8 +11,8 @@ from select import select
 
 import pytest
 
+from pykls.backend.llama_quantize import quantize
 from pykls.convert import convert
-from pykls.convert.quantize import quantize
 from tests.helpers.checkpoints import write_checkpoint
 
 resource = pytest.importorskip("resource")
@@ -56,7 +56,7 @@ ctypes.CDLL(None).sleep(60)
 """
 PARENT = """
 import importlib, pathlib, sys
-module, folder = importlib.import_module("pykls.convert.quantize"), pathlib.Path(sys.argv[1])
+module, folder = importlib.import_module("pykls.backend.llama_quantize"), pathlib.Path(sys.argv[1])
 module.PACKAGE_FOLDER = folder / "llama_cpp"
 module.quantize(folder / "source", folder / "target", "Q8_0")
 """

@@ -13,12 +13,12 @@ from pykls.backend.graph import trace
 from pykls.backend.stages import Stages
 from pykls.evaluation.runner import Machine, Runner
 from pykls.gguf.shards import open_model
-from pykls.quantize.compensation.activations import multiplier
-from pykls.quantize.compensation.feedback import COMPENSATED_TYPES, Rounder
-from pykls.quantize.compensation.fit import Batch, Probe, Samples, fit
-from pykls.quantize.compensation.matrices import Matrix, round_plainly
-from pykls.quantize.compensation.stage import Assignment, round_stage
-from pykls.quantize.compensation.threads import Threads
+from pykls.quantize.gptq.activations import multiplier
+from pykls.quantize.gptq.feedback import COMPENSATED_TYPES, Rounder
+from pykls.quantize.gptq.fit import Batch, Probe, Samples, fit
+from pykls.quantize.gptq.matrices import Matrix, round_plainly
+from pykls.quantize.gptq.stage import Assignment, round_stage
+from pykls.quantize.gptq.threads import Threads
 from tests.helpers.quantized import random_weights, write_tensors
 from tests.helpers.tiny_models import GRAPHS, KINDS, MIXTURES, write_model
 

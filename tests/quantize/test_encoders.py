@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pykls._native import ffi, lib, use_kernels
 from pykls.gguf.header import Tensor
 from pykls.gguf.shards import TensorRef
-from pykls.quantize.encoder import ENCODED_TYPES, encode
+from pykls.quantize.pow2.encoder import ENCODED_TYPES, encode
 from tests.helpers.quantized import random_weights, stock_bytes
 from tools.studies.requantize import SCALE_WORDS
 

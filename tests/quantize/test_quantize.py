@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from pykls.backend.llama_quantize import quantize as quantize_plainly
 from pykls.cli import cli
-from pykls.convert.quantize import quantize as quantize_plainly
 from pykls.gguf.shards import open_model
 from pykls.gguf.tables import read_tables
 from pykls.hub.cache import cache_folder
 from pykls.quantize import needs, quantizer
-from pykls.quantize.compensation import walk
+from pykls.quantize.gptq import walk
 from pykls.quantize.importance import read_importance
-from pykls.quantize.scales import survey
+from pykls.quantize.pow2.scales import survey
 from tests.conftest import needs_new_ggml
 from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.scripts import prose
@@ -105,7 +105,7 @@ def test_safetensors_and_the_models_own_text(tmp_path, run, capfd):
     assert "no multiple of 256. In Q4_K_M they get larger types" in result.stderr
     assert not capfd.readouterr().err
     assert "GB of memory" in result.stderr
-    assert "times that of plain rounding" in result.stdout
+    assert "times that of llama-quantize's Q4_K_M" in result.stdout
     assert open_model(tmp_path / "out.gguf").metadata["general.name"] == "checkpoint"
 
 

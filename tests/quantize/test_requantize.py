@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 from gguf import GGMLQuantizationType as Type
 
+from pykls.backend.llama_quantize import quantize
 from pykls.cli import cli
-from pykls.convert.quantize import quantize
 from pykls.gguf.shards import open_model
-from pykls.quantize import pieces, scales, workers
+from pykls.quantize.pow2 import pieces, scales, workers
 from tests.conftest import REAL, TINY
 from tests.gguf.test_rewrite import contents
 from tests.helpers.checkpoints import write_checkpoint

@@ -1,12 +1,14 @@
 """Sets a file from `pykls quantize` beside llama-quantize's, given the same text.
 
     python -m tools.studies.quantize F16.gguf DATA --work FOLDER --type Q4_0 [--tokens N] [--pow2]
-        [--own-text] [--llama-imatrix] [--llama-perplexity] [--chunks N] [--korean-answers N]
+        [--sized] [--own-text] [--llama-imatrix] [--llama-perplexity] [--chunks N]
+        [--korean-answers N]
 
 DATA holds text/wikipedia_calib.txt, text/c4_web.txt and answers/arena_hard_gpt4.jsonl to fit on,
 and text/wiki.test.raw, answers/arena_hard_o3_mini.jsonl and answers/ko_arena_hard_gemma3.jsonl to
 test on. llama.cpp's programs must be on the PATH. The peer gets the importance matrix that
 `pykls quantize` saved, or with --llama-imatrix one that llama-imatrix makes from the same tokens.
+With --sized, ours gets the size of the peer's file in place of its type.
 Intervals are 95%, and those of the ratios are paired. What FOLDER holds is not done again.
 """
 
@@ -36,6 +38,7 @@ from pykls.evaluation.windows import document_windows, stream_windows
 from pykls.gguf.atomic import atomic_output
 from pykls.gguf.shards import open_model
 from pykls.quantize.check import kl_of
+from pykls.quantize.mixes import Mixes
 from pykls.quantize.quantizer import Recipe
 from pykls.quantize.text import WINDOW_TOKENS, gather
 
@@ -93,12 +96,19 @@ def run(*command: object) -> str:
     return result.stdout + result.stderr
 
 
+def peer_size(options: argparse.Namespace) -> int:
+    """That of the peer's tensors and the source's header, with room for a few more keys."""
+    mixes = Mixes(open_model(options.reference), {}, options.work / "planned")
+    return mixes.size(mixes.planned(options.type)) + mixes.overhead
+
+
 def make_ours(options: argparse.Namespace, output: Path, text: Path) -> dict[str, float]:
     """What it cost."""
     costs = output.with_suffix(".json")
     if not costs.exists():
         command = [sys.executable, "-m", "pykls", "quantize", options.reference, "-o", output]
-        command += ["--type", options.type, "--save-imatrix", output.with_suffix(".imatrix")]
+        command += ["--size", peer_size(options)] if options.sized else ["--type", options.type]
+        command += ["--save-imatrix", output.with_suffix(".imatrix")]
         command += ["--tokens", options.tokens] * bool(options.tokens) + ["--pow2"] * options.pow2
         command += ["--json"] + ["--text", text] * (not options.own_text)
         start = time.monotonic()
@@ -174,7 +184,7 @@ def main() -> None:
     parser.add_argument(
         "--korean-answers", type=int, default=0, help="by default, half of --chunks"
     )
-    for flag in ("--pow2", "--own-text", "--llama-imatrix", "--llama-perplexity"):
+    for flag in ("--pow2", "--sized", "--own-text", "--llama-imatrix", "--llama-perplexity"):
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
     if options.own_text and options.llama_imatrix:
@@ -186,6 +196,7 @@ def main() -> None:
         "".join(json.dumps(as_record(d)) + "\n" for d in fitted_documents(options.data))
     )
     variant = f"{options.tokens or 'usual'}{'-pow2' * options.pow2}{'-own' * options.own_text}"
+    variant += "-sized" * options.sized
     ours = work / f"{stem}-{options.type}-{variant}.gguf"
     costs = make_ours(options, ours, text)
     print(

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from pykls.gguf.header import type_name
 from pykls.gguf.tables import table_bytes
-from pykls.quantize.encoder import Squares
-from pykls.quantize.pieces import sample
-from pykls.quantize.plan import Action, Plan, Step
-from pykls.quantize.workers import add_up, encode_in_order
+from pykls.quantize.pow2.encoder import Squares
+from pykls.quantize.pow2.pieces import sample
+from pykls.quantize.pow2.plan import Action, Plan, Step
+from pykls.quantize.pow2.workers import add_up, encode_in_order
 
 _SAMPLED_WEIGHTS = 2**16
 _SAMPLED_PLACES = 4

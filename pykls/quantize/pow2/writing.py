@@ -13,10 +13,10 @@ from pykls.gguf.atomic import atomic_outputs, check_free_space
 from pykls.gguf.header import Header
 from pykls.gguf.rewrite import NewValue, copy_span, output_paths, place_tensor, write_header
 from pykls.gguf.tables import PREFIX
-from pykls.quantize.encoder import FLOAT_TYPES, Squares, float_weights, unusable_weights
-from pykls.quantize.pieces import pieces
-from pykls.quantize.plan import Plan, Step
-from pykls.quantize.workers import Encoded, add_up, encode_in_order
+from pykls.quantize.pow2.encoder import FLOAT_TYPES, Squares, float_weights, unusable_weights
+from pykls.quantize.pow2.pieces import pieces
+from pykls.quantize.pow2.plan import Plan, Step
+from pykls.quantize.pow2.workers import Encoded, add_up, encode_in_order
 
 Extent = tuple[Step, range]  # a tensor, and its bytes in the old file up to the next one
 

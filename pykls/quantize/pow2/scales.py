@@ -8,8 +8,8 @@ from gguf import GGMLQuantizationType as Type
 
 from pykls._native import ffi, lib
 from pykls.gguf.shards import ModelFile, TensorRef
-from pykls.quantize.encoder import ENCODED_TYPES, FLOAT_TYPES
-from pykls.quantize.pieces import pieces, sample
+from pykls.quantize.pow2.encoder import ENCODED_TYPES, FLOAT_TYPES
+from pykls.quantize.pow2.pieces import pieces, sample
 
 _UNSCALED_TYPES = (*FLOAT_TYPES, Type.F64, Type.I8, Type.I16, Type.I32, Type.I64)
 _SURVEYED_WEIGHTS = 2**28

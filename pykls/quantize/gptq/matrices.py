@@ -9,8 +9,8 @@ from pykls._native import ffi, lib
 from pykls.backend.arrays import Floats
 from pykls.backend.rounding import dequantize_rows, quantize_rows
 from pykls.gguf.shards import TensorRef
-from pykls.quantize.encoder import ENCODED_TYPES, FLOAT_TYPES, unusable_weights
-from pykls.quantize.pieces import pieces
+from pykls.quantize.pow2.encoder import ENCODED_TYPES, FLOAT_TYPES, unusable_weights
+from pykls.quantize.pow2.pieces import pieces
 
 _LARGEST_HALF = 65504
 

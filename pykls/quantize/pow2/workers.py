@@ -6,9 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from pykls.quantize.encoder import Shares, Squares, encode
-from pykls.quantize.plan import Step
-from pykls.quantize.source import check_resemblance
+from pykls.quantize.pow2.encoder import Shares, Squares, encode
+from pykls.quantize.pow2.plan import Step
+from pykls.quantize.pow2.source import check_resemblance
 
 Cutter = Callable[[Step, range], Iterable[range]]
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from pykls.backend.arrays import Floats
 from pykls.backend.rounding import dequantize_rows
-from pykls.quantize.compensation.feedback import COMPENSATED_TYPES, Rounder, group_length
-from pykls.quantize.compensation.fit import Fit, Probe, Samples, fit
-from pykls.quantize.compensation.matrices import Matrix, round_plainly
-from pykls.quantize.compensation.threads import Threads
+from pykls.quantize.gptq.feedback import COMPENSATED_TYPES, Rounder, group_length
+from pykls.quantize.gptq.fit import Fit, Probe, Samples, fit
+from pykls.quantize.gptq.matrices import Matrix, round_plainly
+from pykls.quantize.gptq.threads import Threads
 
 _FEWEST_TOKENS = 64  # for an expert, both to fit and to tune
 _PROBED_ROWS = 128

@@ -8,7 +8,7 @@ from pykls.backend.arrays import Floats
 from pykls.backend.programs import Multiplication
 from pykls.backend.stages import DENSE, LOOKUP, Stage, Stages, State
 from pykls.gguf.shards import TensorRef
-from pykls.quantize.compensation.matrices import Matrix
+from pykls.quantize.gptq.matrices import Matrix
 
 Multiply = Callable[[State], Floats]
 
@@ -30,10 +30,15 @@ class Activations:
         self.states[window] = self._stages.advance(index, self.states[window], outputs)
 
 
-def multiplier(stage: Stage, ref: TensorRef) -> Multiply:
+def multiplier(
+    stage: Stage, ref: TensorRef, change: Callable[[Floats, int], Floats] | None = None
+) -> Multiply:
+    """`change` gets rows of weights and their expert, and gives those to use."""
+    changed = change or (lambda rows, _: rows)
     if stage.op == LOOKUP:
-        return lambda state: Matrix(ref).pick(stage.ids(state).ravel().tolist())
-    products = [Multiplication(Matrix(ref, expert).read()) for expert in range(ref.tensor.matrices)]
+        return lambda state: changed(Matrix(ref).pick(stage.ids(state).ravel().tolist()), 0)
+    experts = range(ref.tensor.matrices)
+    products = [Multiplication(changed(Matrix(ref, each).read(), each)) for each in experts]
     if stage.op == DENSE:
         return lambda state: products[0](stage.inputs(state))
 

@@ -13,12 +13,12 @@ from pykls.backend.arrays import Floats
 from pykls.backend.rounding import dequantize_rows
 from pykls.backend.stages import DENSE, LOOKUP, Stage, Stages, State
 from pykls.gguf.shards import ModelFile
-from pykls.quantize.compensation.activations import Activations, Multiply, inputs_of, multiplier
-from pykls.quantize.compensation.fit import Batch, Samples
-from pykls.quantize.compensation.matrices import Matrix, round_plainly
-from pykls.quantize.compensation.stage import Assignment, round_stage
-from pykls.quantize.compensation.store import Store, Waypoint
-from pykls.quantize.compensation.threads import Threads
+from pykls.quantize.gptq.activations import Activations, Multiply, inputs_of, multiplier
+from pykls.quantize.gptq.fit import Batch, Samples
+from pykls.quantize.gptq.matrices import Matrix, round_plainly
+from pykls.quantize.gptq.stage import Assignment, round_stage
+from pykls.quantize.gptq.store import Store, Waypoint
+from pykls.quantize.gptq.threads import Threads
 from pykls.quantize.importance import InputSums
 from pykls.quantize.text import Calibration
 

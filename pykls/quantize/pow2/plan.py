@@ -10,10 +10,10 @@ from gguf import GGMLQuantizationType as Type
 
 from pykls.gguf.header import data_bytes
 from pykls.gguf.shards import ModelFile, TensorRef
-from pykls.quantize.encoder import ENCODED_TYPES
 from pykls.quantize.importance import Importance, read_importance
-from pykls.quantize.scales import has_power_of_two_scales, is_quantized
-from pykls.quantize.source import check_precision, check_source
+from pykls.quantize.pow2.encoder import ENCODED_TYPES
+from pykls.quantize.pow2.scales import has_power_of_two_scales, is_quantized
+from pykls.quantize.pow2.source import check_precision, check_source
 
 # "kept" has power-of-two scales already, "unscaled" is a float type, and "skipped" has no encoder.
 Action = Literal["requantized", "kept", "unscaled", "skipped"]

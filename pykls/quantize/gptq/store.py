@@ -11,7 +11,7 @@ import numpy as np
 from pykls.backend.stages import State
 from pykls.gguf.atomic import atomic_output
 from pykls.gguf.shards import TensorRef
-from pykls.quantize.compensation.stage import Rounded
+from pykls.quantize.gptq.stage import Rounded
 from pykls.quantize.importance import InputSums
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from pykls.gguf.shards import ModelFile, TensorRef
-from pykls.quantize.encoder import (
+from pykls.quantize.pow2.encoder import (
     ENCODED_TYPES,
     FLOAT_TYPES,
     Squares,

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from pykls._native import ffi, lib
 from pykls.backend.arrays import Floats
 from pykls.gguf.header import data_bytes
-from pykls.quantize.compensation.fit import Fit
+from pykls.quantize.gptq.fit import Fit
 
 COMPENSATED_TYPES = (
     *(Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.IQ4_NL, Type.IQ4_XS),

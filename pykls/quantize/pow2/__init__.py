@@ -1,0 +1,1 @@
+"""Scales that are powers of two, for `pykls requantize` and `--pow2`."""

@@ -172,3 +172,13 @@ def test_unfinished_work_is_removed_once_nothing_uses_it():
     assert "2 kB  unfinished" in models().stdout
     models("rm", "quantize", "scratch")
     assert listed() == {"scratch:new": "in use"}
+
+
+@pytest.mark.usefixtures("_source")
+def test_a_runs_source_and_a_file_of_the_users_are_not_removed():
+    path = resolve("org/source:F16")
+    with work_folder([path], None, print), pytest.raises(ValueError, match="is in use"):
+        models("rm", "org/source:F16")
+    write_model(path)
+    models("rm", "org/source")
+    assert path.exists()

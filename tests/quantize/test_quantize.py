@@ -1,19 +1,16 @@
 """`pykls quantize`, from end to end."""
 
-import json
 import os
+import shutil
 from pydoc_data.topics import topics
 
 import gguf
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 from pykls.backend.llama_quantize import quantize as quantize_plainly
-from pykls.cli import cli
 from pykls.gguf.shards import open_model
 from pykls.gguf.tables import read_tables
-from pykls.hub.cache import cache_folder
 from pykls.quantize import needs, quantizer
 from pykls.quantize.gptq import walk
 from pykls.quantize.importance import read_importance
@@ -23,36 +20,7 @@ from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.scripts import prose
 from tests.helpers.tables import with_table
 from tests.helpers.tiny_models import WIDTH, write_model
-
-
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("text") / "text.jsonl"
-    lines = (json.dumps({"text": prose(400, seed).decode()}) for seed in range(60))
-    path.write_text("\n".join(lines))
-    return path
-
-
-@pytest.fixture
-def run(text):
-    def run(source, *arguments, text=text):
-        given = ["--text", text] if text else []
-        command = ["quantize", source, "--tokens", 4096, "-t", 1, *given, *arguments]
-        return CliRunner().invoke(cli, list(map(str, command)), catch_exceptions=False)
-
-    return run
-
-
-def files_of(result):
-    return json.loads(result.stdout)["files"]
-
-
-def types_of(path):
-    return {name: ref.tensor.type_name for name, ref in open_model(path).tensors.items()}
-
-
-def left_in_cache():
-    return list(cache_folder().glob("quantize/*"))
+from tests.quantize.helpers import files_of, left_in_cache, types_of
 
 
 # An older llama.cpp refuses to quantize the tiny hybrid, whose rows are shorter than a block.
@@ -145,6 +113,18 @@ def test_an_interrupted_run_goes_on_and_gives_the_same_file(tmp_path, tiny_path,
     assert len(rounded) == len(set(rounded)) + 1
     assert visited[0] == 6
     assert not left_in_cache()
+
+
+def test_work_on_a_source_that_has_changed_is_not_taken_up(tmp_path, run, monkeypatch):
+    monkeypatch.setattr(walk.Walk, "run", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+    source = write_model(tmp_path / "source.gguf")
+    arguments, times = (source, "--type", "Q4_0", "-o", tmp_path / "out.gguf"), source.stat()
+    assert ["Going on" in run(*arguments).stderr for _ in range(2)] == [False, True]
+    source.write_bytes(source.read_bytes()[:-4] + bytes(4))
+    os.utime(source, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert "Going on" not in run(*arguments).stderr
+    for folder in left_in_cache():
+        shutil.rmtree(folder)
 
 
 def test_too_little_memory_is_refused_with_a_number_that_fits(

@@ -15,6 +15,7 @@ LADDER = (
     *("Q3_K_M", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS", "Q2_K", "IQ2_M", "IQ2_S", "IQ2_XS"),
     *("IQ2_XXS", "IQ1_M", "IQ1_S"),
 )
+_MOST_UNITS = 2**17
 _K_QUANTS = (Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0)
 _FLAT_QUANTS = (Type.IQ4_NL, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0)
 
@@ -28,17 +29,22 @@ def types_for(ref: TensorRef, peers: Iterable[int]) -> list[int]:
 
 
 def choose(costs: Costs, size_of: Callable[[str, int], int], budget: int) -> dict[str, int]:
-    """From the smallest types on, it takes the step that gains most for a byte, while any fits."""
-    kinds = sorted({kind for each in costs.values() for kind in each})
-    cost = np.array([[each.get(kind, np.inf) for kind in kinds] for each in costs.values()])
-    size = np.array([[size_of(n, k) if k in costs[n] else np.inf for k in kinds] for n in costs])
-    rows, chosen = np.arange(len(costs)), size.argmin(axis=1)
-    while True:
-        added = size - size[rows, chosen, None]
-        gain = cost[rows, chosen, None] - cost
-        may = (gain > 0) & (added <= budget - size[rows, chosen].sum())
-        if not may.any():
-            return {name: kinds[at] for name, at in zip(costs, chosen, strict=True)}
-        worth = np.divide(gain, np.maximum(added, 1), out=np.zeros_like(gain), where=may)
-        row, column = np.unravel_index(worth.argmax(), worth.shape)
-        chosen[row] = column
+    """A knapsack, solved exactly for sizes that are rounded up to a small unit."""
+    smallest = {name: min(size_of(name, kind) for kind in each) for name, each in costs.items()}
+    added = {n: {k: size_of(n, k) - smallest[n] for k in each} for n, each in costs.items()}
+    room = min(budget - sum(smallest.values()), sum(max(each.values()) for each in added.values()))
+    unit = room // _MOST_UNITS + 1
+    units = room // unit
+    least, picks = np.zeros(units + 1), []  # the cost so far, within each number of units
+    for name, each in costs.items():
+        options = np.full((len(each), units + 1), np.inf)
+        for option, kind in zip(options, each, strict=True):
+            if (size := -(-added[name][kind] // unit)) <= units:
+                option[size:] = least[: units + 1 - size] + each[kind]
+        least = options.min(axis=0)
+        picks.append(options.argmin(axis=0).astype(np.uint8))
+    chosen = {}
+    for name, pick in zip(reversed(costs), reversed(picks), strict=True):
+        chosen[name] = list(costs[name])[pick[units]]
+        units -= -(-added[name][chosen[name]] // unit)
+    return chosen

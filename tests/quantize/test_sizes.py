@@ -1,0 +1,212 @@
+"""Files of a given size, types for particular tensors, and what a publisher gets."""
+
+import hashlib
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+from huggingface_hub import RepoCard
+
+import pykls
+from pykls.gguf.shards import SOURCE_KEY, open_model
+from pykls.quantize import quantizer
+from pykls.quantize.allocation import costs
+from pykls.quantize.allocation.choice import choose
+from pykls.quantize.goals import Goal
+from pykls.quantize.gptq import walk
+from tests.helpers.checkpoints import write_checkpoint
+from tests.helpers.tiny_models import HIDDEN, WIDTH, write_model
+from tests.quantize.helpers import files_of, invoke, left_in_cache, types_of
+
+
+def silence(model):
+    ref = model.tensors["blk.0.ffn_down.weight"]
+    with model.path.open("r+b") as file:
+        file.seek(ref.start)
+        file.write(bytes(ref.tensor.known_bytes))
+
+
+@pytest.mark.parametrize("kind", ["attention", "gpt2", "experts"])
+def test_a_sized_file_fills_its_size_and_beats_the_best_mix_that_fits(tmp_path, text, kind):
+    source, output = write_model(tmp_path / "source.gguf", kind), tmp_path / "out.gguf"
+    flags = {"text": text, "tokens": 4096, "threads": 1}
+    size = pykls.quantize_model(source, output, type="Q5_1", **flags).size_bytes - 1
+    made = pykls.quantize_model(source, output, size=size, **flags)
+    assert size - 2048 < output.stat().st_size == made.size_bytes <= size
+    assert made.held_out.kl_ratio.high < 0.9
+    assert made.sha256 == hashlib.sha256(output.read_bytes()).hexdigest()
+    assert len(set(types_of(output).values()) - {"F32"}) > 1
+
+
+def test_bits_go_where_errors_matter(tmp_path, run):
+    silence(open_model(source := write_model(tmp_path / "source.gguf")))
+    (made,) = files_of(run(source, "--bpw", 8, "-o", tmp_path / "out.gguf", "--json"))
+    types = types_of(made["path"])
+    assert 7.5 < made["bits_per_weight"] <= 8
+    assert (types["blk.0.ffn_up.weight"], types["token_embd.weight"]) == ("IQ4_NL", "Q8_0")
+
+
+def test_the_choice_is_the_best_of_all():
+    random = np.random.default_rng(0)
+    for _ in range(30):
+        weights = dict(zip("abcdef", random.integers(1, 4, 6).tolist(), strict=True))
+        cost = {n: {b: random.lognormal() * 4.0**-b for b in (3, 4, 5)} for n in weights}
+        budget = int(sum(weights.values()) * random.uniform(3, 5))
+
+        def total(bits, cost=cost, weights=weights, budget=budget):
+            fits = np.dot(bits, list(weights.values())) <= budget
+            return sum(cost[n][b] for n, b in zip(cost, bits, strict=True)) if fits else np.inf
+
+        chosen = choose(cost, lambda name, bits, weights=weights: weights[name] * bits, budget)
+        best = min(map(total, itertools.product((3, 4, 5), repeat=6)))
+        assert total(list(chosen.values())) == pytest.approx(best)
+
+
+def test_one_measurement_serves_every_size_and_an_interrupted_run(
+    tmp_path, tiny_path, run, monkeypatch
+):
+    measured, real = [], costs._Probe.divergences
+    monkeypatch.setattr(costs, "STREAM_BYTES", 1)
+    monkeypatch.setattr(costs._Probe, "divergences", lambda *a: measured.extend(a[1]) or real(*a))
+    arguments = (tiny_path, "--bpw", 6, "--bpw", 7, "-o", tmp_path / "release", "--json")
+    with monkeypatch.context() as patched:
+        patched.setattr(walk.Walk, "run", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+        run(*arguments)
+    small, large = files_of(run(*arguments))
+    assert len(measured) == len(set(measured)) > 10
+    assert small["held_out"]["kl"]["value"] > large["held_out"]["kl"]["value"]
+    assert small["path"].endswith("-6bpw.gguf")
+
+
+def test_a_bad_allocation_is_not_handed_over(tmp_path, tiny_path, run, monkeypatch):
+    monkeypatch.setattr(quantizer, "_put_in", lambda *given: silence(given[-1]))
+    result = run(tiny_path, "--size", "1GB", "-o", tmp_path / "out.gguf")
+    assert "It is llama-quantize's Q8_0" in result.stdout
+    assert set(types_of(tmp_path / "out.gguf").values()) == {"F32", "Q8_0"}
+
+
+@pytest.mark.parametrize("goal", [("--type", "Q4_0"), ("--bpw", 9)])
+def test_tensors_get_the_types_that_were_named(tmp_path, run, goal):
+    head = {"output.weight": np.random.default_rng(1).normal(0, 0.25, (259, WIDTH)).astype("f4")}
+    source = write_model(tmp_path / "source.gguf", extra_tensors=head)
+    flags = ["--tensor-type", r"1\.attn_v=f16", "--tensor-type", "attn_(v|k)=q4_1"]
+    flags += ["--output-tensor-type", "Q5_0", "--token-embedding-type", "Q5_1"]
+    run(source, *goal, *flags, "-o", tmp_path / "out.gguf")
+    names = "blk.1.attn_v", "blk.0.attn_v", "blk.1.attn_k", "output", "token_embd"
+    types = types_of(tmp_path / "out.gguf")
+    assert [types[f"{name}.weight"] for name in names] == ["F16", "Q4_1", "Q4_1", "Q5_0", "Q5_1"]
+
+
+@pytest.mark.parametrize("flags", [("--type", "Q4_0", "--pow2"), ("--bpw", 7)])
+def test_shards_are_kept_if_asked(tmp_path, run, flags):
+    write_model(tmp_path / "m.gguf", split_max_tensors=12)
+    source = min(tmp_path.glob("m-*"))
+    run(source, *flags, "-o", tmp_path / "whole.gguf")
+    (made,) = files_of(run(source, *flags, "-o", tmp_path / "out.gguf", "--keep-split", "--json"))
+    assert made["path"].endswith("out-00001-of-00002.gguf")
+    whole, split = (
+        {
+            name: ref.read(range(ref.tensor.elements))
+            for name, ref in open_model(path).tensors.items()
+        }
+        for path in (tmp_path / "whole.gguf", tmp_path / made["path"])
+    )
+    assert whole == split
+
+
+def test_a_dry_run_foretells_the_size_and_writes_nothing(tmp_path, tiny_path, run):
+    forecast = json.loads(run(tiny_path, "--type", "Q4_0", "--dry-run", "--json").stdout)
+    assert "GB of memory, and roughly 1 minute" in run(tiny_path, "--bpw", 7, "--dry-run").stdout
+    assert not [*tmp_path.iterdir(), *left_in_cache()]
+    (made,) = files_of(run(tiny_path, "--type", "Q4_0", "-o", tmp_path / "out.gguf", "--json"))
+    assert 0 <= forecast["size_bytes"]["Q4_0"] - made["size_bytes"] < 1024
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [
+        (123, 123),
+        ("950MB", 950 * 10**6),
+        ("1.1 gb", 11 * 10**8),
+        ("1GiB", 2**30),
+        ("2M", 2 * 10**6),
+    ],
+)
+def test_sizes_are_read_with_their_units(given, size):
+    assert Goal.of_size(given).size_bytes == size
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--size", "big"), "like 950MB"),
+        (("--size", "950"), r"950B is too small: this model needs 0\.\d MB"),
+        (("--bpw", "nan"), "bits per weight must be"),
+        (("--bpw", 5, "--pow2"), "needs a --type"),
+        (("--bpw", 9, "--tensor-type", "attn_x=Q8_0"), "matches no matrix"),
+        (("--bpw", 9, "--tensor-type", "(=Q8_0"), "bad pattern"),
+        (("--bpw", 9, "--tensor-type", "attn_v=Q4_K_M"), "no tensor can have"),
+        (("--bpw", 9, "--tensor-type", "attn_v=Q6_K"), "do not fill its rows of 32"),
+    ],
+)
+def test_bad_goals_are_named(tmp_path, tiny_path, run, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        run(tiny_path, *arguments, "-o", tmp_path / "out.gguf")
+
+
+def test_an_output_replaces_only_its_own_kind(tmp_path, tiny_path, run):
+    notes, other, imatrix = (tmp_path / name for name in ("notes.txt", "other.gguf", "i.gguf"))
+    notes.write_text("mine")
+    shutil.copy(tiny_path, other)
+    for _ in range(2):
+        run(tiny_path, "--type", "Q8_0", "-o", tmp_path / "out.gguf", "--save-imatrix", imatrix)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for flags in (("-o", notes), ("-o", imatrix), ("-o", tmp_path / "a", "--save-imatrix", other)):
+        with pytest.raises(ValueError, match="left as it is"):
+            run(tiny_path, "--type", "Q8_0", *flags)
+    folder = write_checkpoint(tmp_path / "checkpoint")
+    for command in (("convert", folder), ("requantize", tmp_path / "out.gguf")):
+        with pytest.raises(ValueError, match="left as it is"):
+            invoke(*command, "-o", notes)
+    assert all(path.read_bytes() == data for path, data in before.items())
+
+
+def test_other_commands_name_quantize(tmp_path, tiny_path):
+    with pytest.raises(ValueError, match="`pykls quantize` gives it"):
+        invoke("convert", tiny_path, "-o", tmp_path / "out.gguf")
+    assert "`pykls quantize` takes" in invoke("requantize", tiny_path, "--type", "Q4_K_M").stderr
+
+
+def test_a_card_has_front_matter_and_hashes_and_keeps_earlier_rows(tmp_path, run):
+    keys = {"general.name": "Tiny", "general.license": "mit: [x]", SOURCE_KEY: "org/tiny"}
+    source, folder = write_model(tmp_path / "source.gguf", keys=keys), tmp_path / "release"
+    run(source, "--type", "Q4_0", "--type", "Q5_0", "-o", folder)
+    (folder / "Tiny-Q5_0.gguf").unlink()
+    for _ in range(2):
+        run(source, "--bpw", 8, "-o", folder)
+    card = RepoCard.load(folder / "quantization.md")
+    assert (card.data["base_model"], card.data["license"]) == ("org/tiny", "mit: [x]")
+    rows = [line.split(" | ")[0] for line in card.text.splitlines() if line.startswith("| Tiny")]
+    assert rows == [r"| Tiny-Q4_0.gguf †", "| Tiny-8bpw.gguf"]
+    for path in folder.glob("*.gguf"):
+        assert f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}" in card.text
+        assert f"llama-cli -m {path.name}" in card.text
+        assert open_model(path).metadata["general.base_model.0.repo_url"].endswith("/org/tiny")
+
+
+def test_a_layer_that_never_runs_gets_some_importance(tmp_path, tiny_path, run, monkeypatch):
+    seen, walked, plainly = [], walk.Walk.run, quantizer.quantize
+    monkeypatch.setattr(walk.Walk, "run", lambda self: dict([*walked(self).items()][:-1]))
+    monkeypatch.setattr(quantizer, "quantize", lambda *a: seen.append(a[3]) or plainly(*a))
+    run(tiny_path, "--type", "Q4_0", "-o", tmp_path / "out.gguf")
+    assert seen[0]["blk.1.ffn_down.weight"].tolist() == [[1] * HIDDEN]
+
+
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_a_repositorys_best_source_is_taken(hub, tmp_path, tiny_path, run, has_checkpoint):
+    files = {each.name: each.read_bytes() for each in write_checkpoint(tmp_path / "c").iterdir()}
+    given = files if has_checkpoint else {"m-BF16.gguf": tiny_path.read_bytes()}
+    hub.repositories["org/both"] = given | {"m-Q4_K_M.gguf": b"never read"}
+    assert run("org/both", "--type", "Q8_0", "--dry-run").stdout.startswith("Q8_0: ")

@@ -61,7 +61,7 @@ def test_the_choice_is_the_best_of_all():
 
         chosen = choose(cost, lambda name, bits, weights=weights: weights[name] * bits, budget)
         best = min(map(total, itertools.product((3, 4, 5), repeat=6)))
-        assert total(list(chosen.values())) == pytest.approx(best)
+        assert total([chosen[name] for name in cost]) == pytest.approx(best)
 
 
 def test_one_measurement_serves_every_size_and_an_interrupted_run(

@@ -6,6 +6,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
+from pykls.gguf.header import data_bytes
 from pykls.gguf.shards import TensorRef
 from pykls.quantize.allocation.costs import Costs
 
@@ -15,7 +16,7 @@ LADDER = (
     *("Q3_K_M", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS", "Q2_K", "IQ2_M", "IQ2_S", "IQ2_XS"),
     *("IQ2_XXS", "IQ1_M", "IQ1_S"),
 )
-_MOST_UNITS = 2**17
+_MOST_UNITS, _K_BLOCK = 2**17, 256
 _K_QUANTS = (Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0)
 _FLAT_QUANTS = (Type.IQ4_NL, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0)
 
@@ -23,9 +24,10 @@ _FLAT_QUANTS = (Type.IQ4_NL, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0)
 def types_for(ref: TensorRef, peers: Iterable[int]) -> list[int]:
     """IQ1 to IQ3 decode slowly, so they are offered only where llama.cpp's own mix has them."""
     columns = ref.tensor.shape[0]
-    offered = {*(_FLAT_QUANTS if columns % 256 else _K_QUANTS), *map(Type, peers)}
-    blocks = {int(kind): GGML_QUANT_SIZES[kind][0] for kind in offered}
-    return sorted(kind for kind, block in blocks.items() if block > 1 and columns % block == 0)
+    offered = {*(_FLAT_QUANTS if columns % _K_BLOCK else _K_QUANTS), *map(Type, peers)}
+    by_size = sorted(offered, key=lambda kind: (data_bytes(kind, _K_BLOCK), kind))
+    blocks = {int(kind): GGML_QUANT_SIZES[kind][0] for kind in by_size}
+    return [kind for kind, block in blocks.items() if block > 1 and columns % block == 0]
 
 
 def choose(costs: Costs, size_of: Callable[[str, int], int], budget: int) -> dict[str, int]:

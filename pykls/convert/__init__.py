@@ -1,9 +1,11 @@
 """Safetensors to GGUF, one tensor at a time and without PyTorch."""
 
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from shlex import quote
 from typing import TypeVar
 
 import gguf
@@ -29,6 +31,8 @@ from pykls.gguf.rewrite import check_not_input, check_replaceable
 from pykls.gguf.shards import SOURCE_KEY
 
 Result = TypeVar("Result")
+
+_CLOSE_TYPES = ("Q8_0", "Q6_K")  # which lose little even so
 
 
 def convert(
@@ -84,6 +88,10 @@ def convert(
             return requantize(stock, unquantized, pending)
         if type_name not in FLOAT_TYPES:
             quantize(unquantized, pending, type_name, label=f"Quantizing to {type_name}")
+    if "Q" in type_name and type_name not in _CLOSE_TYPES:
+        better = f"pykls quantize {quote(repository or str(folder))} --type {type_name} -o FILE"
+        advice = f"`{better}` takes longer, and makes one of the same size that loses far less"
+        warnings.warn(f"this file was rounded without an imatrix; {advice}", stacklevel=2)
     return None
 
 

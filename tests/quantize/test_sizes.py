@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import RepoCard
 
 import pykls
+from pykls.convert import convert
 from pykls.gguf.shards import SOURCE_KEY, open_model
 from pykls.quantize import quantizer
 from pykls.quantize.allocation import costs
@@ -176,6 +177,9 @@ def test_an_output_replaces_only_its_own_kind(tmp_path, tiny_path, run):
 def test_other_commands_name_quantize(tmp_path, tiny_path):
     with pytest.raises(ValueError, match="`pykls quantize` gives it"):
         invoke("convert", tiny_path, "-o", tmp_path / "out.gguf")
+    folder, output = write_checkpoint(tmp_path / "c"), tmp_path / "out.gguf"
+    with pytest.warns(UserWarning, match=f"`pykls quantize {folder} --type Q4_0 -o"):
+        convert(folder, output, "Q4_0", "c")
     assert "`pykls quantize` takes" in invoke("requantize", tiny_path, "--type", "Q4_K_M").stderr
 
 

@@ -35,9 +35,9 @@ def convert(
 ) -> None:
     """Turn safetensors into a GGUF.
 
-    SOURCE is a folder, or a hub repository as org/repo, of the llama, qwen2, qwen3, smollm3,
-    gemma3, phi3 or gpt2 architecture. Of a multimodal Gemma 3, only the language model is
-    converted.
+    SOURCE is a folder, or a hub repository as org/repo, of the llama, mistral, granite, qwen2,
+    qwen3, qwen3_moe, smollm3, gemma3, phi3 or gpt2 architecture. Of a multimodal Gemma 3, only
+    the language model is converted.
     """
     if promote and not pow2:
         raise click.UsageError("--promote needs --pow2.")

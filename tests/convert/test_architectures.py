@@ -4,6 +4,7 @@
 """
 
 import json
+import warnings
 from pathlib import Path
 
 import gguf
@@ -21,7 +22,8 @@ EXPECTED = json.loads((Path(__file__).parents[1] / "fixtures/converters.json").r
 
 def write_case(folder, case, without="", **changes):
     config = tiny.config_of(case, 288)
-    weights = {n: w for n, w in tiny.weights_of(config).items() if not without or without not in n}
+    saved = tiny.saved_layout(case, tiny.weights_of(config))
+    weights = {n: w for n, w in saved.items() if not without or without not in n}
     write_checkpoint(folder, weights)
     (folder / "config.json").write_text(json.dumps(config | changes))
     return folder
@@ -88,6 +90,18 @@ def test_any_layers_of_gemma_may_slide(tmp_path, sliding):
         ("phi3", {"without": "qkv_proj"}, "calls for blk.0.attn_qkv.weight"),
         ("phi3", {"partial_rotary_factor": 2}, "rope.dimension_count"),
         ("phi3-long", {"partial_rotary_factor": 0.5}, "long_factor must be a list of 4"),
+        ("mistral", {"without": "lm_head"}, "calls for output.weight"),
+        ("granite", {"tie_word_embeddings": False}, "calls for output.weight"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier must be a positive number"),
+        ("qwen3-moe", {"mlp_only_layers": [0]}, "cannot run mlp_only_layers"),
+        ("qwen3-moe", {"decoder_sparse_step": 2}, "cannot run decoder_sparse_step = 2"),
+        ("qwen3-moe", {"norm_topk_prob": None}, "cannot run norm_topk_prob = False"),
+        ("qwen3-moe", {"use_sliding_window": True, "max_window_layers": 2}, "use_sliding_window"),
+        ("qwen3-moe", {"num_experts_per_tok": 13}, "must be at most 12, got 13"),
+        ("qwen3-moe", {"num_experts": 5000}, "expert"),
+        ("qwen3-moe", {"without": "experts.3.up"}, "expert 3 of .*up_proj.weight is missing"),
+        ("qwen3-moe", {"without": "experts.11.up"}, "ffn_up_exps"),
+        ("qwen3-moe-fused", {"without": "gate_up"}, "ffn_gate_exps"),
     ],
 )
 def test_what_llama_cpp_cannot_run_is_named(tmp_path, case, changes, cause):
@@ -99,6 +113,47 @@ def test_what_llama_cpp_cannot_run_is_named(tmp_path, case, changes, cause):
 def test_what_llama_cpp_runs_differently_gives_a_warning(tmp_path):
     (write_case(tmp_path, "phi3", sliding_window=100) / "modules.json").write_text("[]")
     with pytest.warns(match="past 100 tokens"), pytest.warns(match="embedding model"):
+        converted(tmp_path)
+
+
+def test_mistrals_window_gives_a_warning_unless_it_is_null_or_covers_the_context(tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for window in (None, 8192):
+            converted(
+                write_case(tmp_path, "mistral", sliding_window=window, max_position_embeddings=8192)
+            )
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["sliding_window"]
+    for given, window in (({}, "4,096"), ({"sliding_window": 100}, "100")):
+        (tmp_path / "config.json").write_text(json.dumps(config | given))
+        with pytest.warns(match=f"mistral's sliding_window, so past {window} tokens"):
+            converted(tmp_path)
+
+
+def test_granites_attention_is_not_scaled_by_default(tmp_path):
+    path = converted(write_case(tmp_path, "granite", attention_multiplier=None))
+    assert read_header(path).metadata["granite.attention.scale"] == 1
+
+
+def test_transformers_5_has_another_name_for_the_count_of_experts(tmp_path):
+    write_case(tmp_path, "qwen3-moe-fused", num_experts=None, num_local_experts=12)
+    assert_logits(converted(tmp_path), "qwen3-moe-fused")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "cause"),
+    [
+        ("2.up_proj.weight", (1, 64), "expert 2 of .* differs in shape"),
+        ("gate_up_proj", (12, 63, 64), "cannot have the shape"),
+        ("down_proj", (12, 64, 32), "would both be blk.0.ffn_down_exps.weight"),
+    ],
+)
+def test_experts_that_do_not_fit_together_are_named(tmp_path, name, shape, cause):
+    weights = tiny.weights_of(tiny.config_of("qwen3-moe", 288))
+    weights[f"model.layers.0.mlp.experts.{name}"] = np.ones(shape, np.float32)
+    tiny.write_safetensors(write_case(tmp_path, "qwen3-moe") / "model.safetensors", weights)
+    with pytest.raises(ValueError, match=cause):
         converted(tmp_path)
 
 

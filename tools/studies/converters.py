@@ -36,6 +36,10 @@ _TOKENIZERS = {  # of each case, with the rows of its embedding
     "gemma3-vision": ("gemma", 262_208),
     **dict.fromkeys(("phi3", "phi3-long"), ("phi3", 32_064)),
     "phi4": ("phi4", 100_352),
+    "mistral": ("mistral", 32_000),
+    "mistral-nemo": ("phi4", 100_352),
+    **dict.fromkeys(("granite", "granite-biased"), ("granite", 49_152)),
+    **dict.fromkeys(("qwen3-moe", "qwen3-moe-fused"), ("qwen", 151_936)),
 }
 _CARD = "---\nlicense: other\nlicense_name: tiny\nlicense_link: LICENSE\n---\n"
 _MARKERS = ("<|im_end|>", "<think>", "<|user|>", "<|end|>", "<end_of_turn>", "<table>")
@@ -69,7 +73,10 @@ def _prepare(case: str, converter: Path, python: Path, work: Path) -> Path:
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "questions.json").write_text(json.dumps(questions))
     (folder / "README.md").write_text(_CARD)
-    tiny.write_safetensors(folder / "model.safetensors", tiny.weights_of(config))
+    weights = tiny.weights_of(config)
+    tiny.write_safetensors(folder / "model.safetensors", saved := tiny.saved_layout(case, weights))
+    if saved is not weights:
+        tiny.write_safetensors(folder / "unfused.safetensors", weights)
     return folder
 
 
@@ -176,7 +183,8 @@ def main() -> None:
         _run(python, _OTHER_SIDE, "reference", converter, *new)
     expected = {folder.name: compare(folder) for folder in folders}
     if options.record:
-        options.record.write_text(json.dumps(expected, indent=1) + "\n")
+        kept = json.loads(options.record.read_text()) if options.record.is_file() else {}
+        options.record.write_text(json.dumps(kept | expected, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What a conversion asks of an architecture, and what Llama's descendants share."""
 
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -96,6 +97,14 @@ class RopeDecoder(Architecture):
 
     def needed_tensors(self) -> list[str]:
         return [] if self.is_tied else ["output.weight"]
+
+    def _warn_of_window(self, window: int) -> None:
+        if 0 < window < self._context:
+            warnings.warn(
+                f"llama.cpp ignores {self.config.get('model_type')}'s sliding_window, "
+                f"so past {window:,} tokens its logits differ from the original's",
+                stacklevel=2,
+            )
 
     def _rope_section(self) -> dict[str, Any]:
         return self.config.section("rope_parameters") or self.config.section("rope_scaling")

@@ -1,6 +1,5 @@
 """Phi-3, Phi-3.5 and Phi-4."""
 
-import warnings
 from typing import Any, ClassVar
 
 import gguf
@@ -22,12 +21,7 @@ class Phi3(RopeDecoder):
             writer.add_rope_scaling_orig_ctx_len(original)
         window = self.config.size("sliding_window") if self.config.get("sliding_window") else 0
         writer.add_sliding_window(window)
-        if 0 < window < self._context:
-            warnings.warn(
-                f"llama.cpp ignores phi3's sliding_window, so past {window:,} tokens "
-                "its logits differ from the original's",
-                stacklevel=2,
-            )
+        self._warn_of_window(window)
 
     def needed_tensors(self) -> list[str]:
         fused = [f"blk.{layer}.attn_qkv.weight" for layer in range(self.layers)]

@@ -1,4 +1,4 @@
-"""The dense models of Qwen 1.5 to 3."""
+"""The dense models of Qwen 1.5 to 3, and Qwen 3's mixtures of experts."""
 
 from typing import Any, ClassVar
 
@@ -25,3 +25,31 @@ class Qwen3(Qwen2):
     kind = gguf.MODEL_ARCH.QWEN3
     defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {"head_dim": 128}
     fixed: ClassVar[dict[str, Any]] = {"attention_bias": False}
+
+
+class Qwen3Moe(Qwen2):
+    kind = gguf.MODEL_ARCH.QWEN3MOE
+    defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {
+        "num_key_value_heads": 4,
+        "norm_topk_prob": False,
+    }
+    fixed: ClassVar[dict[str, Any]] = Qwen3.fixed | {
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "norm_topk_prob": True,
+        "use_sliding_window": False,  # here it covers every layer, whatever max_window_layers says
+    }
+
+    def write_settings(self, writer: gguf.GGUFWriter) -> None:
+        super().write_settings(writer)
+        size = self.config.size
+        # transformers 5 saves the count under the first name.
+        experts = size("num_local_experts", size("num_experts", 128))
+        used = size("num_experts_per_tok", 8)
+        if used > experts:  # llama.cpp would abort
+            raise ValueError(
+                f"config.json: num_experts_per_tok must be at most {experts}, got {used}"
+            )
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(used)
+        writer.add_expert_feed_forward_length(size("moe_intermediate_size", 768))

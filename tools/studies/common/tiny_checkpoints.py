@@ -53,6 +53,24 @@ _PHI = _SIZES | {
     "pad_token_id": 0,
     "tie_word_embeddings": False,
 }
+_MISTRAL = _SIZES | {
+    "model_type": "mistral",
+    "architectures": ["MistralForCausalLM"],
+    "sliding_window": None,
+    "tie_word_embeddings": False,
+}
+_GRANITE = _SIZES | {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+_QWEN3_MOE = _QWEN3 | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "moe_intermediate_size": 32,
+    "norm_topk_prob": True,
+    "num_experts": 12,  # enough that their names do not sort as their numbers do
+    "num_experts_per_tok": 3,
+    "tie_word_embeddings": False,
+}
 
 
 def _longrope(pairs: int, original: int) -> Json:
@@ -80,6 +98,21 @@ CONFIGS: dict[str, Json] = {
     "phi4": _PHI
     | _longrope(6, original=256)
     | {"partial_rotary_factor": 0.75, "tie_word_embeddings": True},
+    "mistral": _MISTRAL,
+    "mistral-nemo": _MISTRAL | {"head_dim": 32},
+    "granite": _GRANITE
+    | {
+        "attention_multiplier": 0.0625,
+        "embedding_multiplier": 12.0,
+        "logits_scaling": 2.0,
+        "residual_multiplier": 0.22,
+        "tie_word_embeddings": True,
+    },
+    "granite-biased": _GRANITE
+    | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
+    | {"attention_multiplier": 0.125, "logits_scaling": 1.0},
+    "qwen3-moe": _QWEN3_MOE,
+    "qwen3-moe-fused": _QWEN3_MOE | {"rope_scaling": _YARN},
 }
 
 
@@ -105,8 +138,27 @@ def weights_of(config: Json) -> dict[str, NDArray[np.float32]]:
     }
 
 
+def saved_layout(
+    case: str, weights: dict[str, NDArray[np.float32]]
+) -> dict[str, NDArray[np.float32]]:
+    """A fused case has two tensors for all the experts of a layer, as in transformers 5."""
+    if not case.endswith("-fused"):
+        return weights
+    saved = {name: each for name, each in weights.items() if ".experts." not in name}
+    for layer in range(CONFIGS[case]["num_hidden_layers"]):
+        prefix, experts = f"model.layers.{layer}.mlp.experts", range(CONFIGS[case]["num_experts"])
+        gate, up, down = (
+            np.stack([weights[f"{prefix}.{expert}.{part}_proj.weight"] for expert in experts])
+            for part in ("gate", "up", "down")
+        )
+        saved[f"{prefix}.gate_up_proj"] = np.concatenate([gate, up], axis=1)
+        saved[f"{prefix}.down_proj"] = down
+    return saved
+
+
 def _shapes(config: Json) -> Iterator[tuple[str, tuple[int, ...]]]:
     kind, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
+    inner = config.get("moe_intermediate_size", inner)
     head = config.get("head_dim", width // config["num_attention_heads"])
     q, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     attention = {"qkv": q + 2 * kv} if kind == "phi3" else {"q": q, "k": kv, "v": kv}
@@ -120,7 +172,14 @@ def _shapes(config: Json) -> Iterator[tuple[str, tuple[int, ...]]]:
     }
     if kind == "qwen2":
         block |= {f"self_attn.{name}_proj.bias": (rows,) for name, rows in attention.items()}
-    if kind in ("qwen3", "gemma3_text"):
+    if config.get("mlp_bias"):
+        block |= {name.replace("weight", "bias"): shape[:1] for name, shape in block.items()}
+    if experts := config.get("num_experts"):
+        for name in ("gate_proj.weight", "up_proj.weight", "down_proj.weight"):
+            shape = block.pop(f"mlp.{name}")
+            block |= {f"mlp.experts.{expert}.{name}": shape for expert in range(experts)}
+        block["mlp.gate.weight"] = (experts, width)
+    if kind in ("qwen3", "qwen3_moe", "gemma3_text"):
         block |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
     if kind == "gemma3_text":
         norms += ["pre_feedforward", "post_feedforward"]
@@ -164,7 +223,7 @@ def prompt_logits(path: Path) -> NDArray[np.float32]:
 def tensor_digest(path: Path) -> str:
     digest = hashlib.sha256()
     for name, ref in sorted(open_model(path).tensors.items()):
-        width, rows = ref.tensor.shape4[:2]
+        width, rows, experts = ref.tensor.shape4[:3]
         digest.update(f"{name} {ref.tensor.type_name} {width}".encode())
-        digest.update(ref.read(range(width * min(rows, ROWS))))
+        digest.update(ref.read(range(width * min(rows, ROWS) * experts)))
     return digest.hexdigest()[:16]

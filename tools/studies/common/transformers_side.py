@@ -88,6 +88,23 @@ def _phi3(source: Path, folder: Path) -> Any:
     return made
 
 
+def _mistral(source: Path, folder: Path) -> Any:
+    """Llama 2's pieces, read as Mistral 7B's tokenizer reads its own."""
+    found, path = _vocabulary(source, "llama-spm"), folder / "tokenizer.model"
+    _write_pieces(path, found["tokens"], found["scores"], set())
+    return transformers.LlamaTokenizerFast(str(path), legacy=False, add_prefix_space=True)
+
+
+def _granite(source: Path, folder: Path) -> Any:
+    """Granite 3 has StarCoder's vocabulary, with which Refact's starts."""
+    found, pre = _vocabulary(source, "refact"), tokenizers.pre_tokenizers
+    core = _bpe(found["tokens"][:49_152], found["merges"])
+    core.pre_tokenizer = pre.Sequence([pre.Digits(individual_digits=True), pre.ByteLevel(False)])
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_tokens(_added(found["tokens"][:19], special=True))
+    return transformers.GPT2TokenizerFast(tokenizer_object=core)
+
+
 def _gemma(source: Path, folder: Path) -> Any:
     """Gemma 4's pieces and merges, with added tokens of the kinds that Gemma 3 has."""
     found, decoders = _vocabulary(source, "gemma-4"), tokenizers.decoders
@@ -105,7 +122,8 @@ def _gemma(source: Path, folder: Path) -> Any:
 
 
 def write_tokenizer(kind: str, source: Path, folder: Path) -> None:
-    made = {"qwen": _qwen, "phi3": _phi3, "phi4": _phi4, "gemma": _gemma}[kind](source, folder)
+    makers = (_qwen, _phi3, _phi4, _mistral, _granite, _gemma)
+    made = {maker.__name__: maker for maker in makers}[f"_{kind}"](source, folder)
     made.chat_template = _TEMPLATE
     made.save_pretrained(folder)
 
@@ -125,6 +143,8 @@ def write_reference(folder: Path) -> None:
     (folder / "ids.json").write_text(json.dumps(ids))
     name = json.loads((folder / "config.json").read_text())["architectures"][0]
     model = getattr(transformers, name).from_pretrained(folder, attn_implementation="eager")
+    if (unfused := folder / "unfused.safetensors").is_file():  # 4.57 reads no fused experts
+        model.load_state_dict(import_module("safetensors.torch").load_file(unfused))
     with torch.no_grad():
         np.save(folder / "logits.npy", model(torch.tensor([questions["prompt"]])).logits[0].numpy())
 

@@ -158,6 +158,7 @@ def compare(folder: Path) -> Json:
             f"logits of deviation {logits[b].std():.1f} differ by at most {gap:.4f}"
         )
     prefix = f"{their_keys['general.architecture']}."
+    their_keys.pop(f"{prefix}vocab_size", None)  # the tests have a smaller vocabulary
     return {
         "upstream_tensors": tiny.tensor_digest(paths[1]),
         "upstream_settings": {k: v for k, v in their_keys.items() if k.startswith(prefix)},

@@ -44,12 +44,6 @@ class Qwen3Moe(Qwen2):
         super().write_settings(writer)
         size = self.config.size
         # transformers 5 saves the count under the first name.
-        experts = size("num_local_experts", size("num_experts", 128))
-        used = size("num_experts_per_tok", 8)
-        if used > experts:  # llama.cpp would abort
-            raise ValueError(
-                f"config.json: num_experts_per_tok must be at most {experts}, got {used}"
-            )
-        writer.add_expert_count(experts)
-        writer.add_expert_used_count(used)
+        writer.add_expert_count(size("num_local_experts", size("num_experts", 128)))
+        writer.add_expert_used_count(size("num_experts_per_tok", 8))
         writer.add_expert_feed_forward_length(size("moe_intermediate_size", 768))

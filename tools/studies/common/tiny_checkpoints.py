@@ -112,7 +112,7 @@ CONFIGS: dict[str, Json] = {
     | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
     | {"attention_multiplier": 0.125, "logits_scaling": 1.0},
     "qwen3-moe": _QWEN3_MOE,
-    "qwen3-moe-fused": _QWEN3_MOE | {"rope_scaling": _YARN},
+    "qwen3-moe-fused": _QWEN3_MOE,
 }
 
 
@@ -158,7 +158,7 @@ def saved_layout(
 
 def _shapes(config: Json) -> Iterator[tuple[str, tuple[int, ...]]]:
     kind, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    inner = config.get("moe_intermediate_size", inner)
+    inner = int(config.get("moe_intermediate_size", inner))
     head = config.get("head_dim", width // config["num_attention_heads"])
     q, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     attention = {"qkv": q + 2 * kv} if kind == "phi3" else {"q": q, "k": kv, "v": kv}

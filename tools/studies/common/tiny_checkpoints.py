@@ -158,7 +158,7 @@ def saved_layout(
 
 def _shapes(config: Json) -> Iterator[tuple[str, tuple[int, ...]]]:
     kind, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    inner = int(config.get("moe_intermediate_size", inner))
+    inner = config.get("moe_intermediate_size") or inner
     head = config.get("head_dim", width // config["num_attention_heads"])
     q, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     attention = {"qkv": q + 2 * kv} if kind == "phi3" else {"q": q, "k": kv, "v": kv}

@@ -160,10 +160,10 @@ NORM = "model.norm.weight"
 )
 def test_a_bad_checkpoint_is_named_and_the_output_is_untouched(folder, output, damage, cause):
     damage(folder)
-    output.write_bytes(b"an earlier file")
+    output.write_bytes(b"GGUF, an earlier one")
     with pytest.raises(ValueError, match=cause):
         convert(folder, output, "Q8_0", "tiny")
-    assert [path.read_bytes() for path in output.parent.iterdir()] == [b"an earlier file"]
+    assert [path.read_bytes() for path in output.parent.iterdir()] == [b"GGUF, an earlier one"]
 
 
 def test_weights_under_another_name_are_not_mistaken_for_the_models(folder):

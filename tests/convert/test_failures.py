@@ -37,34 +37,38 @@ def test_a_full_disk_is_named_with_its_path(tmp_path, monkeypatch, stage):
             quantize(*arguments, **options)
 
     folder, output = write_checkpoint(tmp_path / "checkpoint"), tmp_path / "m.gguf"
-    output.write_bytes(b"an earlier file")
+    output.write_bytes(b"GGUF, an earlier one")
     monkeypatch.setattr(sys.modules["pykls.convert"], "quantize", cramped)
     size = {"tokenizer": 3000, "weights": 30_000, "quantizer": 10**7}[stage]
     place = tempfile.gettempdir() if stage == "tokenizer" else output
     with pytest.raises(OSError, match=f"write to {place}: File too large$"), room_for(size):
         convert(folder, output, "Q8_0", "tiny")
     assert sorted(tmp_path.iterdir()) == [folder, output]
-    assert output.read_bytes() == b"an earlier file"
+    assert output.read_bytes() == b"GGUF, an earlier one"
 
 
 # Stands for a long call into ggml, and holds a pipe open for as long as its process lives.
 SLOW_BINDING = """
 import ctypes, os
-pipe = os.open("alive", os.O_WRONLY)
-os.write(pipe, str(os.getpid()).encode())
-ctypes.CDLL(None).sleep(60)
+from pykls.backend.quantize_worker import llama_cpp
+def slow():
+    pipe = os.open(os.path.join(os.path.dirname(__file__), "alive"), os.O_WRONLY)
+    os.write(pipe, str(os.getpid()).encode())
+    ctypes.CDLL(None).sleep(60)
+llama_cpp.llama_model_quantize_default_params = slow
 """
 PARENT = """
 import importlib, pathlib, sys
 module, folder = importlib.import_module("pykls.backend.llama_quantize"), pathlib.Path(sys.argv[1])
-module.PACKAGE_FOLDER = folder / "llama_cpp"
+sys.path.insert(0, str(folder))
+module._PROGRAM = module._PROGRAM.replace("main()", "import slow_binding; main()")
 module.quantize(folder / "source", folder / "target", "Q8_0")
 """
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_the_quantizer_dies_with_its_parent(tmp_path, how):
-    (tmp_path / "llama_cpp.py").write_text(SLOW_BINDING)
+    (tmp_path / "slow_binding.py").write_text(SLOW_BINDING)
     os.mkfifo(tmp_path / "alive")
     with (
         os.fdopen(os.open(tmp_path / "alive", os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as pipe,

@@ -16,7 +16,6 @@ RULES = {
     "two equal trials above 0.9": (2, 0.9),
     "three equal trials above 0.9": (3, 0.9),
 }
-_STATED_TOKENS = 40  # about what a trial, a closing and a stated answer take
 _RESAMPLES = 4000
 
 
@@ -33,8 +32,10 @@ def equal_budget(saved: Saved, problems: list[Problem]) -> int:
     """The fixed one that spends about as many tokens as `auto`."""
     stock, auto = ([saved.get(name, each.name) for each in problems] for name in ("stock", "auto"))
 
+    answer = np.mean([row["length"] - row["thought"] for row in auto] or [0])
+
     def excess(budget: int) -> float:
-        cut = budget + _STATED_TOKENS
+        cut = budget + answer
         spent = sum(cut if row["thought"] > budget else row["tokens"] for row in stock)
         return float(abs(spent - sum(row["tokens"] for row in auto)))
 

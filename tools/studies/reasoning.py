@@ -79,7 +79,7 @@ class _Study:
             sequence = Sequence(self.request(problem, **options), model.vocab, model.n_ctx, True)
             while not sequence.is_finished:
                 sequence.advance((yield sequence.tokens))
-            row = _row(problem, sequence)
+            row = _row(sequence)
             if method == "stock" and problem.gold and "paper" in methods:
                 row["trials"] = yield from self._trials(problem, sequence)
             saved.put(row, method, problem.name)
@@ -121,16 +121,15 @@ class _Study:
                 sequence = engine.add(self.request(problem, **_METHODS[method]))
                 began = time.process_time()
                 deque(engine.run(sequence), maxlen=0)
-                row = _row(problem, sequence) | {"seconds": time.process_time() - began}
+                row = _row(sequence) | {"seconds": time.process_time() - began}
                 self._saved.put(row, f"timed {method}", problem.name)
 
 
-def _row(problem: Problem, sequence: Sequence) -> Row:
+def _row(sequence: Sequence) -> Row:
     answer, report = sequence.answer, sequence.report()
     reply = answer.final_text[answer.reasoning_chars :].strip()
     return {
         "reply": reply,
-        "right": bool(problem.gold) and problem.is_right(reply),
         "tokens": report.decoded_tokens,
         "length": answer.n_tokens,
         "thought": answer.reasoning_tokens,

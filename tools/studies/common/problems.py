@@ -12,7 +12,8 @@ from tools.studies.common.gsm8k import last_number
 _FIRST_TEST = 700
 _LETTERS = "ABCDE"
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
-_LETTER = re.compile(r"(?i:answer|option|choice)[^\n]{0,24}?\b([A-E])\b|\b([A-E])[.)]")
+_ANSWER = re.compile(r"(?i:answer)\W*(?:[^\n.]{0,24}?\bis\W+(?i:option )?)?([A-E])\b")
+_OPTION = re.compile(r"\b([A-E])[.):]")
 _OPEN = ("coding", "writing", "generic", "knowledge")
 
 
@@ -27,16 +28,15 @@ class Problem(NamedTuple):
         return f"{self.task}-{self.number}"
 
     def is_right(self, answer: str) -> bool:
-        """By the last box, or else by the last number or the option that it names."""
+        """By the last box, or else by the last number or the option that it calls the answer."""
         boxes = _BOXED.findall(answer)
         if self.task != "arc":
             said = re.sub(r"\\[,!]|\{,\}", "", boxes[-1] if boxes else answer)
             return last_number(said) == last_number(self.gold)
         if boxes and (letter := re.search(r"\b[A-E]\b", boxes[-1])):
             return letter[0] == self.gold
-        found = _LETTER.findall(answer)
-        named = [each for each, _ in found if each][-1:] or [each for _, each in found][:1]
-        return named == [self.gold]
+        # A reply may go on to rule the other options out.
+        return (_ANSWER.findall(answer)[-1:] or _OPTION.findall(answer)[:1]) == [self.gold]
 
 
 def problems(data: Path, task: str) -> list[Problem]:

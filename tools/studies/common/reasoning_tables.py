@@ -52,7 +52,8 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
 
 def show(saved: Saved, problems: list[Problem], methods: list[str]) -> None:
     def rows(method: str, among: list[Problem]) -> list[Row]:
-        return [saved.get(method, each.name) for each in among]
+        found = ((each, saved.get(method, each.name)) for each in among)
+        return [row | {"right": bool(p.gold) and p.is_right(row["reply"])} for p, row in found]
 
     scored = [each for each in problems if each.gold]
     groups = {task: [p for p in scored if p.task == task] for task in ("gsm8k", "arc", "train")}

@@ -111,7 +111,7 @@ class ChatFields(Fields):
     tool_choice: Literal["none", "auto", "required"] | ChosenTool = "auto"
     functions: Annotated[list[Function], Field(max_length=512)] = Field(default_factory=list)
     function_call: Literal["none", "auto"] | Named | None = None
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     stream: bool = False
     logprobs: bool = False

@@ -21,6 +21,11 @@ _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", _AS_PART)
 _PRESERVING = {"preserve_thinking": True} | dict.fromkeys(
     ("clear_thinking", "truncate_history_thinking", "drop_thinking"), False
 )
+# A template that only says how to call makes a small model call for ever.
+_AFTER_RESULTS = (
+    "\n\nIf these results answer my question, reply in one or more plain sentences, with no "
+    "function call. If not, make only the next call, with values from these results."
+)
 _LANGUAGES = ("source_lang_code", "target_lang_code")  # TranslateGemma wants them in the content
 
 
@@ -133,9 +138,8 @@ class Formatter:
         self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any]
     ) -> list[Json]:
         caps, has_results = self.caps, any(each["role"] == "tool" for each in messages)
-        if not (caps.tools or caps.tool_calls):
-            messages = list(_results_as_text(messages))
         if not caps.tool_calls:
+            messages = list(_results_as_text(messages, caps.tools))
             messages = [_calls_as_text(each, self._spell_calls) for each in messages]
         said = [self._message(each) for each in messages]
         if tools and not caps.tools:
@@ -215,15 +219,17 @@ def _with_instructions(
     return [{"role": "system", "content": text}, *messages]
 
 
-def _results_as_text(messages: Sequence[Json]) -> Iterator[Json]:
+def _results_as_text(messages: Sequence[Json], knows_tools: bool) -> Iterator[Json]:
     """A small model loses its way unless a result is named."""
     names: dict[str, str] = {}  # by the call's id
-    for message in messages:
+    for message, following in zip(messages, [*messages[1:], {}], strict=False):
         calls = message.get("tool_calls", ())
         names |= {call.get("id", ""): call["function"]["name"] for call in calls}
         if message["role"] == "tool":
             name = message.get("name") or names.get(message.get("tool_call_id", ""), "The function")
-            yield {"role": "user", "content": f"{name} returned:\n{text_of(message)}"}
+            text = f"{name} returned:\n{text_of(message)}"
+            text += _AFTER_RESULTS * (knows_tools and following.get("role") != "tool")
+            yield message | {"role": "tool" if knows_tools else "user", "content": text}
         else:
             yield message
 

@@ -71,6 +71,9 @@ class ChatTurn:
         self._new_parser = partial(
             OutputParser, form, schemas, opened, is_free, prompt.is_continued, sends_parts
         )
+        # A model that has not learned to wait for a result makes its next call with a guess.
+        caps, asked = template.for_tools.caps, request.parallel_tool_calls
+        self._is_parallel = caps.tool_calls or not caps.tools if asked is None else asked
         self._readers: dict[int, MessageReader] = {}
 
     def choices(
@@ -79,7 +82,7 @@ class ChatTurn:
         """Those of a stream's next chunks, or the one of a whole answer, which has a `reason`."""
         request, empty = self._request, {"index": index, "logprobs": None, "finish_reason": None}
         if index not in self._readers:
-            most_calls = None if request.parallel_tool_calls else 1
+            most_calls = None if self._is_parallel else 1
             parser = self._new_parser()
             self._readers[index] = MessageReader(parser, most_calls, bool(request.functions))
             if request.stream:

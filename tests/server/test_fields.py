@@ -97,6 +97,22 @@ def test_other_servers_spellings_are_honoured(serve, tmp_path):
     assert text_of(client, repetition_penalty=2, max_tokens=2, repeat_last_n=1) == "ab"
 
 
+def test_a_template_without_past_calls_gets_named_results_and_one_call_a_turn(serve, tmp_path):
+    source = "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    made = '<tool_call>{"name": "weather", "arguments": {"city": "CITY"}}</tool_call>'
+    written = made.replace("CITY", "Oslo") + made.replace("CITY", "Bern")
+    client, llm = serve(says(written.encode()), write_model(tmp_path / "m.gguf", template=source))
+    one, two = (
+        ask(client, tools=TOOLS, **each).choices[0].message
+        for each in ({}, {"parallel_tool_calls": True})
+    )
+    assert (len(one.tool_calls), len(two.tool_calls)) == (1, 2)
+    results = [{"role": "tool", "tool_call_id": e.id, "content": "dry"} for e in two.tool_calls]
+    ask(client, messages=[two, *results], tools=TOOLS)
+    named = "[tool]weather returned:\ndry"
+    assert f"{named * 2}\n\nIf these results" in llm.vocab.detokenize(last_read(llm)).decode()
+
+
 UNGUARDED = {"extra_body": {"guard": False}}
 
 

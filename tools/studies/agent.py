@@ -40,6 +40,9 @@ class Task:
         functions = [function(*self.functions[step], self.keys[step]) for step in range(2)]
         return Errand(self.request, functions, self._result, streams)
 
+    def is_done(self, last: ModelTurn) -> bool:
+        return not last.calls and self.values[2] in last.text and "tool_call>" not in last.text
+
     def _result(self, name: str, arguments: Any) -> str:
         for step, (known, _) in enumerate(self.functions):
             if (name, arguments) == (known, {self.keys[step]: self.values[step]}):
@@ -47,7 +50,7 @@ class Task:
         return json.dumps({"error": "not found"})
 
 
-# The wording of our instructions was chosen on the first, and on none of the others.
+# How a template without past calls gets its results was chosen on these.
 _TASKS = [
     Task(
         "Find the order of the customer Maria. Then track it, and tell me its town.",
@@ -157,10 +160,7 @@ def main() -> None:
             with ThreadPoolExecutor(4) as pool:
                 talks = list(pool.map(lambda turns: list(islice(turns, _MOST_TURNS)), begun))
             first = first or talks
-            done = [
-                not talk[-1].calls and task.values[2] in talk[-1].text
-                for task, talk in zip(tasks, talks, strict=True)
-            ]
+            done = [task.is_done(talk[-1]) for task, talk in zip(tasks, talks, strict=True)]
             if options.verbose:
                 print(*talks, sep="\n")
             same = sum(a == b for a, b in zip(talks, first, strict=True))

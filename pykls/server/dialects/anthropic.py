@@ -82,7 +82,7 @@ class MessagesDialect(Dialect):
         if choice := body.get("tool_choice"):
             named = {"type": choice["type"].replace("tool", "function"), "function": choice}
             chat["tool_choice"] = _CHOICES.get(choice["type"], named)
-            chat["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use")
+            chat["parallel_tool_calls"] = False if choice.get("disable_parallel_tool_use") else None
         chat["response_format"] = chat_format(config.get("format") or body.get("output_format"))
         chat["reasoning_effort"] = config.get("effort")
         if thinking := body.get("thinking"):

@@ -57,6 +57,9 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'pykls' has no attribute {name!r}")
         return getattr(import_module(f"pykls.{_HOMES[name]}"), name)
 
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
     # A program that has loaded llama-cpp-python learns at once if it is unfit. Otherwise each name
     # is loaded when it is asked for, since the guard and the command's help need none of it.
     if sys.modules.get("llama_cpp"):

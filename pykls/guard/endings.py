@@ -41,6 +41,9 @@ def fence_closer(text: Text) -> bytes:
 
 def json_endings(text: Text, start: int, cut: int) -> list[tuple[int, bytes]]:
     """How much to keep of JSON that is open and repeats from `cut` on, and what closes it."""
+    cut = next((at for at in range(cut, len(text)) if ends_character(text, at)), len(text))
+    if not ends_character(text, cut):
+        return []
     origin, closers, stops = start, b"", list[tuple[int, bytes]]()
     for token in _JSON_TOKEN.finditer(text, start):
         if token[0] in (b"[", b"{"):

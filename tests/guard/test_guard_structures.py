@@ -179,6 +179,11 @@ VALUES = st.recursive(
 )
 
 
+def test_a_json_string_is_never_closed_within_a_character():
+    text = '["😀😀'.encode()
+    assert (json_endings(text, 0, 3), json_endings(text[:4], 0, 3)) == ([(6, b'"]')], [])
+
+
 @given(value=VALUES, indent=st.sampled_from([None, 2]), escapes=st.booleans(), data=st.data())
 def test_every_ending_is_valid_json(value, indent, escapes, data):
     document = json.dumps([value, value, 1], indent=indent, ensure_ascii=escapes).encode()

@@ -225,7 +225,7 @@ def test_no_input_is_the_output_and_floats_alone_are_refused(tmp_path, out, mixe
     model, source = write_pair(tmp_path, mixed)
     matrix = write_importance(tmp_path / "m.dat", {"Q4_K": np.ones((1, 256), np.float32)})
     for path in (model, source, matrix):
-        with pytest.raises(ValueError, match="is the input"):
+        with pytest.raises(ValueError, match="left as it is" if path is matrix else "is the input"):
             requantize(model, path, "--source", source, "--imatrix", matrix)
     with pytest.raises(ValueError, match="no quantized tensors"):
         requantize(source, out)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.helpers.mock_servers import tokens
-from tests.helpers.proxy_clients import ask, body_for, http
+from tests.helpers.proxy_clients import ask, body_for, http, soon
 from tests.helpers.scripts import prose
 
 CHAT = "/v1/chat/completions"
@@ -93,6 +93,7 @@ def test_a_server_that_thinks_on_is_not_asked_for_ever(guarded):
 @pytest.mark.parametrize("kind", ["llama", "vllm"])
 def test_a_budget_that_we_cannot_keep_is_the_servers_or_is_refused(guarded, kind):
     url, server = guarded(reasoner("4"), kind=kind)
+    assert soon(lambda: server.log)  # the probe's listing does not name the mock's kind
     ask(url, CHAT, True)
     response = http.post(url + CHAT, json=body_for(CHAT, True, n=2, reasoning_budget=9))
     if kind == "llama":

@@ -290,6 +290,24 @@ void pykls_round_group(const pykls_group *group);
 void pykls_pack_levels(int32_t type, int64_t count, const int8_t *levels, const float *steps,
                        const float *offsets, const float *d, const float *dmin, void *output);
 
+// ---- Matrix products in BF16. Call them only if pykls_has_bf16. ----
+
+// An operand's lanes and terms are padded to multiples of these, and each takes two bytes.
+enum { PYKLS_BF16_LANES = 48, PYKLS_BF16_TERMS = 32 };
+
+typedef struct {
+    const uint32_t *a, *b; // packed, with a lane for each row and for each column of the sums
+    float *sums;
+    int64_t rows, columns, terms, stride;
+    bool adds; // to what the sums hold
+} pykls_bf16_product;
+
+bool pykls_has_bf16(void);
+// `from` has a row for each lane, or if it is transposed, for each term.
+void pykls_bf16_pack(const float *from, int64_t lanes, int64_t terms, bool is_transposed,
+                     uint32_t *to);
+void pykls_bf16_multiply(const pykls_bf16_product *product);
+
 // ---- Exact mode. ----
 
 enum { PYKLS_ARITHMETIC_VERSION = 1 };

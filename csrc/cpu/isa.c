@@ -22,7 +22,7 @@ static pykls_isa chosen = PYKLS_ISA_NONE;
 
 enum { OSXSAVE = 27, AVX = 28, F16C = 29 }; // bits of leaf 1's ecx
 enum { AVX2 = 5, AVX512F = 16, AVX512DQ = 17, AVX512BW = 30, AVX512VL = 31 }; // leaf 7's ebx
-enum { AVX512_VNNI = 11, AVX_VNNI = 4 }; // leaf 7's ecx, and its second eax
+enum { AVX512_VNNI = 11, AVX_VNNI = 4, AVX512_BF16 = 5 }; // leaf 7's ecx, and its second eax
 enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
 
 static bool has_all(unsigned bits, unsigned wanted) {
@@ -127,6 +127,17 @@ pykls_isa pykls_isa_named(const char *name) {
 
 pykls_isa pykls_isa_current(void) {
     return chosen == PYKLS_ISA_NONE ? fastest() : chosen;
+}
+
+bool pykls_has_bf16(void) {
+#ifdef PYKLS_HAS_AVX2
+    static shared_bits leaf; // with its top bit set, once it has been read
+    if (pykls_isa_current() == PYKLS_ISA_AVX512_VNNI) {
+        leaf = leaf ? leaf : read_leaf(7, 1).eax | BIT(31);
+        return has_all(leaf, BIT(AVX512_BF16));
+    }
+#endif
+    return false;
 }
 
 pykls_status pykls_kernels_use(const char *name) {

@@ -37,6 +37,12 @@
 #define PYKLS_USES_AVX2() 0
 #endif
 
+#if defined(PYKLS_HAS_VNNI) && defined(__GNUC__)
+#define PYKLS_AVX512 __attribute__((target("avx2,avx512f,avx512dq,avx512bw,avx512vl")))
+#else
+#define PYKLS_AVX512
+#endif
+
 // Makes the compiler have an x86 vector in a register at this point. GCC otherwise gathers a tile's
 // products before it adds any, and runs out of registers.
 #if defined(PYKLS_HAS_AVX2) && defined(__GNUC__)

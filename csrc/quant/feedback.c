@@ -9,7 +9,7 @@
 #include "fp16.h"
 #include "levels.h"
 
-enum { LANES = 32, LONGEST_GROUP = 32 };
+enum { LANES = 64, LONGEST_GROUP = 32 };
 
 #define EACH_LANE PYKLS_FOR(l, LANES)
 
@@ -228,8 +228,14 @@ PYKLS_AVX2 static void round_group_avx2(const pykls_group *group) {
     round_group(group);
 }
 
+PYKLS_AVX512 static void round_group_avx512(const pykls_group *group) {
+    round_group(group);
+}
+
 void pykls_round_group(const pykls_group *group) {
-    if (PYKLS_USES_AVX2()) {
+    if (pykls_isa_current() == PYKLS_ISA_AVX512_VNNI) {
+        round_group_avx512(group);
+    } else if (PYKLS_USES_AVX2()) {
         round_group_avx2(group);
     } else {
         round_group(group);

@@ -1,17 +1,13 @@
 """Has ggml's CPU backend compute in NumPy's arrays, on the calling thread, without the GIL."""
 
 import ctypes
-import itertools
 from functools import cache
-from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from pykls.backend.arrays import Floats
-from pykls.backend.binding import ggml, ggml_address
-from pykls.backend.graph import COMPUTE_FLAG, TENSOR, Buffer, Node
+from pykls.backend.binding import ggml
+from pykls.backend.graph import TENSOR, Buffer, Node
 
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 
@@ -34,8 +30,6 @@ class _Ggml:
         registry = ggml("backend_dev_backend_reg", _POINTER, _POINTER)(self.cpu)
         find = ggml("backend_reg_get_proc_address", _POINTER, _POINTER, ctypes.c_char_p)
         signature = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_int)
-        name_of = ggml("op_name", ctypes.c_char_p, ctypes.c_int)
-        self.mul_mat = next(op for op in itertools.count() if name_of(op) == b"MUL_MAT")
         self.set_threads = signature(find(registry, b"ggml_backend_set_n_threads"))
 
 
@@ -66,42 +60,6 @@ class Program:
         pointers[:] = np.where(pointers, table.ctypes.data + self._sources * TENSOR.itemsize, 0)
         table["data"] = [buffers[node.owner].ctypes.data + node.offset for node in self._nodes]
         _compute(table, self._count)
-
-
-class Multiplication:
-    """Multiplies by a matrix. In BF16 where that is faster: its error is far below a quant's."""
-
-    def __init__(self, weights: Floats) -> None:
-        self._weights = _to_bf16(weights) if _has_bf16() else weights
-
-    def __call__(self, inputs: Floats) -> Floats:
-        if self._weights.dtype == np.float32:
-            return inputs @ self._weights.T
-        outputs = np.empty((len(inputs), len(self._weights)), np.float32)
-        table = np.zeros(3, TENSOR)
-        operands = (outputs, self._weights, _to_bf16(inputs))
-        for tensor, array in zip(table, operands, strict=True):
-            tensor["type"] = Type.F32 if array is outputs else Type.BF16
-            tensor["ne"] = (*array.shape[::-1], 1, 1)
-            tensor["nb"] = (*array.strides[::-1], array.nbytes, array.nbytes)
-            tensor["data"] = array.ctypes.data
-        table["op"][0], table["flags"][0] = _functions().mul_mat, COMPUTE_FLAG
-        table["src"][0, :2] = table[1:].ctypes.data, table[2:].ctypes.data
-        _compute(table, 1)
-        return outputs
-
-
-@cache
-def _has_bf16() -> bool:
-    address = ggml_address("cpu_has_avx512_bf16")
-    return bool(address and ctypes.CFUNCTYPE(ctypes.c_int)(address)())
-
-
-def _to_bf16(values: Floats) -> NDArray[Any]:
-    values, result = np.ascontiguousarray(values), np.empty(values.shape, np.uint16)
-    convert = ggml("cpu_fp32_to_bf16", None, _POINTER, _POINTER, ctypes.c_int64)
-    convert(values.ctypes.data, result.ctypes.data, values.size)
-    return result
 
 
 def _compute(table: NDArray[np.void], count: int) -> None:

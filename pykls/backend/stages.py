@@ -57,6 +57,8 @@ class Stages:
         self._graph = graph
         self._opening, self.all = _split(graph)
         self.all[-1].is_last = True
+        self.looked_up = {n for each in self.all if each.op == LOOKUP for n in each.names}
+        self.multiplied = {n for each in self.all if each.op != LOOKUP for n in each.names}
         _find_live(graph, self.all)
         for stage in self.all:
             stage.residual = _residual(graph, stage)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pykls.gguf.atomic import atomic_outputs, check_free_space, check_output
 from pykls.gguf.header import SCALAR_FORMATS, Header, read_header
-from pykls.gguf.shards import ModelFile, model_stem, shard_names
+from pykls.gguf.shards import ModelFile, TensorRef, model_stem, shard_names
 
 NewValue = int | str | list[str] | NDArray[Any]  # an integer is stored as UINT32
 
@@ -68,6 +68,27 @@ def rewrite(model: ModelFile, output: Path, prefix: str, entries: Mapping[str, N
                 added = entries if path == paths[0] else {}
                 write_header(shard, source, target, prefix, added, tensor_list)
                 copy_span(source, target, range(shard.data_start, shard.path.stat().st_size))
+    return paths[0]
+
+
+def replace_tensors(model: ModelFile, output: Path, tensors: Mapping[str, TensorRef]) -> Path:
+    """As `rewrite`, but with these tensors, whose types may differ. All types must be known."""
+    paths = output_paths(model, output)
+    with atomic_outputs(paths) as pending_paths:
+        for shard, pending in zip(model.shards, pending_paths, strict=True):
+            refs = [tensors.get(name, model.tensors[name]) for name in shard.tensors]
+            entries, offset = bytearray(shard.read(shard.tensor_list_span)), 0
+            for ref in refs:
+                place_tensor(shard, entries, ref.name, ref.tensor.ggml_type, offset)
+                offset += ref.tensor.known_bytes + -ref.tensor.known_bytes % shard.alignment
+            with shard.path.open("rb") as source, pending.open("wb") as target:
+                write_header(shard, source, target, None, {}, bytes(entries))
+                for ref in refs:
+                    with ref.path.open("rb") as data:
+                        copy_span(
+                            data, target, range(ref.start, ref.start + ref.tensor.known_bytes)
+                        )
+                    target.write(bytes(-target.tell() % shard.alignment))
     return paths[0]
 
 

@@ -69,10 +69,10 @@ class Mixes:
         free = (name for name in peers[0] if name not in self._pinned)
         return {n: kinds for n in free if (kinds := types_for(self._source.tensors[n], used))}
 
-    def allocated(self, goal: Goal, costs: Costs) -> Mix:
+    def allocated(self, goal: Goal, costs: Costs) -> dict[str, int]:
         peer, choices = self.peer(goal), self.choices([goal])
         types = self.planned(peer.name)
         costs = {name: {kind: each[kind] for kind in choices[name]} for name, each in costs.items()}
         others = self.size(types) - sum(self._bytes_of(name, types[name]) for name in costs)
         chosen = choose(costs, self._bytes_of, self.budget(goal) - others) if costs else {}
-        return Mix(peer.name, {**self._pinned, **types, **chosen})
+        return types | chosen

@@ -22,7 +22,7 @@ from pykls.evaluation.documents import Document
 from pykls.evaluation.runner import Machine, Runner
 from pykls.gguf.atomic import atomic_outputs, check_free_space
 from pykls.gguf.digest import sha256_of
-from pykls.gguf.rewrite import NewValue, copy_span, output_paths, rewrite
+from pykls.gguf.rewrite import NewValue, output_paths, replace_tensors, rewrite
 from pykls.gguf.shards import ModelFile, model_stem, open_model
 from pykls.gguf.tables import PREFIX
 from pykls.quantize import needs
@@ -90,7 +90,7 @@ class Quantizer:
         _check_source(source)
         self._source, self._goals, self._recipe, self._work = source, goals, recipe, work
         self._mixes = Mixes(source, recipe.tensor_types.of(source), work / "planned")
-        self._peers = {goal: self._mixes.peer(goal) for goal in goals}
+        self._peers = {goal: self._mixes.peer(goal) for goal in goals}  # or a refusal
         self._length = min(WINDOW_TOKENS, trained_context(source))
         self._stages = Stages(trace(source, self._length), source)
         self._memory = needs.memory(source, self._stages, self._length, recipe.threads)
@@ -171,21 +171,27 @@ class Quantizer:
         if (costs := load_costs(self._work)) is None:
             choices = self._mixes.choices([goal for goal in self._goals if goal.is_sized])
             with closing(Threads(self._recipe.threads)) as threads:
-                costs = measure_costs(self._source, self.text.fit, choices, threads)
+                costs = measure_costs(
+                    self._source, self.text.fit + self.text.tune, choices, threads
+                )
             save_costs(self._work, costs)
         return costs
 
     def make(self, goal: Goal, output: Path) -> Product:
         recipe, store, peer = self._recipe, Store(self._work / goal.name), self._peers[goal]
-        mix = self._mixes.allocated(goal, self._costs) if goal.is_sized else peer
-        types = mix.types if goal.is_sized else self._mixes.planned(mix.name)
+        mixes = self._mixes
+        types = mixes.allocated(goal, self._costs) if goal.is_sized else mixes.planned(peer.name)
         target = Target(goal.name, types, recipe.pow2)
         with closing(Threads(recipe.threads)) as threads:
             walk = Walk(self._source, self._stages, self.text, target, store, threads)
             self._moments = walk.run()
         refs = [self._source.tensors[name] for name in types if store.has(name)]
         compensated = sum(map(store.count_compensated, refs))
-        matrices = sum(ref.tensor.matrices for ref in refs if types[ref.name] in COMPENSATED_TYPES)
+        matrices = sum(
+            ref.tensor.matrices
+            for ref in refs
+            if types[ref.name] in COMPENSATED_TYPES and ref.name in self._stages.multiplied
+        )
 
         # Not beside the output, where a killed run would leave whole models to be published.
         with tempfile.TemporaryDirectory(prefix=".pykls-", dir=self._work) as scratch:
@@ -193,11 +199,8 @@ class Quantizer:
             chosen = plain = self._round_plainly(peer, Path(scratch, "plain"))
             scores = plain_scores = self._judge.scores(plain)
             if compensated or goal.is_sized:
-                if goal.is_sized:
-                    chosen = self._round_plainly(mix, Path(scratch, "ours"))
-                else:
-                    chosen = open_model(rewrite(plain, Path(scratch, "ours.gguf"), PREFIX, {}))
-                _put_in(store, target, chosen)
+                rounded = {ref.name: store.tensor(ref, types[ref.name]) for ref in refs}
+                chosen = open_model(replace_tensors(plain, Path(scratch, "ours.gguf"), rounded))
                 scores = self._judge.scores(chosen)
             if kl_of(scores).mean() >= kl_of(plain_scores).mean():
                 chosen, scores, compensated = plain, plain_scores, 0
@@ -227,7 +230,9 @@ class Quantizer:
         unused = {
             name: np.ones((ref.tensor.matrices, ref.tensor.shape[0]), np.float32)
             for name, ref in source.tensors.items()
-            if name.startswith("blk.") and name in self._mixes.planned(mix.name).keys() - means
+            if name.startswith("blk.")
+            and name in self._mixes.planned(mix.name)
+            and name not in means
         }
         keeps = recipe.keep_split and len(source.shards) > 1
         quantize(source.path, folder / "stock", mix, means | unused, recipe.threads, None, keeps)
@@ -274,14 +279,3 @@ def _check_source(source: ModelFile) -> None:
             )
     for ref in source.tensors.values():
         check_weights(ref)
-
-
-def _put_in(store: Store, target: Target, model: ModelFile) -> None:
-    for name, ref in model.tensors.items():
-        if store.has(name):
-            if ref.tensor.ggml_type != target.types[name]:
-                raise RuntimeError(f"ggml gave {name} another type than it had planned")
-            rounded = store.tensor(ref, target.types[name]).path
-            with ref.path.open("r+b") as file, rounded.open("rb") as data:
-                file.seek(ref.start)
-                copy_span(data, file, range(ref.tensor.known_bytes))

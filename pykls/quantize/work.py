@@ -20,7 +20,7 @@ from pykls.quantize.allocation.costs import Costs
 from pykls.quantize.text import Calibration
 
 # Part of each folder's name, so that no release takes up work that it would misread.
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 _TEXT = "text"  # the first thing that is worth keeping
 _COSTS = "costs"
 

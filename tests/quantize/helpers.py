@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from pykls.cli import cli
 from pykls.gguf.shards import open_model
 from pykls.hub.cache import cache_folder
+from pykls.quantize import quantizer
 
 
 def invoke(*arguments):
@@ -22,3 +23,16 @@ def types_of(path):
 
 def left_in_cache():
     return list(cache_folder().glob("quantize/*"))
+
+
+def silence(model):
+    ref = model.tensors["blk.0.ffn_down.weight"]
+    with model.path.open("r+b") as file:
+        file.seek(ref.start)
+        file.write(bytes(ref.tensor.known_bytes))
+    return model.path
+
+
+def spoil_our_file(monkeypatch):
+    real = quantizer.replace_tensors
+    monkeypatch.setattr(quantizer, "replace_tensors", lambda *a: silence(open_model(real(*a))))

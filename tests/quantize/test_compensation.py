@@ -8,7 +8,6 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from pykls._native import ffi, lib, use_kernels
-from pykls.backend import programs
 from pykls.backend.graph import trace
 from pykls.backend.stages import Stages
 from pykls.evaluation.runner import Machine, Runner
@@ -17,13 +16,16 @@ from pykls.quantize.gptq.activations import multiplier
 from pykls.quantize.gptq.feedback import COMPENSATED_TYPES, Rounder
 from pykls.quantize.gptq.fit import Batch, Probe, Samples, fit
 from pykls.quantize.gptq.matrices import Matrix, round_plainly
+from pykls.quantize.gptq.products import STRIPE, Operand
 from pykls.quantize.gptq.stage import Assignment, round_stage
 from pykls.quantize.gptq.threads import Threads
 from tests.helpers.quantized import random_weights, write_tensors
 from tests.helpers.tiny_models import GRAPHS, KINDS, MIXTURES, write_model
 
 COLUMNS, ROWS = 512, 40  # the rows fill no whole number of the kernel's lanes
-each_type = pytest.mark.parametrize("kind", COMPENSATED_TYPES, ids=lambda kind: kind.name)
+CODEBOOKS = [kind for kind in COMPENSATED_TYPES if kind.name[:3] in ("IQ1", "IQ2", "IQ3")]
+SEARCHED = [kind for kind in COMPENSATED_TYPES if kind not in CODEBOOKS]
+each_type = pytest.mark.parametrize("kind", SEARCHED, ids=lambda kind: kind.name)
 
 
 def correlated(tokens, seed, columns=COLUMNS):
@@ -40,7 +42,9 @@ def samples_of(inputs, targets=None, aims_at_outputs=False):
 
 
 def fitted(samples, weights, lengths=(16, 32)):
-    return fit(samples, Probe(np.arange(len(weights)), weights), lambda: weights, lengths)
+    with closing(Threads(2)) as threads:
+        probe = Probe(np.arange(len(weights)), weights)
+        return fit(samples, probe, lambda: weights, lengths, threads)
 
 
 def decoded(data, kind):
@@ -55,7 +59,7 @@ def usual_fit():
 
 @pytest.mark.parametrize("kind", sorted({*KINDS, *GRAPHS, *MIXTURES} - {"llama"}))
 def test_stages_give_llama_cpps_logits(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(programs, "_has_bf16", lambda: False)
+    monkeypatch.setattr(Operand, "of", lambda matrix: Operand(matrix, *matrix.shape))
     model = open_model(write_model(tmp_path / "model.gguf", kind))
     stages = Stages(trace(model, 48), model)
     texts = np.random.default_rng(1).integers(256, size=(2, 48)).astype(np.intc)
@@ -83,10 +87,29 @@ def test_a_product_that_joins_the_residual_is_recognised(tmp_path, kind):
     assert not any("_up" in name or "_q" in name for name in joining)
 
 
-def test_products_are_accurate_in_whatever_precision_they_use():
-    weights, inputs = random_weights(ROWS, 96), random_weights(7, 96, seed=1)
-    exact = inputs @ weights.T
-    assert np.abs(programs.Multiplication(weights)(inputs) - exact).max() < 0.02 * exact.std()
+@pytest.mark.parametrize("seed", range(12))
+def test_products_of_any_shape_and_layout(seed):
+    random = np.random.default_rng(seed)
+    rows, columns, terms = random.integers(1, (700, 200, 2500) if seed % 2 else (50, 50, 50))
+    # Small integers, which BF16 holds, so that the products are exact.
+    a, b = (
+        np.asarray(random.integers(-9, 9, (count, terms)), np.float32, random.choice(["C", "F"]))
+        for count in (rows + STRIPE, columns)
+    )
+    assert np.array_equal(Operand.of(a) @ Operand.of(b), a @ b.T)
+    sums = np.ones((rows + 2, columns + 2), np.float32)
+    Operand.of(a).cut(STRIPE, len(a)).add_product(Operand.of(b), sums[1:-1, 1:-1])
+    assert np.array_equal(sums, np.pad(a[STRIPE:] @ b.T, 1) + 1)
+
+
+@pytest.mark.parametrize("kind", CODEBOOKS, ids=lambda kind: kind.name)
+def test_later_blocks_of_a_codebook_type_make_up_for_earlier_ones(kind):
+    weights, unseen = random_weights(ROWS, COLUMNS), correlated(512, 2)
+    found = fitted(samples_of(correlated(4096, 1)), weights, [256])
+    ours = Rounder(found, kind, False)(range(ROWS), weights)
+    theirs = round_plainly(weights, kind, (unseen**2).mean(axis=0), False)
+    errors = [np.sum((unseen @ (decoded(each, kind) - weights).T) ** 2) for each in (ours, theirs)]
+    assert errors[0] < 0.75 * errors[1]  # the last of two blocks keeps its own error
 
 
 @each_type

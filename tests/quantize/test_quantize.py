@@ -11,7 +11,7 @@ import pytest
 from pykls.backend.llama_quantize import quantize as quantize_plainly
 from pykls.gguf.shards import open_model
 from pykls.gguf.tables import read_tables
-from pykls.quantize import needs, quantizer
+from pykls.quantize import needs
 from pykls.quantize.gptq import walk
 from pykls.quantize.importance import read_importance
 from pykls.quantize.pow2.scales import survey
@@ -20,7 +20,7 @@ from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.scripts import prose
 from tests.helpers.tables import with_table
 from tests.helpers.tiny_models import WIDTH, write_model
-from tests.quantize.helpers import files_of, left_in_cache, types_of
+from tests.quantize.helpers import files_of, left_in_cache, spoil_our_file, types_of
 
 
 # An older llama.cpp refuses to quantize the tiny hybrid, whose rows are shorter than a block.
@@ -78,13 +78,7 @@ def test_safetensors_and_the_models_own_text(tmp_path, run, capfd):
 
 
 def test_a_file_that_is_worse_is_not_handed_over(tmp_path, tiny_path, run, monkeypatch):
-    def spoil(saved, target, model):
-        ref = model.tensors["blk.0.ffn_down.weight"]
-        with model.path.open("r+b") as file:
-            file.seek(ref.start)
-            file.write(bytes(ref.tensor.known_bytes))
-
-    monkeypatch.setattr(quantizer, "_put_in", spoil)
+    spoil_our_file(monkeypatch)
     (made,) = files_of(run(tiny_path, "--type", "Q4_0", "-o", tmp_path / "out.gguf", "--json"))
     assert (made["compensated"], made["held_out"]["kl_ratio"]["value"]) == (0, 1)
     assert any(open_model(tmp_path / "out.gguf").tensors["blk.0.ffn_down.weight"].read(range(32)))

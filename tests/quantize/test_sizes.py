@@ -19,14 +19,14 @@ from pykls.quantize.goals import Goal
 from pykls.quantize.gptq import walk
 from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.tiny_models import HIDDEN, WIDTH, write_model
-from tests.quantize.helpers import files_of, invoke, left_in_cache, types_of
-
-
-def silence(model):
-    ref = model.tensors["blk.0.ffn_down.weight"]
-    with model.path.open("r+b") as file:
-        file.seek(ref.start)
-        file.write(bytes(ref.tensor.known_bytes))
+from tests.quantize.helpers import (
+    files_of,
+    invoke,
+    left_in_cache,
+    silence,
+    spoil_our_file,
+    types_of,
+)
 
 
 @pytest.mark.parametrize("kind", ["attention", "gpt2", "experts"])
@@ -68,21 +68,22 @@ def test_the_choice_is_the_best_of_all():
 def test_one_measurement_serves_every_size_and_an_interrupted_run(
     tmp_path, tiny_path, run, monkeypatch
 ):
-    measured, real = [], costs._Probe.divergences
+    measured, real = [], costs._Probe._finish
     monkeypatch.setattr(costs, "STREAM_BYTES", 1)
-    monkeypatch.setattr(costs._Probe, "divergences", lambda *a: measured.extend(a[1]) or real(*a))
+    monkeypatch.setattr(costs._Probe, "_finish", lambda *a: measured.extend(a[2]) or real(*a))
     arguments = (tiny_path, "--bpw", 6, "--bpw", 7, "-o", tmp_path / "release", "--json")
     with monkeypatch.context() as patched:
         patched.setattr(walk.Walk, "run", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
         run(*arguments)
     small, large = files_of(run(*arguments))
-    assert len(measured) == len(set(measured)) > 10
+    layers = [name for name in measured if name and name.startswith("blk.")]
+    assert len(layers) == len(set(layers)) > 10
     assert small["held_out"]["kl"]["value"] > large["held_out"]["kl"]["value"]
     assert small["path"].endswith("-6bpw.gguf")
 
 
 def test_a_bad_allocation_is_not_handed_over(tmp_path, tiny_path, run, monkeypatch):
-    monkeypatch.setattr(quantizer, "_put_in", lambda *given: silence(given[-1]))
+    spoil_our_file(monkeypatch)
     result = run(tiny_path, "--size", "1GB", "-o", tmp_path / "out.gguf")
     assert "It is llama-quantize's Q8_0" in result.stdout
     assert set(types_of(tmp_path / "out.gguf").values()) == {"F32", "Q8_0"}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
+from gguf import GGML_QUANT_SIZES, QK_K
 from gguf import GGMLQuantizationType as Type
 
 from pykls.gguf.header import data_bytes
@@ -16,7 +16,7 @@ LADDER = (
     *("Q3_K_M", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS", "Q2_K", "IQ2_M", "IQ2_S", "IQ2_XS"),
     *("IQ2_XXS", "IQ1_M", "IQ1_S"),
 )
-_MOST_UNITS, _K_BLOCK = 2**17, 256
+_MOST_UNITS = 2**17
 _K_QUANTS = (Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0)
 _FLAT_QUANTS = (Type.IQ4_NL, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0)
 
@@ -24,8 +24,8 @@ _FLAT_QUANTS = (Type.IQ4_NL, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0)
 def types_for(ref: TensorRef, peers: Iterable[int]) -> list[int]:
     """IQ1 to IQ3 decode slowly, so they are offered only where llama.cpp's own mix has them."""
     columns = ref.tensor.shape[0]
-    offered = {*(_FLAT_QUANTS if columns % _K_BLOCK else _K_QUANTS), *map(Type, peers)}
-    by_size = sorted(offered, key=lambda kind: (data_bytes(kind, _K_BLOCK), kind))
+    offered = {*(_FLAT_QUANTS if columns % QK_K else _K_QUANTS), *map(Type, peers)}
+    by_size = sorted(offered, key=lambda kind: (data_bytes(kind, QK_K), kind))
     blocks = {int(kind): GGML_QUANT_SIZES[kind][0] for kind in by_size}
     return [kind for kind, block in blocks.items() if block > 1 and columns % block == 0]
 

@@ -5,12 +5,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pykls.backend.arrays import Floats
-from pykls.backend.programs import Multiplication
 from pykls.backend.stages import DENSE, LOOKUP, Stage, Stages, State
 from pykls.gguf.shards import TensorRef
+from pykls.quantize.gptq.fit import Batch
 from pykls.quantize.gptq.matrices import Matrix
+from pykls.quantize.gptq.products import Operand
 
 Multiply = Callable[[State], Floats]
+
+# A few tokens have norms a hundred times the median, and would be all that counts.
+_MOST_NORM = 4
 
 
 class Activations:
@@ -38,15 +42,15 @@ def multiplier(
     if stage.op == LOOKUP:
         return lambda state: changed(Matrix(ref).pick(stage.ids(state).ravel().tolist()), 0)
     experts = range(ref.tensor.matrices)
-    products = [Multiplication(changed(Matrix(ref, each).read(), each)) for each in experts]
+    matrices = [Operand.of(changed(Matrix(ref, each).read(), each)) for each in experts]
     if stage.op == DENSE:
-        return lambda state: products[0](stage.inputs(state))
+        return lambda state: Operand.of(stage.inputs(state)) @ matrices[0]
 
     def through_experts(state: State) -> Floats:
         ids = stage.ids(state).ravel()
         outputs = np.empty((len(ids), ref.tensor.shape[1]), np.float32)
         for expert in np.unique(ids):
-            outputs[ids == expert] = products[expert](inputs_of(stage, state, expert))
+            outputs[ids == expert] = Operand.of(inputs_of(stage, state, expert)) @ matrices[expert]
         return outputs
 
     return through_experts
@@ -59,3 +63,16 @@ def inputs_of(stage: Stage, state: State, expert: int) -> Floats:
         return inputs
     ids = stage.ids(state).ravel()
     return inputs[np.flatnonzero(ids == expert) * len(inputs) // len(ids)]
+
+
+def plain_batches(stage: Stage, states: list[State], expert: int) -> list[Batch]:
+    """With no targets, so that only the rounding is made up for."""
+    routed = (inputs_of(stage, state, expert) for state in states)
+    return [Batch(each, token_weights(each), None) for each in routed]
+
+
+def token_weights(rows: Floats) -> Floats:
+    norms = np.sqrt(np.einsum("tc,tc->t", rows, rows))
+    most = _MOST_NORM * float(np.median(norms)) if len(norms) else 0
+    weights: Floats = most / np.maximum(norms, most) if most else np.ones_like(norms)
+    return weights

@@ -4,14 +4,17 @@ A row's errors e cost e H e, where H holds the inputs' second moments. A few tho
 poor H for a wide matrix, so it is shrunk towards its diagonal by as much as held-out tokens ask.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import blas, lapack
 
 from pykls.backend.arrays import Floats
+from pykls.quantize.gptq.products import STRIPE, Operand
+from pykls.quantize.gptq.threads import Threads
 
 Order = NDArray[np.intp]
 
@@ -41,6 +44,13 @@ class Samples:
     fit: list[Batch]
     tune: list[Batch]
     aims_at_outputs: bool
+
+    @classmethod
+    def of(cls, batches: list[Batch], tuned: int, aims_at_outputs: bool) -> "Samples":
+        """The first are for tuning."""
+        parts = batches[tuned:], batches[:tuned]
+        fit, tune = ([each for each in part if len(each.inputs)] for part in parts)
+        return cls(fit, tune, aims_at_outputs)
 
     @property
     def tokens(self) -> int:
@@ -92,16 +102,32 @@ def fit(
     probe: Probe,
     whole: Callable[[], Floats],
     group_lengths: Collection[int],
+    threads: Threads,
     ridge: float = 0,
 ) -> Fit | None:
     """None if the inputs tell nothing. `ridge`, of the mean moment, favours small errors."""
-    moments = np.sum([batch.moments() for batch in samples.fit], axis=0)
+    moments = np.sum(threads.map(Batch.moments, samples.fit), axis=0)
     if not (np.isfinite(moments).all() and moments.mean() > _LEAST_MOMENT):
         return None
     order, scale = _order(moments, group_lengths), 1 / float(moments.mean())
-    hessian, cross = _sums((samples.arranged(batch, order) for batch in samples.fit), scale)
-    held_out = _HeldOut(samples, probe, order, hessian, cross)
+    hessian, cross = _sums(samples, order, threads)
+    hessian *= scale
+    if cross is not None:
+        cross *= scale
+    with threads.in_blas():
+        return _solve(samples, probe, whole, order, hessian, cross, ridge)
 
+
+def _solve(
+    samples: Samples,
+    probe: Probe,
+    whole: Callable[[], Floats],
+    order: Order,
+    hessian: Floats,
+    cross: Floats | None,
+    ridge: float,
+) -> Fit | None:
+    held_out = _HeldOut(samples, probe, order, hessian, cross)
     diagonal = hessian.diagonal().copy()
     floor = _LEAST_SHRINKAGE * diagonal + _RIDGE * np.median(diagonal) + max(ridge, 1e-6)
     trials = []
@@ -183,14 +209,25 @@ def _order(moments: Floats, group_lengths: Collection[int]) -> Order:
     return np.lexsort(keys)
 
 
-def _sums(
-    batches: Iterable[tuple[Floats, Floats | None]], scale: float
-) -> tuple[Floats, Floats | None]:
+def _sums(samples: Samples, order: Order, threads: Threads) -> tuple[Floats, Floats | None]:
     """Of the inputs' products with themselves, in the lower triangle, and with the targets."""
-    hessian = cross = None
-    for inputs, targets in batches:
-        hessian = blas.ssyrk(scale, inputs.T, 1, hessian, lower=True, overwrite_c=True)
-        if targets is not None:
-            cross = blas.sgemm(scale, inputs.T, targets.T, 1, cross, trans_b=True, overwrite_c=True)
-    assert hessian is not None
-    return hessian, cross
+    columns, targets = len(order), samples.fit[0].targets
+    # Each is transposed, since LAPACK takes its matrices by columns.
+    hessian = np.zeros((columns, columns), np.float32)
+    cross = np.zeros((0 if targets is None else targets.shape[1], columns), np.float32)
+
+    def operands(batch: Batch) -> list[Operand]:
+        return [Operand.of(each.T) for each in samples.arranged(batch, order) if each is not None]
+
+    def add(batches: list[list[Operand]], start: int) -> None:
+        stop = start + STRIPE
+        for inputs, *others in batches:
+            later = inputs.cut(start, columns)
+            inputs.cut(start, stop).add_product(later, hessian[start:stop, start:])
+            for each in others:
+                each.add_product(inputs.cut(start, stop), cross[:, start:stop])
+
+    for at in range(0, len(samples.fit), threads.count):
+        batches = threads.map(operands, samples.fit[at : at + threads.count])
+        threads.map(partial(add, batches), range(0, columns, STRIPE))
+    return hessian.T, None if targets is None else cross.T

@@ -1,6 +1,6 @@
 """Rounds the matrices of one stage, each in the way that does best on held-out tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,9 +9,11 @@ import numpy as np
 from pykls.backend.arrays import Floats
 from pykls.backend.rounding import dequantize_rows
 from pykls.quantize.gptq.feedback import COMPENSATED_TYPES, Rounder, group_length
-from pykls.quantize.gptq.fit import Fit, Probe, Samples, fit
+from pykls.quantize.gptq.fit import Probe, Samples, fit
 from pykls.quantize.gptq.matrices import Matrix, round_plainly
 from pykls.quantize.gptq.threads import Threads
+
+Encode = Callable[[range, Floats], bytes]  # these rows, with these weights
 
 _FEWEST_TOKENS = 64  # for an expert, both to fit and to tune
 _PROBED_ROWS = 128
@@ -37,48 +39,66 @@ class Rounded:
 def round_stage(
     tasks: Sequence[Assignment], samples: Samples, pow2: bool, threads: Threads
 ) -> list[Rounded]:
-    """The tasks' matrices share their inputs."""
-    lengths = {group_length(t.new_type) for t in tasks if t.new_type in COMPENSATED_TYPES}
-    rows = [np.asarray(task.matrix.rows[:: _stride(task.matrix)]) for task in tasks]
-    probed = [task.matrix.pick(each.tolist()) for task, each in zip(tasks, rows, strict=True)]
-    tuning_tokens = sum(len(batch.inputs) for batch in samples.tune)
-    found = None
-    if lengths and min(samples.tokens, tuning_tokens) >= _FEWEST_TOKENS:
-        probe = Probe(rows[0], np.concatenate(probed))
-        ridge = _TIED_RIDGE if any(task.is_tied for task in tasks) else 0
-        with threads.in_blas():
-            found = fit(samples, probe, tasks[0].matrix.read, lengths, ridge)
-
-    results, start = [], 0
-    for task, weights in zip(tasks, probed, strict=True):
-        place, start = slice(start, start + len(weights)), start + len(weights)
-        plainly = partial(_plainly, task, pow2)
-        if found and task.new_type in COMPENSATED_TYPES:
-            data = _all_rows(task.matrix, Rounder(found, task.new_type, pow2), threads)
-            by_row = np.frombuffer(data, np.uint8).reshape(len(task.matrix.rows), -1)
-            ours = _loss(found, place, task, by_row[:: _stride(task.matrix)].tobytes())
-            theirs = _loss(found, place, task, plainly(range(0), weights))
-            if ours < theirs:
-                results.append(Rounded(data, True))
-                continue
-        results.append(Rounded(_all_rows(task.matrix, plainly, threads), False))
-    return results
+    fitted = Fitted(tasks, [task.new_type for task in tasks], samples, threads)
+    return [fitted.round(task, pow2) for task in tasks]
 
 
-def _stride(matrix: Matrix) -> int:
-    # Odd, so that it meets every place in a head.
-    return len(matrix.rows) // _PROBED_ROWS | 1
+class Fitted:
+    """Rounds matrices that share their inputs, to any of `types`."""
+
+    def __init__(
+        self, tasks: Sequence[Assignment], types: Iterable[int], samples: Samples, threads: Threads
+    ) -> None:
+        self._threads, self._fit = threads, None
+        self._probed: dict[str, tuple[slice, Floats]] = {}  # with their place among all
+        start = 0
+        for matrix in (task.matrix for task in tasks):
+            rows = _probed_rows(matrix)
+            self._probed[matrix.ref.name] = slice(start, start + len(rows)), matrix.pick(rows)
+            start += len(rows)
+        lengths = {group_length(each) for each in types if each in COMPENSATED_TYPES}
+        tuning_tokens = sum(len(batch.inputs) for batch in samples.tune)
+        if lengths and min(samples.tokens, tuning_tokens) >= _FEWEST_TOKENS:
+            weights = np.concatenate([each for _, each in self._probed.values()])
+            probe = Probe(np.asarray(_probed_rows(tasks[0].matrix)), weights)
+            ridge = _TIED_RIDGE if any(task.is_tied for task in tasks) else 0
+            self._fit = fit(samples, probe, tasks[0].matrix.read, lengths, threads, ridge)
+
+    def round(self, task: Assignment, pow2: bool) -> Rounded:
+        plainly, matrix = partial(_plainly, task, pow2), task.matrix
+        if self._fit and task.new_type in COMPENSATED_TYPES:
+            data = _all_rows(matrix, Rounder(self._fit, task.new_type, pow2), self._threads)
+            by_row = np.frombuffer(data, np.uint8).reshape(len(matrix.rows), -1)
+            ours = self._loss(task, lambda rows, _: by_row[:: rows.step].tobytes())
+            if ours < self._loss(task, plainly):
+                return Rounded(data, True)
+        return Rounded(_all_rows(matrix, plainly, self._threads), False)
+
+    def loss(self, task: Assignment, pow2: bool) -> float:
+        """The squared error that rounding would leave in some outputs, if there is no drift."""
+        if self._fit and task.new_type in COMPENSATED_TYPES:
+            return self._loss(task, Rounder(self._fit, task.new_type, pow2))
+        return self._loss(task, partial(_plainly, task, pow2))
+
+    def _loss(self, task: Assignment, encode: Encode) -> float:
+        place, weights = self._probed[task.matrix.ref.name]
+        data = encode(_probed_rows(task.matrix), weights)
+        rounded = dequantize_rows(data, task.new_type, task.matrix.columns)
+        if self._fit:
+            return self._fit.loss(place, rounded)
+        return float(np.square(rounded - weights, dtype=np.float64).sum())
+
+
+def _probed_rows(matrix: Matrix) -> range:
+    # The step is odd, so that it meets every place in a head.
+    return matrix.rows[:: len(matrix.rows) // _PROBED_ROWS | 1]
 
 
 def _plainly(task: Assignment, pow2: bool, _: range, weights: Floats) -> bytes:
     return round_plainly(weights, task.new_type, task.importance, pow2)
 
 
-def _loss(found: Fit, place: slice, task: Assignment, data: bytes) -> float:
-    return found.loss(place, dequantize_rows(data, task.new_type, task.matrix.columns))
-
-
-def _all_rows(matrix: Matrix, encode: Callable[[range, Floats], bytes], threads: Threads) -> bytes:
-    size = min(_MOST_ROWS, 32 * -(-len(matrix.rows) // (32 * threads.count)))
+def _all_rows(matrix: Matrix, encode: Encode, threads: Threads) -> bytes:
+    size = min(_MOST_ROWS, 64 * -(-len(matrix.rows) // (64 * threads.count)))
     parts = [matrix.rows[start : start + size] for start in matrix.rows[::size]]
     return b"".join(threads.map(lambda rows: encode(rows, matrix.read(rows)), parts))

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,12 +10,18 @@ import numpy as np
 
 from pykls._progress import progress_bar
 from pykls.backend.arrays import Floats
-from pykls.backend.rounding import dequantize_rows
-from pykls.backend.stages import DENSE, LOOKUP, Stage, Stages, State
+from pykls.backend.stages import DENSE, EXPERTS, LOOKUP, Stage, Stages
 from pykls.gguf.shards import ModelFile
-from pykls.quantize.gptq.activations import Activations, Multiply, inputs_of, multiplier
+from pykls.quantize.gptq.activations import (
+    Activations,
+    Multiply,
+    inputs_of,
+    multiplier,
+    plain_batches,
+    token_weights,
+)
 from pykls.quantize.gptq.fit import Batch, Samples
-from pykls.quantize.gptq.matrices import Matrix, round_plainly
+from pykls.quantize.gptq.matrices import Matrix
 from pykls.quantize.gptq.stage import Assignment, round_stage
 from pykls.quantize.gptq.store import Store, Waypoint
 from pykls.quantize.gptq.threads import Threads
@@ -23,8 +29,6 @@ from pykls.quantize.importance import InputSums
 from pykls.quantize.text import Calibration
 
 CHECKPOINT_SECONDS = 120
-# A few tokens have norms a hundred times the median, and would be all that counts.
-_MOST_NORM = 4
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,6 @@ class Walk:
     ) -> None:
         self._file, self._stages, self._text = source, stages, text
         self._target, self._store, self._threads = target, store, threads
-        self._looked_up = {n for each in stages.all if each.op == LOOKUP for n in each.names}
-        self._multiplied = {n for each in stages.all if each.op != LOOKUP for n in each.names}
 
     def run(self) -> dict[str, InputSums]:
         """Saves each rounded matrix, and returns the source's importance matrix."""
@@ -80,11 +82,13 @@ class Walk:
                 if is_light and time.monotonic() - last_saved >= CHECKPOINT_SECONDS:
                     self._store.keep(Waypoint(index, point.states, moments))
                     last_saved = time.monotonic()
-                if stage.op != LOOKUP:
-                    self._round(stage, visits, moments)
+                self._round(stage, visits, moments)
                 del visits
                 if not stage.is_last:
-                    self._quantized.due = (index, [self._rounded(stage, n) for n in stage.names])
+                    self._quantized.due = (
+                        index,
+                        self._threads.map(partial(self._rounded, stage), stage.names),
+                    )
                 progress.update(self._size(stage))
         self._store.keep(Waypoint(len(stages.all), [[], []], moments))
         del self._source, self._quantized
@@ -116,13 +120,13 @@ class Walk:
         if stage.op != DENSE:
             return _Visit(moments)
         inputs, targets = stage.inputs(quantized), stage.inputs(source)
-        weights = _token_weights(targets)
+        weights = token_weights(targets)
         if product:
             targets = outputs = product(source)
             residuals, drifted = stage.residuals(source), stage.residuals(quantized)
             if residuals is not None and drifted is not None:
                 targets = outputs + residuals
-                weights = np.minimum(weights, _token_weights(targets))
+                weights = np.minimum(weights, token_weights(targets))
                 targets -= drifted
             else:
                 targets = outputs.copy()  # the next step may work in place
@@ -130,57 +134,41 @@ class Walk:
         return _Visit(moments, Batch(inputs, weights, targets))
 
     def _round(self, stage: Stage, visits: list[_Visit], all_moments: dict[str, InputSums]) -> None:
-        moments = InputSums.total([visit.moments for visit in visits if visit.moments])
-        # Those that llama-imatrix collects.
-        all_moments |= {name: moments for name in stage.names if name.startswith("blk.")}
         names = [name for name in stage.names if name in self._target.types]
+        means: Iterable[Floats | None] = [None]
+        if stage.op == LOOKUP:
+            names = [
+                n for n in names if n not in self._stages.multiplied
+            ]  # a tied one is rounded last
+        else:
+            moments = InputSums.total([visit.moments for visit in visits if visit.moments])
+            # Those that llama-imatrix collects.
+            all_moments |= {name: moments for name in stage.names if name.startswith("blk.")}
+            means = moments.means()
         if all(map(self._store.has, names)):
             return
         by_expert = []
-        for expert, importance in enumerate(moments.means()):
+        for expert, importance in enumerate(means):
             tasks = [
                 Assignment(
                     Matrix(self._file.tensors[name], expert),
                     self._target.types[name],
                     importance if name in all_moments else None,
-                    is_tied=name in self._looked_up,
+                    is_tied=name in self._stages.looked_up,
                 )
                 for name in names
             ]
-            samples = self._samples(stage, visits, expert)
+            batches = [visit.batch for visit in visits if visit.batch]
+            if stage.op == EXPERTS:  # the two streams route some tokens differently
+                batches = plain_batches(stage, self._quantized.states, expert)
+            samples = Samples.of(batches, len(self._text.tune), aims_at_outputs(stage))
             by_expert.append(round_stage(tasks, samples, self._target.pow2, self._threads))
         for name, parts in zip(names, zip(*by_expert, strict=True), strict=True):
             self._store.add(name, parts)
 
-    def _samples(self, stage: Stage, visits: list[_Visit], expert: int) -> Samples:
-        batches = [visit.batch for visit in visits if visit.batch]
-        if not batches:
-            # The two streams route some tokens differently, so an expert has no target.
-            routed = (inputs_of(stage, state, expert) for state in self._quantized.states)
-            batches = [Batch(each, _token_weights(each), None) for each in routed]
-        tuned = len(self._text.tune)
-        fit, tune = (
-            [b for b in part if len(b.inputs)] for part in (batches[tuned:], batches[:tuned])
-        )
-        return Samples(fit, tune, aims_at_outputs(stage))
-
     def _rounded(self, stage: Stage, name: str) -> Multiply:
-        ref, new_type = self._file.tensors[name], self._target.types.get(name)
-        if new_type is not None and self._store.has(name) and stage.op != LOOKUP:
-            return multiplier(stage, self._store.tensor(ref, new_type))
-        exact = multiplier(stage, ref)
-        if new_type is None or name in self._multiplied:  # a tied embedding is rounded last
-            return exact
-
-        def look_up(state: State) -> Floats:
-            data = round_plainly(exact(state), new_type, None, self._target.pow2)
-            return dequantize_rows(data, new_type, ref.tensor.shape[0]).copy()
-
-        return look_up
-
-
-def _token_weights(rows: Floats) -> Floats:
-    norms = np.sqrt(np.einsum("tc,tc->t", rows, rows))
-    most = _MOST_NORM * float(np.median(norms)) if len(norms) else 0
-    weights: Floats = most / np.maximum(norms, most) if most else np.ones_like(norms)
-    return weights
+        ref = self._file.tensors[name]
+        is_tied = stage.op == LOOKUP and name in self._stages.multiplied
+        if self._store.has(name) and not is_tied:
+            ref = self._store.tensor(ref, self._target.types[name])
+        return multiplier(stage, ref)

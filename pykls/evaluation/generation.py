@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -65,14 +66,16 @@ _TASKS = (
     "Write a C program about {}, with comments.",
 )
 _SOURCE_FILES = ('"""A module about {}."""\n\nimport', "// Notes on {}\n#include")
+# Languages in other scripts start from the model's own tokens.
 _OTHER_LANGUAGES = (
-    "Die Geschichte der Stadt beginnt im",
-    "Selon les historiens, la ville a été",
-    "El gobierno anunció ayer que",
-    "Недавно учёные обнаружили",
-    "这座城市的历史可以追溯到",
-    "日本の歴史において、",
+    "Die Geschichte von {} beginnt im",
+    "Selon les historiens, {} a été",
+    "El gobierno de {} anunció ayer que",
+    "La storia di {} comincia nel",
+    "Segundo a imprensa, {} não",
 )
+_WORD = re.compile(rb" [a-z]{6,}")
+_SEEDED_TOPICS, _SCRIPT_PROMPTS, _SEED_TOKENS = 60, 200, 4
 _NAME = re.compile(rb" [A-Z][a-z]{3,}")
 _NAMED_PROMPTS = 480
 
@@ -100,7 +103,9 @@ def generate_windows(
     running: list[engine_sequence.Sequence] = []
     written = 0
     slots = max(1, min(_MOST_SEQUENCES, _MOST_CACHED_TOKENS // length))
-    with runner.context(length, slots) as context, progress_bar("Writing text", tokens) as progress:
+    # One cache takes any batch in one pass, but stock kernels then attend to all of its cells.
+    opened = runner.context(length, slots, kv_unified=runner.is_exact)
+    with opened as context, progress_bar("Writing text", tokens) as progress:
         engine = Engine(context)  # which is several times faster than one text after another
         while running or written < tokens:
             while len(running) < slots and written + length * (len(running) - 3) < tokens > written:
@@ -121,28 +126,60 @@ def generate_windows(
     return windows
 
 
-def _prompts(runner: Runner, random: np.random.Generator) -> list[list[int]]:
-    vocab = runner.vocab
-    openings = [form.format(topic) for form in _OPENINGS for topic in _topics()]
-    pieces = (vocab.piece(token) for token in range(runner.n_vocab))
-    if names := [piece[1:].decode() for piece in pieces if _NAME.fullmatch(piece)]:
+def _prompts(
+    runner: Runner, random: np.random.Generator, topics: Sequence[str] = ()
+) -> list[list[int]]:
+    openings = _filled(_OPENINGS, topics or _topics())
+    if names := _words(runner, _NAME):
         pairs = random.choice(names, (_NAMED_PROMPTS, 2))
         openings += [form.format(*pair) for form, pair in zip(itertools.cycle(_ARTICLES), pairs)]
-    prompts = [vocab.tokenize(opening.encode()) for opening in openings]
-    return prompts + (chat_prompts(runner) if template_of(runner.file) else [])
+    prompts = [runner.vocab.tokenize(opening.encode()) for opening in openings]
+    return prompts + (chat_prompts(runner, topics) if template_of(runner.file) else [])
 
 
 def varied_prompts(runner: Runner, seed: int) -> list[list[int]]:
-    """Our usual ones, with more chat and code, and a little of other languages."""
-    openings = [form.format(topic) for form in _SOURCE_FILES for topic in _topics()]
-    prompts = [runner.vocab.tokenize(each.encode()) for each in openings + 10 * [*_OTHER_LANGUAGES]]
-    chats = chat_prompts(runner, _TASKS) if template_of(runner.file) else []
-    return _prompts(runner, np.random.default_rng(seed)) + prompts + chats
+    """Our usual ones, with more chat and code, and topics and scripts from the vocabulary."""
+    random, topics = np.random.default_rng(seed), _topics()
+    if words := _words(runner, _WORD):
+        topics += [" and ".join(pair) for pair in random.choice(words, (_SEEDED_TOPICS, 2))]
+    names = random.choice(_words(runner, _NAME) or topics, len(topics) // 5).tolist()
+    openings = _filled(_SOURCE_FILES, topics) + _filled(_OTHER_LANGUAGES, names)
+    prompts = [runner.vocab.tokenize(each.encode()) for each in openings]
+    prompts += chat_prompts(runner, topics, _TASKS) if template_of(runner.file) else []
+    return _prompts(runner, random, topics) + prompts + _script_prompts(runner, random)
 
 
-def chat_prompts(runner: Runner, other_forms: Sequence[str] = ()) -> list[list[int]]:
-    questions = [form.format(topic) for form in (*_QUESTIONS, *other_forms) for topic in _topics()]
+def _script_prompts(runner: Runner, random: np.random.Generator) -> list[list[int]]:
+    """A vocabulary has more tokens of a script, the more of it the model has read."""
+    by_script: dict[str, list[str]] = {}
+    for token in range(runner.n_vocab):
+        text = runner.vocab.piece(token).decode(errors="replace")
+        if text.strip().isalpha() and text[-1] > "\u036f":
+            by_script.setdefault(unicodedata.name(text[-1], "").partition(" ")[0], []).append(text)
+    shares = {
+        name: len(each) ** 0.5 for name, each in by_script.items() if len(each) >= _SEED_TOKENS
+    }
+    return [
+        runner.vocab.tokenize("".join(random.choice(by_script[name], _SEED_TOKENS)).encode())
+        for name, share in shares.items()
+        for _ in range(round(_SCRIPT_PROMPTS * share / sum(shares.values())))
+    ]
+
+
+def chat_prompts(
+    runner: Runner, topics: Sequence[str] = (), forms: Sequence[str] = _QUESTIONS
+) -> list[list[int]]:
+    questions = _filled(forms, topics or _topics())
     return [runner.template.prompt([{"role": "user", "content": each}]) for each in questions]
+
+
+def _filled(forms: Sequence[str], topics: Sequence[str]) -> list[str]:
+    return [form.format(topic) for form in forms for topic in topics]
+
+
+def _words(runner: Runner, pattern: re.Pattern[bytes]) -> list[str]:
+    pieces = (runner.vocab.piece(token) for token in range(runner.n_vocab))
+    return [piece[1:].decode() for piece in pieces if pattern.fullmatch(piece)]
 
 
 def _topics() -> list[str]:

@@ -52,7 +52,7 @@ class Runner:
         self, model: ModelFile, machine: Machine, weights: ModelFile | None = None
     ) -> None:
         """`weights` is a copy of the model in another type, to load in its place."""
-        self.file = model
+        self.file, self.is_exact = model, machine.exact
         self._settings = {"n_ubatch": machine.ubatch} if machine.ubatch else {}
         self._threads = machine.threads or usable_cores()
         check_hparams(model)

@@ -149,17 +149,23 @@ class Quantizer:
         check_free_space(self._work / "the work in progress", cached)
 
     def _gather(self, tokens: int) -> Calibration:
-        recipe, writer = self._recipe, self._source
-        copy = self._work / "writer.gguf"
-        if recipe.documents is None:
-            # Writing reads all weights for each token, so a smaller file is much quicker.
-            kind = "Q4_0" if self._mixes.weights > _LARGE_WEIGHTS else "Q8_0"
-            quantize(writer.path, copy, kind, threads=recipe.threads)
-            writer = open_model(copy)
-        with closing(Runner(writer, Machine(recipe.threads))) as runner:
-            text = gather(runner, recipe.documents, tokens, recipe.judged_tokens, self._length)
-        copy.unlink(missing_ok=True)
-        return text
+        recipe, copy = self._recipe, self._work / "writer.gguf"
+
+        def gathered(model: ModelFile, exact: bool) -> Calibration:
+            with closing(Runner(model, Machine(recipe.threads, exact=exact))) as runner:
+                return gather(runner, recipe.documents, tokens, recipe.judged_tokens, self._length)
+
+        if recipe.documents is not None:
+            return gathered(self._source, False)
+        # Writing reads all weights for each token, so a smaller file is much quicker.
+        kind = "Q4_K_S" if self._mixes.weights > _LARGE_WEIGHTS else "Q8_0"
+        quantize(self._source.path, copy, kind, threads=recipe.threads)
+        try:
+            return gathered(open_model(copy), True)  # our kernels are quicker with many sequences
+        except ValueError:  # they do not cover this model
+            return gathered(open_model(copy), False)
+        finally:
+            copy.unlink()
 
     @cached_property
     def _judge(self) -> Judge:

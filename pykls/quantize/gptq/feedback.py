@@ -78,7 +78,9 @@ class _Codebook:
     def round(self, columns: Order, factor: Floats, wanted: Floats) -> Floats:
         places = np.argsort(columns)
         data = quantize_rows(wanted[places].T, self._type, np.square(factor).sum(axis=1)[places])
-        self._blocks[:, columns[0] // QK_K].flat = np.frombuffer(data, np.uint8)
+        self._blocks[:, columns[0] // QK_K] = np.frombuffer(data, np.uint8).reshape(
+            wanted.shape[1], -1
+        )
         return dequantize_rows(data, self._type, QK_K).T[columns % QK_K]
 
     def packed(self) -> bytes:

@@ -190,11 +190,18 @@ typedef struct {
     float top_p, min_p, typical_p;
     int32_t mirostat_mode;
     float mirostat_tau, mirostat_eta;
+    float top_n_sigma, xtc_probability, xtc_threshold, dynatemp_range, dynatemp_exponent;
 } pykls_sampling_params;
 
 // Picks a token with the same bits on every platform. It goes last in a chain.
 pykls_llama_sampler *pykls_picker_new(const pykls_host *host, const pykls_sampling_params *params,
                                       uint32_t seed);
+// DRY with the same bits on every platform. llama.cpp's sampler finds the repeats, in integers, but
+// prices them with libm. So it runs between these two, with a multiplier of 1 and the base below:
+// the first sets the logits aside, and the second reads each repeat's length off its penalty.
+float pykls_dry_counting_base(void);
+pykls_llama_sampler *pykls_dry_begin_new(const pykls_host *host);
+pykls_llama_sampler *pykls_dry_end_new(const pykls_host *host, float multiplier, float base);
 // The same bits on every platform.
 double pykls_natural_log(double positive);
 double pykls_log_sum_exp(const float *values, size_t count);

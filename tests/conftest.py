@@ -109,9 +109,9 @@ def serve(monkeypatch, tiny_path):
 
     with ExitStack() as stack:
 
-        def start(script, path=tiny_path, slots=4, **access):
+        def start(script, path=tiny_path, slots=4, exact=False, **access):
             monkeypatch.setattr("pykls.engine.sequence.Sequence.advance", following(script))
-            llm = chat_model(path, n_parallel=slots)
+            llm = chat_model(path, n_parallel=slots, exact=exact)
             return stack.enter_context(serving(llm, **access)), llm
 
         yield start

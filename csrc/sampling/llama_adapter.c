@@ -1,8 +1,9 @@
-// Makes the filter and the picker llama_samplers. No other file knows their interface.
+// Makes the filter, the picker and DRY's ends llama_samplers. No other file knows their interface.
 
 #include <math.h>
 #include <stdlib.h>
 
+#include "dry.h"
 #include "filter.h"
 #include "picker.h"
 
@@ -18,7 +19,9 @@ typedef struct {
     pykls_scan own_scan; // unused beside a filter, which has one
     size_t shortlist;
     double entropy;
-    pykls_picker picker; // a picker uses this and the host alone
+    // The other samplers use the host and these alone.
+    pykls_picker picker;
+    float dry_multiplier, dry_base;
 } context;
 
 struct pykls_llama_sampler {
@@ -155,32 +158,56 @@ double pykls_sampler_entropy(const pykls_llama_sampler *sampler) {
     return sampler->ctx->entropy;
 }
 
+// For a context that points to no memory of its own.
+static pykls_llama_sampler *plain_sampler(const sampler_i *iface, context settings) {
+    context *ctx = malloc(sizeof *ctx);
+    if (!ctx) {
+        return NULL;
+    }
+    *ctx = settings;
+    return ctx->host.sampler_init(iface, ctx);
+}
+
+static pykls_llama_sampler *plain_clone(const pykls_llama_sampler *sampler) {
+    return plain_sampler(sampler->iface, *sampler->ctx);
+}
+
+#define PLAIN_IFACE(apply)                                                                         \
+    {                                                                                              \
+        sampler_name, NULL, apply, NULL, plain_clone, sampler_free, {                              \
+            NULL                                                                                   \
+        }                                                                                          \
+    }
+
 static void picker_apply(pykls_llama_sampler *sampler, pykls_candidates *candidates) {
     pykls_pick(&sampler->ctx->picker, candidates);
 }
 
-static pykls_llama_sampler *picker_clone(const pykls_llama_sampler *sampler) {
-    const context *ctx = sampler->ctx;
-    pykls_llama_sampler *copy = pykls_picker_new(&ctx->host, &ctx->picker.params, 0);
-    if (copy) {
-        copy->ctx->picker = ctx->picker;
-    }
-    return copy;
-}
-
-static const sampler_i picker_iface = {
-    sampler_name, NULL, picker_apply, NULL, picker_clone, sampler_free, {NULL},
-};
-
 pykls_llama_sampler *pykls_picker_new(const pykls_host *host, const pykls_sampling_params *params,
                                       uint32_t seed) {
-    context *ctx = calloc(1, sizeof *ctx);
-    if (!ctx) {
-        return NULL;
-    }
-    ctx->host = *host;
-    ctx->picker = (pykls_picker){*params, seed, 2.0 * params->mirostat_tau};
-    return host->sampler_init(&picker_iface, ctx);
+    static const sampler_i iface = PLAIN_IFACE(picker_apply);
+    const pykls_picker picker = {*params, seed, 2.0 * params->mirostat_tau};
+    return plain_sampler(&iface, (context){.host = *host, .picker = picker});
+}
+
+static void dry_begin_apply(pykls_llama_sampler *sampler, pykls_candidates *candidates) {
+    (void)sampler;
+    pykls_dry_begin(candidates);
+}
+
+pykls_llama_sampler *pykls_dry_begin_new(const pykls_host *host) {
+    static const sampler_i iface = PLAIN_IFACE(dry_begin_apply);
+    return plain_sampler(&iface, (context){.host = *host});
+}
+
+static void dry_end_apply(pykls_llama_sampler *sampler, pykls_candidates *candidates) {
+    pykls_dry_end(candidates, sampler->ctx->dry_multiplier, sampler->ctx->dry_base);
+}
+
+pykls_llama_sampler *pykls_dry_end_new(const pykls_host *host, float multiplier, float base) {
+    static const sampler_i iface = PLAIN_IFACE(dry_end_apply);
+    return plain_sampler(&iface,
+                         (context){.host = *host, .dry_multiplier = multiplier, .dry_base = base});
 }
 
 void pykls_candidates_fill(pykls_candidates *candidates, const float *logits, int32_t n_vocab) {

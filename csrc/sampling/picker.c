@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "../elementary.h"
+#include "rank.h"
 
 enum { MIROSTAT_M = 100 };
 
@@ -42,6 +43,38 @@ static void sift_down(pykls_candidate *heap, size_t count, size_t at) {
     heap[at] = moved;
 }
 
+static size_t digit_of(const pykls_candidate *candidate, int pass) {
+    return ~pykls_rank_of(candidate->logit, 0) >> (32 + 8 * pass) & UINT8_MAX;
+}
+
+// qsort would take longer over a whole vocabulary than a small model takes over a token. A radix
+// sort keeps ties as they came, so it serves where that is in the order of their tokens.
+static void sort_best_first(pykls_candidate *data, size_t count) {
+    bool suits_radix = count > UINT8_MAX;
+    for (size_t i = 1; i < count && suits_radix; i++) {
+        suits_radix = data[i - 1].id < data[i].id;
+    }
+    pykls_candidate *spare = suits_radix ? malloc(count * sizeof *data) : NULL;
+    if (!spare) {
+        qsort(data, count, sizeof *data, best_first);
+        return;
+    }
+    for (int pass = 0; pass < 4; pass++) {
+        pykls_candidate *from = pass % 2 ? spare : data, *to = pass % 2 ? data : spare;
+        size_t starts[UINT8_MAX + 2] = {0};
+        for (size_t i = 0; i < count; i++) {
+            starts[digit_of(&from[i], pass) + 1]++;
+        }
+        for (size_t digit = 1; digit <= UINT8_MAX; digit++) {
+            starts[digit] += starts[digit - 1];
+        }
+        for (size_t i = 0; i < count; i++) {
+            to[starts[digit_of(&from[i], pass)]++] = from[i];
+        }
+    }
+    free(spare);
+}
+
 // Sorts the best `wanted` to the front, and returns how many of them can be picked.
 static size_t top_k(pykls_candidate *data, size_t size, size_t wanted) {
     for (size_t i = 0; i < size; i++) {
@@ -59,7 +92,7 @@ static size_t top_k(pykls_candidate *data, size_t size, size_t wanted) {
             sift_down(data, count, 0);
         }
     }
-    qsort(data, count, sizeof *data, best_first);
+    sort_best_first(data, count);
     while (count && data[count - 1].logit < -FLT_MAX) {
         count--;
     }
@@ -126,6 +159,57 @@ static size_t truncate_plainly(const pykls_sampling_params *params, pykls_candid
     return at_least(data, count, params->min_p);
 }
 
+// Of the logits that are not ruled out.
+static double variance(const pykls_candidate *data, size_t size) {
+    double count = 0, sum = 0, squares = 0;
+    for (size_t i = 0; i < size; i++) {
+        count += data[i].logit >= -FLT_MAX;
+        sum += data[i].logit >= -FLT_MAX ? data[i].logit : 0;
+    }
+    for (size_t i = 0; i < size; i++) {
+        const double distance = data[i].logit >= -FLT_MAX ? data[i].logit - sum / count : 0;
+        squares += distance * distance;
+    }
+    return squares / count;
+}
+
+static size_t near_the_best(const pykls_candidate *data, size_t count, double squared_reach) {
+    for (size_t i = 1; i < count; i++) {
+        const double distance = (double)data[0].logit - data[i].logit;
+        if (distance * distance > squared_reach) {
+            return i;
+        }
+    }
+    return count;
+}
+
+// How many XTC takes from the front: all that reach the threshold, but for the last of them.
+static size_t top_choices(pykls_picker *picker, const pykls_candidate *data, size_t count) {
+    const float chance = picker->params.xtc_probability, threshold = picker->params.xtc_threshold;
+    if (chance <= 0 || threshold > 0.5f || next_uniform(&picker->random) >= chance) {
+        return 0;
+    }
+    return at_least(data, count, threshold * total_weight(data, count, data[0].logit, 1)) - 1;
+}
+
+// It rises with the entropy, as a share of the most that `listed` candidates can have.
+static double dynamic_temp(const pykls_sampling_params *params, const pykls_candidate *data,
+                           size_t count, size_t listed) {
+    double total = 0, weighted_logs = 0;
+    for (size_t i = 0; i < count; i++) {
+        const double each = weight(&data[i], data[0].logit, 1);
+        total += each;
+        weighted_logs += each > 0 ? each * pykls_log(each) : 0;
+    }
+    const double entropy = pykls_log(total) - weighted_logs / total;
+    const double exponent = params->dynatemp_exponent, range = params->dynatemp_range;
+    const double rise = entropy > 0
+                            ? pykls_exp(exponent * pykls_log(entropy / pykls_log((double)listed)))
+                            : exponent == 0;
+    const double low = params->temp > range ? params->temp - range : 0;
+    return low + (params->temp + range - low) * rise;
+}
+
 // Fits Zipf's law to the best, and keeps as many as then give the wanted surprise.
 static size_t mirostat_v1(const pykls_candidate *data, size_t count, size_t n_vocab, double limit) {
     double products = 0, squares = 0;
@@ -149,13 +233,25 @@ void pykls_pick(pykls_picker *picker, pykls_candidates *candidates) {
     const int32_t mirostat = params->temp > 0 ? params->mirostat_mode : 0;
     const bool is_plain = params->temp > 0 && !mirostat;
     const size_t size = candidates->size;
-    size_t count = top_k(data, size, is_plain && params->top_k > 0 ? (size_t)params->top_k : size);
+    const bool has_top_k = is_plain && params->top_k > 0 && (size_t)params->top_k < size;
+    const size_t wanted = has_top_k ? (size_t)params->top_k : size;
+    const double sigmas = is_plain ? params->top_n_sigma : 0;
+    const double squared_reach = sigmas > 0 ? sigmas * sigmas * variance(data, size) : INFINITY;
+    size_t count = top_k(data, size, wanted);
     candidates->selected = -1;
     if (!count) {
         return;
     }
+    double temp = 1;
     if (is_plain) {
-        count = truncate_plainly(params, data, count);
+        count = truncate_plainly(params, data, near_the_best(data, count, squared_reach));
+        // llama.cpp lists the candidates that are ruled out until one of these three drops them.
+        const bool is_cut = params->typical_p < 1 || params->top_p < 1 || params->min_p > 0;
+        const size_t listed = is_cut ? count : wanted, excluded = top_choices(picker, data, count);
+        data += excluded;
+        count -= excluded;
+        temp = params->dynatemp_range > 0 ? dynamic_temp(params, data, count, listed - excluded)
+                                          : params->temp;
     } else if (mirostat == 1) {
         count = mirostat_v1(data, count, size, picker->mu);
     } else if (mirostat) {
@@ -163,7 +259,6 @@ void pykls_pick(pykls_picker *picker, pykls_candidates *candidates) {
         count = at_least(data, count, least_p * total_weight(data, count, data[0].logit, 1));
     }
     const float peak = data[0].logit;
-    const double temp = is_plain ? params->temp : 1;
     const size_t chosen = passing(data, count, peak, temp, next_uniform(&picker->random)) - 1;
     if (mirostat) {
         const double p = weight(&data[chosen], peak, 1) / total_weight(data, count, peak, 1);

@@ -14,16 +14,10 @@ class SamplingSetting(NamedTuple):
     kind: "click.ParamType[Any]"
     meaning: str
     aliases: tuple[str, ...] = ()
-    is_exact: bool = True  # whether exact mode has it
 
 
 _SHARE, _FACTOR, _PENALTY = Number(0, 1), Number(0, 100), Number(-2, 2)
 _COUNT, _LIMIT = click.IntRange(0, INT32_MAX), click.IntRange(-1, INT32_MAX)
-
-
-def _inexact(field: str, kind: "click.ParamType[Any]", meaning: str) -> SamplingSetting:
-    return SamplingSetting(field, kind, meaning, is_exact=False)
-
 
 COMMON = {
     "temp": SamplingSetting("temperature", _FACTOR, "0 always takes the likeliest token"),
@@ -52,13 +46,19 @@ SETTINGS = COMMON | {
     ),
     "mirostat-ent": SamplingSetting("mirostat_tau", _FACTOR, "mirostat's target entropy"),
     "mirostat-lr": SamplingSetting("mirostat_eta", _SHARE, "mirostat's learning rate"),
-    "top-nsigma": _inexact("top_n_sigma", Number(-1, 100), "-1 turns it off"),
-    "xtc-probability": _inexact("xtc_probability", _SHARE, "0 turns XTC off"),
-    "xtc-threshold": _inexact("xtc_threshold", _SHARE, "XTC removes choices that are likelier"),
-    "dynatemp-range": _inexact("dynatemp_range", _FACTOR, "0 keeps the temperature fixed"),
-    "dynatemp-exp": _inexact("dynatemp_exponent", _FACTOR, "the dynamic temperature's exponent"),
-    "dry-multiplier": _inexact("dry_multiplier", _FACTOR, "0 turns DRY off"),
-    "dry-base": _inexact("dry_base", Number(1, 100), "how fast DRY's penalty grows"),
-    "dry-allowed-length": _inexact("dry_allowed_length", _COUNT, "DRY spares shorter repeats"),
-    "dry-penalty-last-n": _inexact("dry_penalty_last_n", _LIMIT, "DRY's window; -1 for all"),
+    "top-nsigma": SamplingSetting("top_n_sigma", Number(-1, 100), "-1 turns it off"),
+    "xtc-probability": SamplingSetting("xtc_probability", _SHARE, "0 turns XTC off"),
+    "xtc-threshold": SamplingSetting(
+        "xtc_threshold", _SHARE, "XTC removes choices that are likelier"
+    ),
+    "dynatemp-range": SamplingSetting("dynatemp_range", _FACTOR, "0 keeps the temperature fixed"),
+    "dynatemp-exp": SamplingSetting(
+        "dynatemp_exponent", _FACTOR, "the dynamic temperature's exponent"
+    ),
+    "dry-multiplier": SamplingSetting("dry_multiplier", _FACTOR, "0 turns DRY off"),
+    "dry-base": SamplingSetting("dry_base", Number(1, 100), "how fast DRY's penalty grows"),
+    "dry-allowed-length": SamplingSetting(
+        "dry_allowed_length", _COUNT, "DRY spares shorter repeats"
+    ),
+    "dry-penalty-last-n": SamplingSetting("dry_penalty_last_n", _LIMIT, "DRY's window; -1 for all"),
 }

@@ -38,9 +38,9 @@ class Chain:
         self._exact = exact
         self._callers_processors = self._processors = list(params.logits_processor)
         self._constraints = params.constraints(n_vocab, exact)
-        self._dry = params.dry_sampler(vocab) if vocab else None
+        self._dry = params.dry_samplers(vocab, exact)
         self._dry_prompt = prompt[max(len(prompt) - params.dry_penalty_last_n, 0) :]
-        self._constraints += [self._dry] if self._dry else []
+        self._constraints += self._dry
         self._prime()
         self._picker = params.picker(n_vocab, exact)
         self._stock = SamplerChain([*self._constraints, self._picker])
@@ -57,9 +57,9 @@ class Chain:
         self._token = ffi.new("int32_t *")
 
     def _prime(self) -> None:
-        if self._dry:
+        for sampler in self._dry:
             for token in self._dry_prompt:
-                HOST.sampler_accept(self._dry.handle, token)
+                HOST.sampler_accept(sampler.handle, token)
 
     def sample(self, logits: Logits, context: Tokens, allowed: Mask | None = None) -> int:
         """Pick and accept the token that follows `context`. A grammar says what is `allowed`."""

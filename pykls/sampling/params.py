@@ -18,6 +18,10 @@ _MIROSTAT_SAMPLE = 100
 _KEEP_AT_LEAST = 1
 _TRUNCATION = ("top_k", "top_p", "min_p", "typical_p")
 _MIROSTAT = ("mirostat_mode", "mirostat_tau", "mirostat_eta")
+_FURTHER = (
+    *("top_n_sigma", "xtc_probability", "xtc_threshold"),
+    *("dynatemp_range", "dynatemp_exponent"),
+)
 _PENALTIES = ("repeat_penalty", "frequency_penalty", "presence_penalty")
 
 
@@ -57,7 +61,7 @@ class SamplingParams:
         _not_nan("temperature", self.temperature)
         if "top_k" in self._used:
             check_integer("top_k", self.top_k, -INT32_MAX)
-        for name in (*self._used, *_PENALTIES):
+        for name in (*self._used, *_FURTHER, *_PENALTIES, "dry_multiplier", "dry_base"):
             _not_nan(name, getattr(self, name))
 
     def within(self, n_ctx: int) -> "SamplingParams":
@@ -108,7 +112,7 @@ class SamplingParams:
         if self.is_greedy:
             return Sampler.builtin(greedy=())
         if exact:
-            used = {name: getattr(self, name) for name in self._used}
+            used = {name: getattr(self, name) for name in (*self._used, *_FURTHER)}
             used |= {name: int(used[name]) for name in used.keys() & {"top_k", "mirostat_mode"}}
             settings = ffi.new("pykls_sampling_params *", used | {"temp": self.temperature})
             return Sampler.of_ours(lib.pykls_picker_new(HOST, settings, self.seed))
@@ -152,11 +156,22 @@ class SamplingParams:
         ]
         return samplers
 
-    def dry_sampler(self, vocab: Vocab) -> Sampler | None:
-        if not (self.dry_multiplier and self.dry_penalty_last_n):
-            return None
-        numbers = (self.dry_multiplier, self.dry_base, self.dry_allowed_length)
-        return Sampler.dry(vocab, (*numbers, self.dry_penalty_last_n), self.dry_sequence_breakers)
+    def dry_samplers(self, vocab: Vocab | None, exact: bool) -> list[Sampler]:
+        """They are constraints too, and must have accepted the prompt."""
+        if not self.dry_multiplier or self.dry_base < 1 or self.dry_penalty_last_n <= 0:
+            return []
+        if vocab is None:
+            raise ValueError("DRY needs the model's vocabulary, for its sequence breakers")
+        price = (self.dry_multiplier, self.dry_base)
+        lengths = (self.dry_allowed_length, self.dry_penalty_last_n)
+        breakers = self.dry_sequence_breakers
+        if not exact:
+            return [Sampler.dry(vocab, (*price, *lengths), breakers)]
+        return [
+            Sampler.of_ours(lib.pykls_dry_begin_new(HOST)),
+            Sampler.dry(vocab, (1, lib.pykls_dry_counting_base(), *lengths), breakers),
+            Sampler.of_ours(lib.pykls_dry_end_new(HOST, *price)),
+        ]
 
 
 def _not_nan(name: str, value: object) -> float:

@@ -161,11 +161,6 @@ class Sampling(Fields):
     mirostat_mode: Literal[0, 1, 2] | None = _spelled("mirostat_mode", "mirostat")
     mirostat_tau: Annotated[float, Field(ge=0, le=100)] | None = None
     mirostat_eta: _Share | None = None
-
-
-class InexactSampling(Fields):
-    """More of them, which exact mode lacks."""
-
     top_n_sigma: Annotated[float, Field(le=100)] | None = None
     xtc_probability: _Share | None = None
     xtc_threshold: _Share | None = None
@@ -178,7 +173,7 @@ class InexactSampling(Fields):
     dry_sequence_breakers: _Breakers | None = None
 
 
-class GenerationRequest(Body, Sampling, InexactSampling, GuardField, BudgetFields):
+class GenerationRequest(Body, Sampling, GuardField, BudgetFields):
     max_tokens: _Cap | None = _spelled("max_tokens", "n_predict")
     ignore_eos: bool = False
     min_tokens: _Count = 0

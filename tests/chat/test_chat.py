@@ -128,9 +128,10 @@ def test_set_takes_back_every_value_that_it_shows(chatting, capsys):
     assert (chatting.conversation.sampling, chatting.conversation.max_tokens) == (before, 12)
 
 
-def test_exact_mode_refuses_a_sampler_that_it_lacks(tiny_path):
-    with pytest.raises(ValueError, match="exact mode lacks xtc-probability"):
-        Chatting(tiny_path, exact=True).type("/set xtc-probability 0.5")
+def test_set_has_every_sampler_in_exact_mode(tiny_path):
+    settings = ("temp 0.6", "xtc-probability 1 xtc-threshold 0.05", "top-nsigma 0.1")
+    answers = [Chatting(tiny_path, exact=True).type(f"/set {each}", "Hi") for each in settings]
+    assert len(set(map(str, answers))) == len(settings)
 
 
 def test_a_space_lets_a_message_begin_with_a_slash(chatting):

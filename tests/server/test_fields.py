@@ -37,8 +37,9 @@ def leaning(answer):
         ({"grammar": 'root ::= "y"', "min_tokens": 5}, "y"),
     ],
 )
-def test_llama_servers_fields_take_effect(serve, fields, expected):
-    client, _ = serve(leaning)
+@pytest.mark.parametrize("exact", [False, True])
+def test_llama_servers_fields_take_effect(serve, fields, expected, exact):
+    client, _ = serve(leaning, exact=exact)
     assert text_of(client, n_predict=6, **fields) == expected
 
 
@@ -54,8 +55,7 @@ def test_a_field_that_is_ignored_is_logged_once(tiny_path):
         for _ in range(2):
             text_of(client, max_tokens=1, n_predict=1, id_slot=1, dry_multiplier=1)
     assert [line for line in lines if "ignored" in line] == [
-        "[the request field 'id_slot' is ignored]",
-        "[the request field 'dry_multiplier' is ignored in exact mode]",
+        "[the request field 'id_slot' is ignored]"
     ]
 
 

@@ -94,7 +94,7 @@ class Commands:
                 self._attached.clear()
 
     def _set(self, argument: str) -> None:
-        run_set(self._conversation, argument, self._llm.settings.exact)
+        run_set(self._conversation, argument)
 
     def _system(self, text: str) -> None:
         if text:

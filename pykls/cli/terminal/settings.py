@@ -22,7 +22,7 @@ _NAMES = {
 _WINDOWS = ("last_n_tokens_size", "dry_penalty_last_n")
 
 
-def run_set(conversation: Conversation, argument: str, is_exact: bool) -> None:
+def run_set(conversation: Conversation, argument: str) -> None:
     """With a fault in any of its pairs, nothing changes."""
     words = argument.replace("=", " ").split()
     if words in ([], ["all"]):
@@ -33,7 +33,7 @@ def run_set(conversation: Conversation, argument: str, is_exact: bool) -> None:
         if len(words) % 2:
             raise ValueError(f"{names[-1]} needs a value, as in /set temp 0.2 top-k 20")
         pairs = zip(names, words[1::2], strict=True)
-        changes = {SETTINGS[name].field: _parsed(name, word, is_exact) for name, word in pairs}
+        changes = {SETTINGS[name].field: _parsed(name, word) for name, word in pairs}
         conversation.max_tokens = changes.pop("max_tokens", conversation.max_tokens)
         conversation.sampling = replace(conversation.sampling, **changes)
     wrapped_note(f"[{', '.join(f'{name} is {_shown(conversation, name)}' for name in names)}]")
@@ -58,10 +58,8 @@ def _name(word: str) -> str:
     raise ValueError(f"there is no setting {word:.40}; {hint}")
 
 
-def _parsed(name: str, word: str, is_exact: bool) -> Any:
+def _parsed(name: str, word: str) -> Any:
     setting = SETTINGS[name]
-    if is_exact and not setting.is_exact:
-        raise ValueError(f"exact mode lacks {name}; start the chat without --exact to use it")
     try:
         value = setting.kind.convert(word, None, None)
     except click.BadParameter:

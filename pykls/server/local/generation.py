@@ -67,14 +67,9 @@ class Generation:
         if not all(prompts):
             raise ApiError(400, "the prompt is empty, and this model adds no start token")
         self._served, self._request, self._prompts = served, request, prompts
-        given, inexact = (
-            request.model_dump(include=set(fields.model_fields), exclude_none=True)
-            for fields in (requests.Sampling, requests.InexactSampling)
-        )
-        if llm.settings.exact:
-            served.ignores(inexact, " in exact mode")
+        given = request.model_dump(include=set(requests.Sampling.model_fields), exclude_none=True)
         self.sampling = SamplingParams(
-            **served.sampling | given | ({} if llm.settings.exact else inexact),
+            **served.sampling | given,
             seed=secrets.randbits(31) if request.seed == -1 else request.seed,
             logit_bias=self._logit_bias(),
             grammar=grammar,

@@ -31,12 +31,12 @@ class Served:
         self.ignores(request.unknown_fields)
         return request
 
-    def ignores(self, names: Iterable[str], where: str = "") -> None:
+    def ignores(self, names: Iterable[str]) -> None:
         """Logs each field of a request the first time that it has no effect."""
         for name in (each[:64] for each in names):
             if name not in self._ignored and len(self._ignored) < _MOST_IGNORED:
                 self._ignored.add(name)
-                self.log(f"[the request field {name!r} is ignored{where}]")
+                self.log(f"[the request field {name!r} is ignored]")
 
     def check_length(self, chars: int) -> None:
         if chars > self.llm.n_ctx * MOST_CHARS_PER_TOKEN:

@@ -55,8 +55,12 @@ class Context:
         self.has_flash_attn = params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         self.spare_sequence: int | None = None  # for `state`, in a unified cache
 
+    @property
+    def can_generate(self) -> bool:
+        return bool(self._memory)
+
     def check_can_generate(self) -> None:
-        if not self._memory:  # llama.cpp would follow a null pointer
+        if not self.can_generate:  # llama.cpp would follow a null pointer
             raise ValueError(CANNOT_GENERATE)
 
     def leave_cores(self, count: int) -> None:

@@ -1,6 +1,7 @@
 """Loads a model onto whatever the machine has."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,14 @@ from pykls.backend.model import MEAN_POOLING
 from pykls.backend.offload import Offload, fit, layer_count
 from pykls.chat.defaults import CONTEXT
 from pykls.chat.model import BATCH, ChatModel, ModelSettings
+from pykls.exact.speed import is_quicker
+from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import ModelFile
+from pykls.gguf.tables import read_tables
+from pykls.sampling.filter_choice import choose_table
+
+# llama.cpp may leave a larger tensor on disk and read only the rows it needs. Exact mode cannot.
+_LAZY_BYTES = 4 * 2**30
 
 
 def load(file: ModelFile, settings: ModelSettings, notify: Callable[[str], None]) -> ChatModel:
@@ -23,7 +31,7 @@ def load(file: ModelFile, settings: ModelSettings, notify: Callable[[str], None]
     if not found:
         if gpu_layers:
             notify("[this build of llama-cpp-python finds no GPU, so the model runs on the CPU]")
-        return ChatModel(file, replace(settings, n_gpu_layers=0))
+        return _loaded(file, replace(settings, n_gpu_layers=0))
 
     total = layer_count(file)
     if gpu_layers is None:
@@ -33,7 +41,7 @@ def load(file: ModelFile, settings: ModelSettings, notify: Callable[[str], None]
     layers, placement = offload.layers, offload.placement
     while True:
         try:
-            model = ChatModel(file, replace(settings, n_gpu_layers=layers, placement=placement))
+            model = _loaded(file, replace(settings, n_gpu_layers=layers, placement=placement))
             break
         except ValueError:
             if gpu_layers is not None or layers == 0:
@@ -44,6 +52,36 @@ def load(file: ModelFile, settings: ModelSettings, notify: Callable[[str], None]
     experts = f", with the experts of {kept} on the CPU" if kept else ""
     notify(f"[{layers} of {total} layers on {names}{experts}; -ngl changes that]")
     return model
+
+
+def _loaded(file: ModelFile, settings: ModelSettings) -> ChatModel:
+    if settings.exact is None and not settings.n_gpu_layers and _gains_by_exact(file, settings):
+        # Nobody asked for exact mode, so nobody hears its refusal. Any other error comes again.
+        with suppress(ValueError, RuntimeError), ExitStack() as on_failure:
+            model = ChatModel(file, replace(settings, exact=True))
+            on_failure.callback(model.close)
+            model.try_out()
+            on_failure.pop_all()
+            return model
+    return ChatModel(file, replace(settings, exact=False))
+
+
+def _gains_by_exact(file: ModelFile, settings: ModelSettings) -> bool:
+    """Speed, and at no cost."""
+    return (
+        is_quicker(file)
+        and settings.flash_attn != "off"  # our attention is always fused
+        and all(ref.tensor.known_bytes <= _LAZY_BYTES for ref in file.tensors.values())
+        and not (settings.kls and _loses_filter(file))
+    )
+
+
+def _loses_filter(file: ModelFile) -> bool:
+    try:
+        tables = read_tables(file)
+    except ValueError:
+        return False  # it is off either way
+    return any(each.helped for each in tables) and not choose_table(tables, Arithmetic.FLOAT)
 
 
 def footprint_of(file: ModelFile, settings: ModelSettings) -> Footprint:

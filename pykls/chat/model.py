@@ -52,7 +52,7 @@ class ModelSettings:
     n_parallel: int = 1
     cache_mib: int = CACHE_MIB
     flash_attn: str = FLASH_ATTN
-    exact: bool = False
+    exact: bool | None = False  # with None, `load` chooses
     speculate: bool | None = None  # in exact mode
     embeddings: bool = False
     kls: bool = True
@@ -70,13 +70,14 @@ class ModelSettings:
 class ChatModel:
     def __init__(self, file: ModelFile, settings: ModelSettings) -> None:
         self.file, self.settings = file, settings
+        self.is_exact = bool(settings.exact)
         self.variables = template_variables(settings.chat_template_kwargs)
-        self.adapters = active_adapters(file, settings.adapters, settings.exact)
+        self.adapters = active_adapters(file, settings.adapters, self.is_exact)
         check_hparams(file)
-        if settings.exact:
+        if self.is_exact:
             check_covered(file, {"embedding": settings.embeddings})
         layers = settings.n_gpu_layers or 0
-        device = choose_device(layers, file) if settings.exact else None
+        device = choose_device(layers, file) if self.is_exact else None
         self._model = Model(file.path, layers, device, settings.placement)
         try:
             self._set_up(on_gpu=layers != 0)
@@ -99,14 +100,14 @@ class ChatModel:
             settings.budget,
             SideQuestions(self.template.side_question) if source else None,
         )
-        kls = stored_filter(file, arithmetic_of(on_gpu, settings.exact)) if settings.kls else None
+        kls = stored_filter(file, arithmetic_of(on_gpu, self.is_exact)) if settings.kls else None
         if kls and self.adapters:
             warnings.warn(
                 "the filter was fitted without a LoRA adapter, so it is off", stacklevel=2
             )
             kls = None
         self.kls = fresh_state(kls, self.vocab.n_tokens) if kls else None
-        obstacle = None if settings.exact else "needs exact mode, which --exact turns on"
+        obstacle = None if self.is_exact else "needs exact mode, which --exact turns on"
         if self.adapters:
             obstacle = "cannot vouch for a LoRA adapter, which is no part of the model's file"
         self.receipts = ReceiptIssuer(file, table_index(kls), obstacle)
@@ -134,6 +135,19 @@ class ChatModel:
             self.embedder = model.new_context(
                 batch, batch, **shared, embeddings=True, pooling_type=pooling
             )
+
+    def try_out(self) -> None:
+        """Before any request. Exact mode refuses some graphs only as they run."""
+        if (context := self.engine.context).can_generate:
+            context.decode([(0, 0, 0, True)])
+            context.clear()
+        if self.embedder:
+            self.embedder.embed([0])
+
+    @property
+    def kernels(self) -> str:
+        """In words, for the user."""
+        return "exact mode" if self.is_exact else "stock kernels"
 
     @property
     def is_guarded(self) -> bool:
@@ -164,7 +178,7 @@ class ChatModel:
             sampling = replace(sampling, logit_bias={**sampling.logit_bias, **suppressed})
         settings = self.settings
         others.setdefault(
-            "speculate", settings.exact if settings.speculate is None else settings.speculate
+            "speculate", self.is_exact if settings.speculate is None else settings.speculate
         )
         request = Request(prompt, sampling, others.pop("guard", self.guard), self.kls, **others)
         if request.receipt:

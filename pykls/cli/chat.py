@@ -97,12 +97,16 @@ def chat(
         )
         conversation.shows_thought = not hide_thinking
         show = partial(_show, conversation, as_json, plot, receipt, question is None)
+        if question is None:
+            names = " + ".join([llm.file.path.name, *(each.path.name for each in llm.adapters)])
+            extras = ", filter on" * bool(llm.kls) + ", JSON schema on" * bool(grammar)
+            wrapped_note(f"{names}, {llm.kernels}, context {llm.n_ctx}, seed {seed}{extras}")
         if not llm.template.source:
             note("[this model has no chat template, and may not be made for chat]")
         if question is not None:
             finished = show(conversation.ask(question))
             if not as_json:
-                note(f"[seed {seed}]")
+                note(f"[{llm.kernels}, seed {seed}]")
             report = conversation.report
             if not (finished and report):
                 return INTERRUPTED
@@ -116,9 +120,6 @@ def chat(
             only_thought = conversation.thought and not conversation.reply
             return 0 if is_whole and not only_thought else CUT_SHORT
 
-        names = " + ".join([llm.file.path.name, *(each.path.name for each in llm.adapters)])
-        extras = ", filter on" * bool(llm.kls) + ", JSON schema on" * bool(grammar)
-        wrapped_note(f"{names}, context {llm.n_ctx}, seed {seed}{extras}")
         _converse(Commands(llm, conversation, show), conversation, receipt)
         return 0
 

@@ -47,12 +47,17 @@ _FLAGS: tuple[Callable[..., Any], ...] = (
         help="At 2 an alarm takes half the evidence, at 0.5 twice as much.",
     ),
     click.option("--no-kls", is_flag=True, help="Never filter logits."),
-    options.exact,
+    click.option(
+        "--exact/--no-exact",
+        default=None,
+        help="The same bits, whatever the batch, threads or processor.  "
+        "[default: on where that is quicker, on a CPU]",
+    ),
     click.option(
         "--speculate/--no-speculate",
         default=None,
-        help="Guess ahead where the answer copies earlier text. With --exact that cannot change "
-        "the answer.  [default: on with --exact]",
+        help="Guess ahead where the answer copies earlier text. In exact mode that cannot change "
+        "the answer.  [default: on in exact mode]",
     ),
     click.option(
         "-n",
@@ -76,7 +81,7 @@ _FLAGS: tuple[Callable[..., Any], ...] = (
         type=click.Choice(["on", "off", "auto"]),
         default=FLASH_ATTN,
         show_default=True,
-        help="Flash attention. With auto, a GPU has it and a CPU does not.",
+        help="Flash attention. With auto, a GPU and exact mode have it, and a CPU otherwise not.",
     ),
     click.option(
         "-ngl",

@@ -79,12 +79,11 @@ def serve(
     loading = choice.loaded(n_parallel=parallel, cache_mib=cache_ram, embeddings=embeddings)
     with bind(host, port) as listener, loading as hosted:
         name = alias or hosted.llm.file.path.name
-        address = listener.getsockname()[0]
-        if not api_key and not is_loopback(address):
-            note("[anyone who can reach this machine can use the model; --api-key prevents that]")
         url = f"{url_of(listener)}/v1"
-        slots = counted(parallel, "slot")
-        note(f"Serving {name} at {url}, context {hosted.llm.n_ctx}, {slots}", dim=False)
+        facts = f"{hosted.llm.kernels}, context {hosted.llm.n_ctx}, {counted(parallel, 'slot')}"
+        note(f"Serving {name} at {url}, {facts}", dim=False)
+        if not api_key and not is_loopback(listener.getsockname()[0]):
+            note("[anyone who can reach this machine can use the model; --api-key prevents that]")
         template = hosted.llm.template
         if trouble := trouble_with_calls(template.for_tools, template.output_format(True)):
             note(f"[{trouble}]")

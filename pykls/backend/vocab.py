@@ -12,6 +12,7 @@ from pykls.backend.arrays import check_tokens
 from pykls.backend.grammar_host import GrammarHost
 
 _USUAL_PIECE_BYTES = 32
+_CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _DIGITS_TO_LETTERS = bytes.maketrans(b"0123456789", b"abcdefghij")
 
 
@@ -45,6 +46,17 @@ class Vocab:
         return (
             tokens[len(lead) :] if tokens[: len(lead)] == lead else self.tokenize(text, False, True)
         )
+
+    def retokenized(self, tokens: Iterable[int]) -> list[int]:
+        """The tokens that the tokenizer gives for the text that these spell."""
+        # SentencePiece puts a space first and after each special token, and would do so again.
+        lead = b" " if self.verbatim(self.tokenize(b"a", False)).startswith(" ") else b""
+        special = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        text, is_first = bytearray(), True
+        for token in tokens:
+            text += self.piece(token, True).removeprefix(lead * is_first)
+            is_first = bool(llama_cpp.llama_vocab_get_attr(self.pointer, token) & special)
+        return self.tokenize(text.decode(errors="replace").encode(), False, True)
 
     def piece(self, token: int, special: bool = False) -> bytes:
         known, size = self._pieces[bool(special)], _USUAL_PIECE_BYTES
@@ -93,9 +105,8 @@ class Vocab:
         return text.decode(errors="replace")
 
     def control_names(self) -> list[str]:
-        kinds = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
         return [
             self.name(token)
             for token in range(self.n_tokens)
-            if llama_cpp.llama_vocab_get_attr(self.pointer, token) & kinds
+            if llama_cpp.llama_vocab_get_attr(self.pointer, token) & _CONTROL
         ]

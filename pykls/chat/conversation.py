@@ -12,9 +12,9 @@ from pykls.chat.model import MOST_CHARS_PER_TOKEN, ChatModel
 from pykls.chat.saved import Chat
 from pykls.chat.template import Prompt
 from pykls.engine.events import Delta, Event, Report, Retract, Text
-from pykls.engine.receipt_json import Record
 from pykls.engine.trace import DecodeTrace
 from pykls.guard.early_exit import EarlyExit
+from pykls.receipts.record import Record
 from pykls.sampling.params import SamplingParams
 
 

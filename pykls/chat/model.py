@@ -23,7 +23,6 @@ from pykls.chat.template import (
 )
 from pykls.engine.engine import CACHE_MIB, Engine
 from pykls.engine.guard_config import GuardConfig, stored_channels
-from pykls.engine.issuer import ReceiptIssuer
 from pykls.engine.request import Request
 from pykls.engine.side_questions import SideQuestions
 from pykls.engine.slot import Slot
@@ -32,6 +31,7 @@ from pykls.exact.device import choose_device
 from pykls.gguf.shards import ModelFile
 from pykls.guard.early_exit import Budget, ReasoningBudget
 from pykls.guard.settings import Guard
+from pykls.receipts.issuer import ReceiptIssuer
 from pykls.sampling.filter import fresh_state, stored_filter, table_index
 from pykls.sampling.params import SamplingParams
 

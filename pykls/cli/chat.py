@@ -24,7 +24,7 @@ from pykls.cli.terminal.commands import Commands
 from pykls.cli.terminal.printing import CUT_SHORT, INTERRUPTED, can_erase, note, wrapped_note
 from pykls.cli.terminal.questions import argument_text, single_question
 from pykls.engine.events import Event, finish_reason
-from pykls.engine.receipt_file import check_can_save, save_receipt
+from pykls.receipts.record import check_can_save, save_receipt
 from pykls.sampling.params import SamplingParams
 
 

@@ -8,20 +8,24 @@ import click
 from click.core import ParameterSource
 
 from pykls.backend.log import quiet_log
+from pykls.chat.defaults import sampling_defaults
 from pykls.cli import options
 from pykls.cli.terminal.printing import note
-from pykls.cli.terminal.receipts import print_audit, print_audit_json
 from pykls.convert.resolve import open_named
-from pykls.engine.receipt_file import load_receipt
-from pykls.evaluation.receipts import audit
-from pykls.evaluation.replay import Discrepancy
 from pykls.evaluation.verify import TOKENS, Outcome, Verdict, cuda_lack
 from pykls.evaluation.verify import verify as compare
+from pykls.receipts import report
+from pykls.receipts.audit import audit
+from pykls.receipts.replay import Discrepancy
+from pykls.receipts.schema import load_receipt
+
+FALSE, STEERED, UNCHECKED = 1, 3, 4  # exit statuses
 
 
 @click.command()
 @click.argument("model")
 @click.option("--receipt", type=Path, metavar="FILE", help="Check this answer's receipt instead.")
+@click.option("--allow-steered", is_flag=True, help="Accept a receipt whose answer was steered.")
 @click.option(
     "-n",
     "--tokens",
@@ -36,6 +40,7 @@ from pykls.evaluation.verify import verify as compare
 def verify(
     model: str,
     receipt: Path | None,
+    allow_steered: bool,
     tokens: int,
     no_stock: bool,
     threads: int | None,
@@ -46,7 +51,9 @@ def verify(
     It reads the same tokens with other batches, threads, caches, kernels and devices, and fails if
     one bit differs. Machines that print the same fingerprint computed the same logits.
 
-    With --receipt it draws each token of that answer again, and fails at the first that differs.
+    With --receipt it draws each token of that answer again. The exit status is 0 if the model alone
+    wrote it, 1 if the receipt is false, 3 if its sender steered the answer, and 4 if it could not
+    be checked.
     """
     if receipt:
         source = click.get_current_context().get_parameter_source("tokens")
@@ -54,7 +61,9 @@ def verify(
             raise click.UsageError("--receipt cannot go with -n or --no-stock.")
         if receipt.suffix.lower() == ".gguf":
             raise click.UsageError("--receipt takes the JSON file; the model comes first.")
-        return _check_receipt(model, receipt, threads, as_json)
+        return _check_receipt(model, receipt, allow_steered, threads, as_json)
+    if allow_steered:
+        raise click.UsageError("--allow-steered needs --receipt.")
     file, verdicts = open_named(model), {}
     with quiet_log():
         for mode in ("exact",) if no_stock else ("exact", "stock"):
@@ -71,18 +80,29 @@ def verify(
     return 0 if verdicts["exact"].is_exact else 1
 
 
-def _check_receipt(model: str, path: Path, threads: int | None, as_json: bool) -> int:
-    receipt, is_unedited = load_receipt(path)
+def _check_receipt(
+    model: str, path: Path, allow_steered: bool, threads: int | None, as_json: bool
+) -> int:
     try:
+        record, file = load_receipt(path), open_named(model)
         with quiet_log():
-            found = audit(open_named(model), receipt, is_unedited, threads)
+            found = audit(file, record, sampling_defaults(file), threads)
     except Discrepancy as error:
         if as_json:
             print(json.dumps({"holds": False, "field": error.field, "difference": str(error)}))
         note(f"pykls: the receipt does not hold. {error.field}: {error}", dim=False)
-        return 1
-    (print_audit_json if as_json else print_audit)(receipt, found)
-    return 0
+        return FALSE
+    except (ValueError, OSError, RuntimeError, MemoryError, ImportError) as error:
+        cause = " ".join(str(error).splitlines()) or type(error).__name__
+        if as_json:
+            print(json.dumps({"holds": None, "error": cause}))
+        note(f"pykls: {cause}", dim=False)
+        return UNCHECKED
+    if as_json:
+        print(json.dumps(report.as_json(record, found)))
+    else:
+        print(*report.as_lines(found), sep="\n")
+    return STEERED if found.steered and not allow_steered else 0
 
 
 def _print_table(verdicts: dict[str, Verdict]) -> None:

@@ -1,5 +1,6 @@
 """Runs one answer of a Llama on the engine."""
 
+import inspect
 import random
 import secrets
 from collections.abc import Generator, Iterable, Iterator
@@ -21,15 +22,31 @@ from pykls.engine.batch_costs import BatchCosts
 from pykls.engine.engine import Engine
 from pykls.engine.events import Delta, Done, Event, Report, combine, finish_reason
 from pykls.engine.guard_config import GuardConfig
-from pykls.engine.issuer import ReceiptIssuer
-from pykls.engine.receipt_json import Record
 from pykls.engine.request import Request
 from pykls.engine.sequence import Sequence
 from pykls.engine.trace import DecodeTrace
 from pykls.guard.settings import Guard
+from pykls.receipts.issuer import ReceiptIssuer
+from pykls.receipts.record import Record
 
 if TYPE_CHECKING:  # pydantic is slow to load
     from pykls.chat.turn import ChatTurn
+
+_AT_LOAD = inspect.signature(llama_cpp.Llama.__init__).parameters
+# They change the logits, and a verifier has the file alone.
+_ALTERING = ("lora_path", "kv_overrides", "attention_type", "rope_", "yarn_")
+
+
+def receipt_obstacle(arguments: Arguments, exact: bool, has_own_filter: bool) -> str | None:
+    """Which of a Llama's own arguments a receipt cannot vouch for."""
+    if not exact:
+        return "needs exact mode; load the model with exact=True"
+    if has_own_filter:
+        return "cannot vouch for a Filter of your own; load the model with kls=True or False"
+    for name, value in arguments.items():
+        if name.startswith(_ALTERING) and value not in (_AT_LOAD[name].default, None, {}, ""):
+            return f"cannot vouch for {name}, which is no part of the model's file"
+    return None
 
 
 @dataclass

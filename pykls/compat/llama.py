@@ -23,22 +23,21 @@ from pykls.backend.devices import arithmetic_of
 from pykls.backend.grammar_host import Matcher
 from pykls.chat.reasoning import delimiters_of
 from pykls.chat.template import ChatTemplate, template_variables, tool_template_of
-from pykls.compat.answering import ChatCall, EngineLlama
+from pykls.compat.answering import ChatCall, EngineLlama, receipt_obstacle
 from pykls.compat.checked import in_turn
 from pykls.compat.completion import Arguments, sampling_params
 from pykls.compat.memory import StockContext
 from pykls.compat.monitor import Monitor
-from pykls.compat.receipts import obstacle_at_load
 from pykls.engine.batch_costs import BatchCosts
 from pykls.engine.events import Done, Event, Report, Text, combine
 from pykls.engine.guard_config import GuardConfig, stored_channels
-from pykls.engine.issuer import ReceiptIssuer
 from pykls.engine.side_questions import SideQuestions
 from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import ModelFile, open_model
 from pykls.guard.early_exit import Budget, ReasoningBudget
 from pykls.guard.reasoning import ReasoningState
 from pykls.guard.settings import Guard
+from pykls.receipts.issuer import ReceiptIssuer
 from pykls.sampling.chain import Chain
 from pykls.sampling.filter import Filter, fresh_state, stored_filter, suited_filter, table_index
 
@@ -158,7 +157,7 @@ class Llama(EngineLlama):
         else:
             chosen = _table_filter(model, self.lora_path, in_use) if kls else None
         self._filter = fresh_state(chosen, self.n_vocab()) if chosen else None
-        obstacle = obstacle_at_load(arguments, bool(exact), isinstance(kls, Filter))
+        obstacle = receipt_obstacle(arguments, bool(exact), isinstance(kls, Filter))
         self._receipts = ReceiptIssuer(model, table_index(chosen), obstacle)
 
     @property

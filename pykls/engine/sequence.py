@@ -14,10 +14,9 @@ from pykls.engine.answer_context import AnswerContext
 from pykls.engine.constraint import Constraint
 from pykls.engine.drafter import NgramDrafter
 from pykls.engine.events import Alarm, Delta, Done, Event, Report
-from pykls.engine.receipt import GuardAction, LogitsDigest, Resampling
 from pykls.engine.request import Request
 from pykls.engine.steering import Steering
-from pykls.engine.trace import DecodeTrace
+from pykls.engine.trace import DecodeTrace, GuardAction, LogitsDigest, Resampling
 from pykls.engine.transcript import Stream, Transcript
 from pykls.guard.reasoning import ReasoningState
 from pykls.guard.remedy import Opinion, Question, Remedy, Steps

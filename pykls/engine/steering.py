@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from pykls.backend.arrays import Logits, Tokens
-from pykls.engine.receipt import Penalties
+from pykls.engine.trace import Penalties
 from pykls.guard.remedy import SamplingOverride
 from pykls.sampling.demotion import contenders, demote
 

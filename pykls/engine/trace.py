@@ -1,11 +1,47 @@
 """How an answer came about."""
 
+import hashlib
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from pykls.backend.arrays import Logits
 from pykls.engine.answer import Answer
 from pykls.engine.events import Alarm
-from pykls.engine.receipt import GuardAction
 from pykls.guard.remedy import Finding
+from pykls.sampling.params import SamplingParams
+
+# For a draw, by its distance from where the guard rewound to: the nats that some tokens lost.
+Penalties = dict[int, dict[int, float]]
+
+
+@dataclass(frozen=True)
+class Resampling:
+    tokens: int  # the most that it lasts, inserted ones included
+    sampling: SamplingParams  # of which only the way of picking counts
+    penalties: Penalties
+
+
+@dataclass(frozen=True)
+class GuardAction:
+    """What the guard did, and not why. So a receipt depends on no detector and no policy."""
+
+    remedy: str
+    keep: int
+    erased: list[int]
+    inserted: int  # so many of the tokens that follow were not drawn
+    resampling: Resampling | None
+
+
+class LogitsDigest:
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def add(self, row: Logits) -> None:
+        self._hash.update(np.ascontiguousarray(row, "<f4").data)
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()
 
 
 @dataclass

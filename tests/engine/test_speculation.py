@@ -16,8 +16,7 @@ from pykls.cli import cli
 from pykls.engine.batch_costs import BatchCosts
 from pykls.engine.drafter import NgramDrafter, longest_match
 from pykls.engine.events import Delta
-from pykls.engine.receipt_json import from_record
-from pykls.evaluation.receipts import audit
+from pykls.receipts.audit import audit
 from pykls.sampling.filter import fresh_state
 from pykls.sampling.params import SamplingParams
 from tests.conftest import REAL, TINY
@@ -164,7 +163,7 @@ def test_drafts_are_accepted_rejected_and_rewound(model, stream, monkeypatch):
     assert found == expected
     assert plain.drafted == 0 < trace.accepted < trace.drafted
     assert any(action.erased for action in trace.actions)
-    assert audit(model.file, from_record(found[1][0]), threads=1).checked_tokens > 80
+    assert audit(model.file, found[1][0], {}, threads=1).checked_tokens > 80
 
 
 @pytest.mark.parametrize("kind", ["attention", "window", "recurrent", "hybrid"])

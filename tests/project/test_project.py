@@ -20,8 +20,8 @@ from tools.studies.common.judge import is_degenerate, repeated_sentences
 ROOT = Path(__file__).parents[2]
 LAYERS = [
     *("_native", "_checks", "_text", "_progress", "gguf", "hub", "backend", "guard", "exact"),
-    *("sampling", "engine", "chat", "compat", "evaluation", "convert", "calibration", "quantize"),
-    *("server", "cli"),
+    *("sampling", "engine", "receipts", "chat", "compat", "evaluation", "convert", "calibration"),
+    *("quantize", "server", "cli"),
 ]
 MODULES = sorted(path for path in ROOT.glob("pykls/**/*.py") if not path.match("pykls/__*"))
 

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from pykls.backend.log import quiet_log
-from pykls.engine.receipt_json import from_record
-from pykls.evaluation.receipts import audit
+from pykls.chat.defaults import sampling_defaults
 from pykls.evaluation.verify import kernels
 from pykls.exact.engines import cpu_engines, current_cpu_engine
 from pykls.gguf.shards import open_model
+from pykls.receipts.audit import audit
 from tools.dev.remote_engine import remote_engine, using
 from tools.studies.common import answering
 from tools.studies.common.saved import Saved
@@ -40,7 +40,7 @@ def running_on(name: str) -> Iterator[None]:
 
 def verified_tokens(record: dict[str, Any], options: Namespace) -> int:
     model = open_model(options.model)
-    return audit(model, from_record(record), threads=options.threads).checked_tokens
+    return audit(model, record, sampling_defaults(model), options.threads).checked_tokens
 
 
 def measure(question: str, number: int, options: Namespace) -> dict[str, Any]:

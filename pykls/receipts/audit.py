@@ -1,45 +1,49 @@
 """Checks a receipt against a model: the cheap things first, and then every draw."""
 
 import os
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 from pykls._native import Handle, lib
 from pykls._progress import progress_bar
 from pykls.backend.context import Context
+from pykls.backend.hparams import check_hparams
 from pykls.backend.limits import position_limit, trained_context
-from pykls.engine.receipt import Receipt
-from pykls.evaluation.replay import AnswerPart, Discrepancy, Replay, new_answer
-from pykls.evaluation.runner import Machine, Runner
+from pykls.backend.model import Model
+from pykls.exact.coverage import check_covered
+from pykls.exact.device import choose_device
 from pykls.gguf.digest import sha256_of
 from pykls.gguf.shards import ModelFile
 from pykls.gguf.tables import read_tables
+from pykls.receipts.record import Record, checksum
+from pykls.receipts.replay import AnswerPart, Discrepancy, Replay, new_answer
+from pykls.receipts.schema import Receipt, from_record
+from pykls.receipts.unsteered import Unsteered
 from pykls.sampling.filter_settings import settings_for
 
 _QUOTED_CHARS = 40
 
 
 @dataclass(frozen=True)
-class TokenBias:
-    token: int
-    text: str
-    bias: float
-
-
-@dataclass(frozen=True)
 class Audit:
-    """What a receipt that holds has shown."""
+    """What a receipt that replays has shown."""
 
+    receipt: Receipt
+    steered: list[str]  # the fields with which the sender may have chosen the answer
+    upsets: int  # tokens that the seed drew over a likelier one
     passages: list[AnswerPart]
     erased: list[str]  # by each of the guard's actions
     checked_tokens: int
-    biases: list[TokenBias]  # those of the answer's tokens first, and then the largest
+    biases: list[tuple[str, float]]  # those of the answer's tokens first, and then the largest
 
 
 def audit(
-    model: ModelFile, receipt: Receipt, is_unedited: bool = True, threads: int | None = None
+    model: ModelFile, record: Record, advice: Mapping[str, Any], threads: int | None = None
 ) -> Audit:
-    """Raises `Discrepancy` for the first thing that differs."""
+    """Raises `Discrepancy` for the first thing that differs. `advice` is the file's on sampling."""
+    receipt = from_record(record)
     if (sha256 := sha256_of(shard.path for shard in model.shards)) != receipt.model_sha256:
         found = f"{model.path} has {sha256}"
         if len(model.shards) > 1:
@@ -57,31 +61,40 @@ def audit(
             f"the receipt needs version {receipt.arithmetic} of the arithmetic; upgrade pykls to "
             "check it"
         )
-    try:
-        stretches = receipt.stretches()
-    except ValueError as error:
-        raise Discrepancy("guard", str(error)) from None
+    stretches = _stretches(receipt)
     length, count = _context_needed(model, receipt), sum(map(len, stretches))
-    with (
-        closing(Runner(model, Machine(threads, exact=True))) as runner,
-        runner.context(length) as context,
-    ):
+    check_hparams(model)
+    check_covered(model, {})
+    with closing(Model(model.path, 0, choose_device(0, model))) as loaded:
+        context = loaded.new_context(length, Context.max_outputs, threads)
+        context.check_can_generate()
         _check_texts(receipt, context)
-        replay = Replay(receipt, context, _filter(model, receipt.filter_table, runner.n_vocab))
+        vocab, written = context.vocab, set(receipt.tokens)
+        kls = _filter(model, receipt.filter_table, vocab.n_tokens)
+        alone = Unsteered(receipt, vocab, kls, advice)
+        replay = Replay(receipt, context, kls, alone)
         with progress_bar("checking", count, delay=3) as bar:
             for _ in replay.run(stretches):
                 bar.update()
-        erased = [context.vocab.verbatim(action.erased) for action in receipt.guard]
-        biases = _biases(receipt, context)
-    if not is_unedited:
+        erased = [vocab.verbatim(action.erased) for action in receipt.guard]
+        ranked = sorted(
+            receipt.sampling.logit_bias, key=lambda b: (b[0] not in written, -abs(b[1]))
+        )
+        biases = [(vocab.verbatim([token]), bias) for token, bias in ranked]
+    if receipt.checksum != checksum(record):
         raise Discrepancy("checksum", "every draw holds, but a field has been edited")
-    return Audit(replay.passages(), erased, count, biases)
+    return Audit(receipt, alone.steered, alone.upsets, replay.passages(), erased, count, biases)
 
 
-def _biases(receipt: Receipt, context: Context) -> list[TokenBias]:
-    written, items = set(receipt.tokens), receipt.sampling.logit_bias.items()
-    ranked = sorted(items, key=lambda item: (item[0] not in written, -abs(item[1])))
-    return [TokenBias(token, context.vocab.verbatim([token]), bias) for token, bias in ranked]
+def _stretches(receipt: Receipt) -> list[list[int]]:
+    """The tokens that were written before the guard's first action, and after each."""
+    answer, found = list(receipt.tokens), []
+    for action in reversed(receipt.guard):
+        if action.keep > len(answer):
+            raise Discrepancy("guard", f"the guard keeps {action.keep:,} tokens of {len(answer):,}")
+        found.append(answer[action.keep :])
+        answer[action.keep :] = action.erased
+    return [answer, *reversed(found)]
 
 
 def _context_needed(model: ModelFile, receipt: Receipt) -> int:
@@ -104,7 +117,7 @@ def _check_texts(receipt: Receipt, context: Context) -> None:
         "prompt_tokens": receipt.prompt_tokens,
         "tokens": receipt.tokens,
         "guard": [token for action in receipt.guard for token in action.erased],
-        "sampling": receipt.sampling.logit_bias,
+        "sampling": [token for token, _ in receipt.sampling.logit_bias],
     }.items():
         if (largest := max(tokens, default=0)) >= vocab.n_tokens:
             raise Discrepancy(field, f"the model has no token {largest}")

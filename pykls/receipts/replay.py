@@ -3,6 +3,7 @@
 It uses nothing of the guard's, so that a receipt outlives the guard that it describes.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,11 +15,14 @@ from pykls.backend.arrays import Logits, Tokens
 from pykls.backend.context import Context
 from pykls.backend.grammar_host import Matcher
 from pykls.engine.answer import Answer
-from pykls.engine.receipt import GuardAction, LogitsDigest, Receipt
 from pykls.engine.slot import Slot
+from pykls.engine.trace import LogitsDigest, Penalties
 from pykls.guard.reasoning import ReasoningState
-from pykls.sampling.chain import Chain, own_sampler
+from pykls.receipts.record import SETTINGS
+from pykls.receipts.schema import Action, Receipt
+from pykls.receipts.unsteered import Unsteered, new_chain
 from pykls.sampling.demotion import contenders, demote
+from pykls.sampling.params import SamplingParams
 
 _QUOTED_BYTES = 40
 
@@ -31,7 +35,7 @@ class Discrepancy(Exception):
 
 @dataclass(frozen=True)
 class AnswerPart:
-    origin: str  # "drawn" with the receipt's settings, "resampled" or "inserted"
+    origin: str  # "drawn" by the model alone, "steered", "resampled" or "inserted"
     start: int  # in tokens of the answer
     tokens: int
     text: str
@@ -43,20 +47,18 @@ def new_answer(receipt: Receipt, context: Context) -> Answer:
 
 
 class Replay:
-    def __init__(self, receipt: Receipt, context: Context, kls: Handle) -> None:
+    def __init__(self, receipt: Receipt, context: Context, kls: Handle, alone: Unsteered) -> None:
         self._receipt, self._context, self._slot = receipt, context, Slot(context, 0)
         self._vocab = vocab = context.vocab
         self._n_prompt = len(receipt.prompt_tokens)
         self._answer, self._origins = new_answer(receipt, context), list[str]()
-        params = receipt.sampling.within(context.n_ctx)
-        params = params.forbidding_end(vocab, self._n_prompt, receipt.min_tokens)
-        self._kls = kls  # from which the sampler's copy borrows
-        own = own_sampler(vocab.n_tokens, kls, False) if kls else None
-        self._chain = Chain(vocab.n_tokens, params, own=own, exact=True)
+        params = receipt.params.forbidding_end(vocab, self._n_prompt, receipt.min_tokens)
+        self._alone, self._chain = alone, new_chain(params, receipt.prompt_tokens, vocab, kls)
         source = params.grammar
         self._matcher = Matcher(vocab.grammars, source, vocab.end_tokens) if source else None
         self._digest = LogitsDigest()
-        self._action: GuardAction | None = None  # the latest
+        self._action: Action | None = None  # the latest
+        self._penalties: Penalties = {}
 
     def run(self, stretches: list[list[int]]) -> Iterator[None]:
         """Yields for each token that holds. Raises `Discrepancy` at the first thing that fails."""
@@ -70,6 +72,7 @@ class Replay:
                 self._write(int(tokens[at]), row, tokens[:at])
                 yield
         self._check_ending()
+        self._check_cut()
         if str(self._digest) != receipt.logits_sha256:
             raise Discrepancy(
                 "logits_sha256", f"every draw holds, but the logits' digest is {self._digest}"
@@ -77,7 +80,9 @@ class Replay:
 
     def passages(self) -> list[AnswerPart]:
         answer, found, start = self._answer, [], 0
-        for origin, group in groupby(self._origins):
+        departure = len(answer) if self._alone.departure is None else self._alone.departure
+        later = ["steered" if each == "drawn" else each for each in self._origins[departure:]]
+        for origin, group in groupby(self._origins[:departure] + later):
             end = start + len(list(group))
             data = answer.data[answer.offset(start) : min(answer.offset(end), answer.final_bytes)]
             found.append(AnswerPart(origin, start, end - start, data.decode(errors="replace")))
@@ -105,24 +110,25 @@ class Replay:
         action = self._action
         return action is not None and len(self._answer) < action.keep + action.inserted
 
-    def _act(self, action: GuardAction) -> None:
+    def _act(self, action: Action) -> None:
         if self._is_inserting:
             raise Discrepancy("guard", "the guard is said to insert more tokens than follow")
         if action.erased:
             self._answer.truncate(action.keep)
             self._chain.rewind(action.keep)
             del self._origins[action.keep :]
-        self._action = action
+        self._action, self._penalties = action, {}
+        self._alone.depart(action.keep)  # even an erasure alone resets the filter
         self._chain.end_override()
         if resampling := action.resampling:
-            steering = self._steer if resampling.penalties else None
-            self._chain.begin_override(resampling.sampling, steering)
+            for draw, token, nats in resampling.penalties:
+                self._penalties.setdefault(draw, {})[token] = nats
+            params = SamplingParams(**{k: v for k, v in resampling if k in (*SETTINGS, "seed")})
+            self._chain.begin_override(params, self._steer if self._penalties else None)
 
     def _steer(self, tokens: Tokens, logits: Logits) -> Logits:
         assert self._action
-        assert self._action.resampling
-        penalties = self._action.resampling.penalties.get(len(self._answer) - self._action.keep)
-        if penalties:
+        if penalties := self._penalties.get(len(self._answer) - self._action.keep):
             logits = logits.copy()
             among = contenders(logits, self._vocab.is_eog)
             if not penalties.keys() <= set(among.tolist()):
@@ -157,6 +163,7 @@ class Replay:
             raise Discrepancy(
                 "tokens", f"{self._place} is {said}, but {whose} settings and seed draw {found}"
             )
+        self._alone.follow(len(answer), claimed, logits, tokens)
         answer.append(claimed)
         self._origins.append(origin)
 
@@ -176,3 +183,11 @@ class Replay:
         if not holds:
             found = f"it ends by {ending}" if ending else "it would go on"
             raise Discrepancy("ended_by", f"the answer is said to end by {claimed}, but {found}")
+
+    def _check_cut(self) -> None:
+        """Any answer may be cut short, but the token "Nothing" must not pass for "No"."""
+        answer, cut = self._answer, self._answer.final_bytes
+        last = bisect_left(range(len(answer)), cut, key=answer.offset)
+        seam = answer.final_text[-1:] + answer.data[cut:].decode(errors="ignore")[:1]
+        if answer.offset(last) > cut and seam.isalnum():
+            self._alone.depart(last - 1, "stop")

@@ -17,13 +17,14 @@ from hypothesis import strategies as st
 from llama_cpp import LlamaGrammar
 
 from pykls import Filter, Guard, Llama
+from pykls.chat.defaults import sampling_defaults
 from pykls.cli import cli
-from pykls.engine.receipt_file import MAX_BYTES, load_receipt
-from pykls.engine.receipt_json import checksum, from_record, to_record
-from pykls.evaluation.receipts import audit
-from pykls.evaluation.replay import Discrepancy
 from pykls.evaluation.verify import kernels
 from pykls.gguf.shards import open_model
+from pykls.receipts.audit import audit
+from pykls.receipts.record import MAX_BYTES, checksum
+from pykls.receipts.replay import Discrepancy
+from pykls.receipts.schema import from_record, load_receipt
 from tests.conftest import TINY
 from tests.helpers.answers import QUESTION, from_events, streamed, whole
 from tests.helpers.engines import built
@@ -43,8 +44,7 @@ LOOPING = {ord("a"): 60, ord("b"): 55, ord(" "): 56, ord("."): 55}
 
 def check(record, path=MODEL):
     record = json.loads(json.dumps(record, allow_nan=False))
-    is_unedited = record["checksum"] == checksum(record)
-    return audit(open_model(path), from_record(record), is_unedited, threads=1)
+    return audit(file := open_model(path), record, sampling_defaults(file), threads=1)
 
 
 def run(*arguments):
@@ -67,13 +67,15 @@ def guarded():
 
 
 @pytest.mark.usefixtures("_each_kernel")
-@pytest.mark.parametrize("path", [GUARDED, GRAMMAR], ids=["guarded", "grammar"])
-def test_receipts_of_version_1_hold_with_no_help_from_the_guard(path, monkeypatch):
+@pytest.mark.parametrize(
+    "path", sorted(MODEL.parent.glob("receipt-v*.json")), ids=lambda path: path.stem
+)
+def test_receipts_of_every_version_replay_with_no_help_from_the_guard(path, monkeypatch):
     for name in ("steering.Steering", "guard_config.GuardConfig", "sequence.Sequence"):
         monkeypatch.setattr(f"pykls.engine.{name}.__init__", None)
-    result = run("verify", MODEL, "--receipt", path)
+    result = run("verify", MODEL, "--receipt", path, "--allow-steered")
     assert (result.return_value, result.stderr) == (0, "")
-    assert result.stdout.splitlines()[-1].startswith("The receipt holds")
+    assert result.stdout.splitlines()[-1].startswith("The receipt replays")
 
 
 def test_a_receipt_holds_under_neon(guarded):
@@ -86,7 +88,7 @@ def test_verifying_shows_what_the_guard_wrote(guarded):
     found = json.loads(run("verify", MODEL, "--receipt", GUARDED, "--json").stdout)
     passages = found["passages"]
     assert "".join(each["text"] for each in passages) == found["text"] == guarded["text"]
-    assert [each["origin"] for each in passages] == ["drawn", "inserted", "drawn", "resampled"]
+    assert [each["origin"] for each in passages] == ["steered", "inserted", "steered", "resampled"]
     assert passages[1]["text"] == "\n</think>\n\n"
     shown = run("verify", MODEL, "--receipt", GUARDED).stdout
     assert "the guard inserted 11 tokens:\n  |\n  | </think>" in shown
@@ -101,8 +103,8 @@ def test_a_bias_that_wrote_the_answer_cannot_hide_among_others(tiny_path, tmp_pa
     lines = run("verify", tiny_path, "--receipt", path).stdout.splitlines()
     assert lines[1].endswith("Is it? ")
     assert lines[2].endswith("only whitespace")
-    assert lines[-2].startswith("Logit bias: ' ' +90, '\\n' -100")
-    assert lines[-1].endswith("The sender steered the answer with a logit bias.")
+    assert lines[-3].startswith("Logit bias: ' ' +90, '\\n' -100")
+    assert lines[-1].endswith("the sender steered the answer with a logit bias.")
     found = json.loads(run("verify", tiny_path, "--receipt", path, "--json").stdout)
     assert (found["seed"], dict(found["sampling"]["logit_bias"])) == (3, biases)
     assert llm("Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
@@ -210,7 +212,7 @@ def test_every_answer_has_a_receipt_that_holds(llms, which, way, options):
     llm = llms[which]
     text = way(llm, receipt=True, logit_bias=LOOPING, **options)
     record, report = llm.last_receipt, llm.last_report
-    assert (record["text"], to_record(from_record(record))) == (text, record)
+    assert (record["text"], record["pykls_receipt"]) == (text, 1)
     written = report.decoded_tokens - report.discarded_tokens + (record["ended_by"] == "eos")
     erased = sum(alarm.position - alarm.rewound_to for alarm in report.alarms)
     assert check(record).checked_tokens == written + erased
@@ -298,7 +300,7 @@ def test_a_chat_refuses_before_it_answers(tiny_path, tmp_path):
             run("chat", "no-such-model.gguf", "--exact", "--receipt", path, "-p", "Hi")
     for _ in range(2):
         run("chat", tiny_path, "--exact", "--receipt", tmp_path / "r", "-p", "Hi", "-n", 3)
-    assert len(load_receipt(tmp_path / "r")[0].tokens) == 3
+    assert len(load_receipt(tmp_path / "r")["tokens"]) == 3
 
 
 def test_a_chat_says_when_its_receipt_is_of_an_answer_taken_back(tiny_path, tmp_path, monkeypatch):
@@ -313,24 +315,28 @@ def test_an_editors_way_of_saving_changes_nothing(guarded, encoding, tmp_path):
     text = json.dumps(guarded, indent="\t", sort_keys=True, ensure_ascii=False)
     text = text.replace(".0,", ",").replace("\n", "\r\n")
     (path := tmp_path / "r.json").write_bytes(text.encode(encoding))
-    assert load_receipt(path) == (from_record(guarded), True)
+    assert load_receipt(path) == guarded
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"pykls_receipt": 1', '"pykls_receipt": 2', "newer pykls"),
-        ('"pykls_receipt": 1', '"pykls_receipt": true', "must be an integer"),
+        ('"pykls_receipt": 1', '"pykls_receipt": 3', "newer pykls"),
+        ('"pykls_receipt": 1', '"pykls_receipt": true', "valid integer"),
         ('"pykls_receipt": 1', '"pykls_chat": 1', "no JSON object with"),
         ('"pykls_receipt": 1', '"choices": []', r"only choices\[0\].receipt"),
         ('"text"', '"text": "Yes.", "text"', "comes twice"),
-        ('"text"', '"checked\\u001b": 1, "text"', r"no field 'checked\\x1b'"),
-        ('"text": "', '"text": "\\ud800', "text must be text"),
-        ('"min_tokens": 0,', "", "lacks min_tokens"),
-        ('"top_p": 0.95', '"top_p": NaN', "sampling.top_p must be a number"),
-        ('"tokens": [', '"tokens": [1.5, ', r"tokens\[0\] must be an integer"),
+        ('"text"', '"checked\\u001b": 1, "text"', r"'checked\\x1b': .* no such field"),
+        ('"text": "', '"text": "\\ud800', "'text': .* valid string"),
+        ('"min_tokens": 0,', "", "'min_tokens': Field required"),
+        ('"top_p": 0.95', '"top_p": NaN', "'sampling.top_p': .* finite number"),
+        ('"tokens": [', '"tokens": [1.5, ', "'tokens.0': .* valid integer"),
         ('"stop": ', '"stop": ' + "[" * 10**5, "nests deeper"),
         ("}\n", "", "line"),
+        ('"text"', '"\\ud800": 1, "text"', "valid string"),
+        ("[32, 56.0]", "[46, 56.0]", "logit_bias': it names a token twice"),
+        ("[0, 97, 4.0]", "[0, 97, -4.0]", "greater than 0"),
+        ('"top_k": 40, ', "", "'sampling.top_k': Field required"),
     ],
     ids=lambda each: each[:20],
 )
@@ -338,6 +344,17 @@ def test_a_bad_file_gets_a_clear_error(old, new, cause, tmp_path):
     (path := tmp_path / "r.json").write_text(GUARDED.read_text().replace(old, new))
     with pytest.raises(ValueError, match=f"as a receipt: .*{cause}"):
         load_receipt(path)
+
+
+@pytest.mark.parametrize(("model", "text"), [(MODEL, "{"), (MODEL, None), ("gone.gguf", GUARDED)])
+def test_what_cannot_be_checked_is_not_called_false(model, text, tmp_path):
+    path = text if isinstance(text, Path) else tmp_path / "r.json"
+    if isinstance(text, str):
+        path.write_text(text)
+    result = run("verify", model, "--receipt", path, "--json", "--allow-steered")
+    found = json.loads(result.stdout)
+    assert (result.return_value, found["holds"]) == (4, None)
+    assert result.stderr == f"pykls: {found['error']}\n"
 
 
 def test_a_huge_file_is_not_read(tmp_path):
@@ -375,7 +392,7 @@ def test_a_receipts_text_stays_text(tiny_path, tmp_path):
         path.write_text(json.dumps(llm.last_receipt | change))
         shown = run("verify", tiny_path, "--receipt", path).output
         assert all(line.isprintable() for line in shown.split("\n"))
-        assert shown.count("\nThe receipt holds") == (not change)
+        assert shown.count("\nThe receipt ") == (not change)
 
 
 def test_inspect_shows_the_hash_of_all_shards(tmp_path):

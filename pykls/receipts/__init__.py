@@ -1,0 +1,1 @@
+"""Receipts: issuing them, and checking that the model alone wrote their answers."""

@@ -110,7 +110,7 @@ class Receipt(_Form):
 
     @property
     def params(self) -> SamplingParams:
-        settings = dict(self.sampling) | {"logit_bias": dict(self.sampling.logit_bias)}
+        settings: Record = dict(self.sampling) | {"logit_bias": dict(self.sampling.logit_bias)}
         grammar = GrammarSource(self.grammar.text, self.grammar.root) if self.grammar else None
         return SamplingParams(**settings, seed=self.seed, grammar=grammar).within(self.n_ctx)
 

@@ -59,6 +59,7 @@ def test_an_ordinary_answer_is_the_models_alone(model, seed, temperature, top_k)
         ({"presence_penalty": -50}, "presence_penalty"),
         ({"repeat_penalty": 0.01}, "repeat_penalty"),
         ({"typical_p": 0.01}, "typical_p"),
+        ({"xtc_probability": 1, "xtc_threshold": 0.01}, "xtc_probability"),
         ({"prompt": PAIRS, "dry_multiplier": -50, "dry_allowed_length": 1}, "dry_multiplier"),
         ({"temperature": 99, "top_k": 0, "top_p": 1, "min_p": 0}, "seed"),
         ({"temperature": -1}, "seed"),

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pykls import Llama
+from pykls import Guard, Llama
 from pykls.backend.grammar_host import GrammarSource
 from pykls.sampling.params import SamplingParams
 from tests.conftest import REAL, TINY
@@ -19,7 +19,7 @@ from tests.helpers import tiny_models
 from tests.helpers.answers import ask
 from tests.helpers.models import chat_model
 from tests.helpers.tiny_models import write_model
-from tests.receipts.test_receipts import MODEL, check, forged, run
+from tests.receipts.test_receipts import LOOPING, MODEL, check, forged, run
 
 PROMPT = list(b"Is it flat? ")
 PAIRS = [byte for each in range(32, 127) for byte in (each, 89)]  # so DRY can favour "Y"
@@ -180,3 +180,12 @@ def test_every_sampling_setting_is_recorded(model):
 def test_issuing_loads_no_validator():
     program = "import sys, pykls.compat.llama; print('pydantic' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+def test_the_guards_retry_replays_with_the_newer_settings():
+    newer = {"dry_multiplier": 0.01, "dry_base": 1.0, "dynatemp_range": 0.1, "temperature": 0.3}
+    with closing(chat_model(MODEL, exact=True, guard=Guard(sensitivity=10))) as model:
+        prompt = model.chat_prompt(ask("Hi")).tokens
+        record = issued(model, prompt, {"max_tokens": 400}, logit_bias=LOOPING, **newer)
+    assert any("dynatemp_range" in (each["resampling"] or ()) for each in record["guard"])
+    assert "guard" in check(record).steered

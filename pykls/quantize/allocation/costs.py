@@ -84,7 +84,7 @@ class _Probe:
 
     def _perturb(self, index: int, states: list[State]) -> dict[str, list[bytes]]:
         """Each matrix of the stage's tensors in the probe's type. A lookup rounds its own rows."""
-        stage = self._stages.all[index]
+        stages, stage = self._stages, self._stages.all[index]
         refs = [self._source.tensors[name] for name in stage.names if name in self._choices]
         rounded: dict[str, list[bytes]] = {ref.name: [] for ref in refs}
         kinds, most = {_PROBE}.union(*(self._choices[name] for name in rounded)), -1
@@ -92,7 +92,10 @@ class _Probe:
             batches = [] if stage.op == LOOKUP else plain_batches(stage, states, expert)
             samples = Samples.of(batches, min(WINDOWS, len(batches) // 2), False)
             importance = _importance(batches)
-            tasks = [Assignment(Matrix(ref, expert), _PROBE, importance, False) for ref in refs]
+            tasks = [
+                Assignment(Matrix(ref, expert), _PROBE, importance, ref.name in stages.looked_up)
+                for ref in refs
+            ]
             fitted = Fitted(tasks, kinds, samples, self._pool)
             for task, (name, parts) in zip(tasks, rounded.items(), strict=True):
                 parts += [fitted.round(task, True).data] if batches else []

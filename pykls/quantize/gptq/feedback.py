@@ -43,7 +43,7 @@ class Rounder:
         self._fit, self._type, self._pow2 = fit, ggml_type, pow2
         self._length = length = group_length(ggml_type)
         starts = range(0, len(fit.order), length)
-        self._factors = np.array([fit.factor[at : at + length, at : at + length] for at in starts])
+        self._factors = np.tril([fit.factor[at : at + length, at : at + length] for at in starts])
         self._inverses = np.linalg.inv(self._factors.transpose(0, 2, 1))
 
     def __call__(self, rows: range, weights: Floats) -> bytes:

@@ -81,7 +81,7 @@ class Fit:
     """Columns are in `order` throughout, which puts those that matter most last."""
 
     order: Order
-    factor: Floats  # lower triangular; H is this times its transpose
+    factor: Floats  # only its lower triangle counts; H is that times its transpose
     drift: Floats | None  # to be added to the weights, to undo the errors of earlier layers
     aims_at_outputs: bool
     loss: Callable[[slice, Floats], float]  # held out, if these rows of the probe had these weights
@@ -135,7 +135,7 @@ def _solve(
         damping = diagonal * (shrinkage * len(order) / samples.tokens) + floor
         factor = hessian if shrinkage == _SHRINKAGES[-1] else hessian.copy(order="F")
         np.fill_diagonal(factor, diagonal + damping)
-        factor, failed = lapack.spotrf(factor, lower=True, overwrite_a=True)
+        factor, failed = lapack.spotrf(factor, lower=True, clean=False, overwrite_a=True)
         if not failed:
             trials.append(held_out.judge(factor, damping))
     if not trials:

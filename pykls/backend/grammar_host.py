@@ -5,7 +5,6 @@ import math
 import os
 import pickle
 import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -18,18 +17,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from pykls.backend.children import child_command
+
 MAX_SECONDS = 5.0
 MAX_BYTES = 2 * 2**30
 # A grammar may save up time, to MAX_SECONDS. So a slow one cannot hold others up for long.
 _SECONDS_A_TOKEN = 0.5
 _PATIENCE = 0.25  # seconds, for which a call waits behind another's
 _SPARES = 3
-_PROGRAM = """
-import sys
-sys.path[:] = sys.argv[1:]
-from pykls.backend.grammar_worker import main
-main()
-"""
 # It needs no GPU and no threads, whose stacks would count against its memory.
 _VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1", "RUST_BACKTRACE": "0"}
 
@@ -109,7 +104,7 @@ class GrammarHost:
         own = self._file.fileno()
         is_same = self._path.exists() and os.path.samestat(os.fstat(own), self._path.stat())
         self._child = child = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, *filter(None, map(os.path.abspath, sys.path))],
+            child_command("grammar_worker"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

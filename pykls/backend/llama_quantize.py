@@ -4,7 +4,6 @@ import os
 import pickle
 import re
 import subprocess
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from gguf import LlamaFileType
 from tqdm import tqdm
 
 from pykls.backend.arrays import Floats
+from pykls.backend.children import child_command
 from pykls.gguf.header import TYPE_NAMES
 
 FLOAT_TYPES = ("F32", "F16")
@@ -32,13 +32,6 @@ SMALLEST_TYPES = (
 
 TYPE_NUMBERS = {name.upper(): number for number, name in TYPE_NAMES.items()}
 
-# The child must import our llama_cpp, and nothing from the user's folder.
-_PROGRAM = """
-import sys
-sys.path[:] = sys.argv[1:]
-from pykls.backend.quantize_worker import main
-main()
-"""
 _BEGUN = re.compile(r"\[ *(\d+)/ *(\d+)\] ")
 _PLANNED = re.compile(r"^\[ *\d+/ *\d+\] (.+?) +- \[.* -> .* \((\w+)\)$", re.MULTILINE)
 
@@ -101,7 +94,7 @@ def _run(
     settings |= {"ftype": int(file_type(mix.name)), "allow_requantize": True}
     overrides = [(f"^{re.escape(name)}$", kind) for name, kind in mix.types.items()]
     job = os.fsencode(source), os.fsencode(target), settings, overrides, importance
-    command = [sys.executable, "-c", _PROGRAM, *filter(None, map(os.path.abspath, sys.path))]
+    command = child_command("quantize_worker")
     pipe, lines = subprocess.PIPE, []
     with subprocess.Popen(command, stdin=pipe, stdout=subprocess.DEVNULL, stderr=pipe) as child:
         assert child.stdin

@@ -90,7 +90,7 @@ class Quantizer:
         _check_source(source)
         self._source, self._goals, self._recipe, self._work = source, goals, recipe, work
         self._mixes = Mixes(source, recipe.tensor_types.of(source), work / "planned")
-        self._peers = {goal: self._mixes.peer(goal) for goal in goals}  # or a refusal
+        self._peers = {goal: self._mixes.peer(goal) for goal in goals}  # which may refuse
         self._length = min(WINDOW_TOKENS, trained_context(source))
         self._stages = Stages(trace(source, self._length), source)
         self._memory = needs.memory(source, self._stages, self._length, recipe.threads)

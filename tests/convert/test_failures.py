@@ -59,9 +59,10 @@ llama_cpp.llama_model_quantize_default_params = slow
 """
 PARENT = """
 import importlib, pathlib, sys
+from pykls.backend import children
 module, folder = importlib.import_module("pykls.backend.llama_quantize"), pathlib.Path(sys.argv[1])
 sys.path.insert(0, str(folder))
-module._PROGRAM = module._PROGRAM.replace("main()", "import slow_binding; main()")
+children._PROGRAM = children._PROGRAM.replace("main()", "import slow_binding; main()")
 module.quantize(folder / "source", folder / "target", "Q8_0")
 """
 

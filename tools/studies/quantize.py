@@ -2,13 +2,14 @@
 
     python -m tools.studies.quantize F16.gguf DATA --work FOLDER --type Q4_0 [--tokens N] [--pow2]
         [--sized] [--own-text] [--llama-imatrix] [--llama-perplexity] [--chunks N]
-        [--korean-answers N]
+        [--korean-answers N] [--others TYPE...] [--speed]
 
 DATA holds text/wikipedia_calib.txt, text/c4_web.txt and answers/arena_hard_gpt4.jsonl to fit on,
 and text/wiki.test.raw, answers/arena_hard_o3_mini.jsonl and answers/ko_arena_hard_gemma3.jsonl to
 test on. llama.cpp's programs must be on the PATH. The peer gets the importance matrix that
 `pykls quantize` saved, or with --llama-imatrix one that llama-imatrix makes from the same tokens.
 With --sized, ours gets the size of the peer's file in place of its type.
+--others scores more of llama-quantize's types on WikiText-2, and --speed times decoding.
 Intervals are 95%, and those of the ratios are paired. What FOLDER holds is not done again.
 """
 
@@ -26,7 +27,9 @@ from pathlib import Path
 
 import numpy as np
 
+from pykls._native.cpu import usable_cores
 from pykls._text import read_text
+from pykls.backend.log import quiet_log
 from pykls.evaluation.documents import Document, split_documents
 from pykls.evaluation.intervals import Bootstrap
 from pykls.evaluation.markdown import interval
@@ -41,11 +44,14 @@ from pykls.quantize.check import kl_of
 from pykls.quantize.mixes import Mixes
 from pykls.quantize.quantizer import Recipe
 from pykls.quantize.text import WINDOW_TOKENS, gather
+from tools.bench.paired import speed_ratio
 
 _DOCUMENTS_EACH = 150
 _REPLY_TOKENS = 320
 _LONGEST_PROMPT = 300  # in characters, so that most of a window is the reply
 _COMPARED_CHUNKS = 4
+_WIKI = "WikiText-2"
+_TIMED_ROUNDS, _TIMED_TOKENS = 5, 32
 
 
 def chats(path: Path) -> list[Document]:
@@ -70,7 +76,7 @@ def as_record(document: Document) -> dict[str, object]:
 
 def test_texts(runner: Runner, data: Path, chunks: int, korean: int) -> dict[str, list[Window]]:
     wiki = stream_windows(runner.vocab, read_text(data / "text/wiki.test.raw"), WINDOW_TOKENS, 512)
-    texts = {"WikiText-2": wiki[:: len(wiki) // chunks][:chunks]}
+    texts = {_WIKI: wiki[:: len(wiki) // chunks][:chunks]}
     fitted = {document.prompt for document in fitted_documents(data)}
     for name, file, count in (
         ("chat replies", "arena_hard_o3_mini", chunks),
@@ -127,12 +133,10 @@ def make_ours(options: argparse.Namespace, output: Path, text: Path) -> dict[str
 
 
 def make_peer(
-    options: argparse.Namespace, runner: Runner, ours: Path, text: Path, tokens: int
+    options: argparse.Namespace, kind: str, runner: Runner, ours: Path, text: Path, tokens: int
 ) -> Path:
     origin = "llama-imatrix" if options.llama_imatrix else "own" if options.own_text else "saved"
-    peer: Path = (
-        options.work / f"{options.reference.stem}-{options.type}-{tokens}-peer-{origin}.gguf"
-    )
+    peer: Path = options.work / f"{options.reference.stem}-{kind}-{tokens}-peer-{origin}.gguf"
     if peer.exists():
         return peer
     with atomic_output(peer) as pending:
@@ -147,7 +151,7 @@ def make_peer(
             imatrix = pending.with_name("imatrix.gguf")
             flags = ("-c", WINDOW_TOKENS, "--parse-special", "--no-ppl", "--no-escape")
             run("llama-imatrix", "-m", options.reference, "-f", plain, "-o", imatrix, *flags)
-        run("llama-quantize", "--imatrix", imatrix, options.reference, pending, options.type)
+        run("llama-quantize", "--imatrix", imatrix, options.reference, pending, kind)
     return peer
 
 
@@ -173,6 +177,17 @@ def compare_perplexity(path: Path, wiki: Path) -> str:
     )
 
 
+def compare_speed(ours: Path, peer: Path) -> str:
+    """In llama-bench, taking turns."""
+    flags = ("-p", 0, "-n", _TIMED_TOKENS, "-r", 1, "-t", usable_cores(), "-o", "jsonl")
+
+    def seconds(path: Path) -> float:
+        return int(re.findall(r'"avg_ns": (\d+)', run("llama-bench", "-m", path, *flags))[0]) / 1e9
+
+    rows = [(_TIMED_TOKENS, seconds(peer), seconds(ours)) for _ in range(_TIMED_ROUNDS)]
+    return f"Decoding, with the peer's file as stock: {speed_ratio(rows)}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reference", type=Path)
@@ -184,7 +199,15 @@ def main() -> None:
     parser.add_argument(
         "--korean-answers", type=int, default=0, help="by default, half of --chunks"
     )
-    for flag in ("--pow2", "--sized", "--own-text", "--llama-imatrix", "--llama-perplexity"):
+    parser.add_argument("--others", nargs="+", default=[])
+    for flag in (
+        "--pow2",
+        "--speed",
+        "--sized",
+        "--own-text",
+        "--llama-imatrix",
+        "--llama-perplexity",
+    ):
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
     if options.own_text and options.llama_imatrix:
@@ -206,7 +229,10 @@ def main() -> None:
     )
 
     with closing(Runner(open_model(options.reference), Machine())) as runner:
-        peer = make_peer(options, runner, ours, text, int(costs["tokens"]))
+        peer, *others = (
+            make_peer(options, kind, runner, ours, text, int(costs["tokens"]))
+            for kind in (options.type, *options.others)
+        )
         texts = test_texts(runner, options.data, options.chunks, options.korean_answers)
         logits = {name: work / f"{stem}-{name}-{len(each)}.logits" for name, each in texts.items()}
         for name in [name for name in texts if not logits[name].exists()]:
@@ -225,9 +251,15 @@ def main() -> None:
             f"perplexity {np.exp(surprise.mean()):.2f}, ratio {interval(perplexity, '.3f')}",
             flush=True,
         )
+    for kind, path in zip(options.others, others, strict=True):
+        kl = measure(path, _WIKI, texts[_WIKI], logits[_WIKI], work)[2].mean()
+        print(f"The peer's {kind}: {path.stat().st_size / 1e6:.0f} MB, KL {kl:.4f}", flush=True)
+    if options.speed:
+        print(compare_speed(ours, peer))
     if options.llama_perplexity:
         print(compare_perplexity(ours, options.data / "text/wiki.test.raw"))
 
 
 if __name__ == "__main__":
-    main()
+    with quiet_log():
+        main()

@@ -17,14 +17,16 @@ LADDER = (
     *("IQ2_XXS", "IQ1_M", "IQ1_S"),
 )
 _MOST_UNITS = 2**17
-_K_QUANTS = (Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0)
-_FLAT_QUANTS = (Type.IQ4_NL, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0)
+_OFFERED = (
+    *(Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.Q4_K, Type.Q5_K, Type.Q6_K),
+    *(Type.IQ4_NL, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0),
+)
 
 
 def types_for(ref: TensorRef, peers: Iterable[int]) -> list[int]:
     """IQ1 to IQ3 decode slowly, so they are offered only where llama.cpp's own mix has them."""
     columns = ref.tensor.shape[0]
-    offered = {*(_FLAT_QUANTS if columns % QK_K else _K_QUANTS), *map(Type, peers)}
+    offered = {*_OFFERED, *map(Type, peers)}
     by_size = sorted(offered, key=lambda kind: (data_bytes(kind, QK_K), kind))
     blocks = {int(kind): GGML_QUANT_SIZES[kind][0] for kind in by_size}
     return [kind for kind, block in blocks.items() if block > 1 and columns % block == 0]

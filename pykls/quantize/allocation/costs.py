@@ -105,7 +105,8 @@ class _Probe:
 
     def _shares_of(self, fitted: Fitted, task: Assignment) -> dict[int, float]:
         kinds, unit = self._choices[task.matrix.ref.name], fitted.loss(task, True) * _GAIN**2 or 1
-        losses = self._pool.map(lambda k: fitted.loss(replace(task, new_type=k), False), kinds)
+        tasks = [replace(task, new_type=kind) for kind in kinds]
+        losses = self._pool.map(lambda t: fitted.loss(t, False) + fitted.activation_loss(t), tasks)
         return {kind: loss / unit for kind, loss in zip(kinds, losses, strict=True)}
 
     def _advance(self, index: int, streams: Streams, own: Mapping[str, list[bytes]]) -> None:

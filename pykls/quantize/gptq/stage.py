@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
 
 from pykls.backend.arrays import Floats
 from pykls.backend.rounding import dequantize_rows
@@ -17,6 +19,7 @@ Encode = Callable[[range, Floats], bytes]  # these rows, with these weights
 
 _FEWEST_TOKENS = 64  # for an expert, both to fit and to tune
 _PROBED_ROWS = 128
+_MOST_CODE, _LEAST_STEP = 127, 1e-30
 _MOST_ROWS = 512  # for a thread at a time
 # A tied output matrix is the embedding too, where every error counts alike.
 _TIED_RIDGE = 0.1
@@ -49,7 +52,7 @@ class Fitted:
     def __init__(
         self, tasks: Sequence[Assignment], types: Iterable[int], samples: Samples, threads: Threads
     ) -> None:
-        self._threads, self._fit = threads, None
+        self._threads, self._tune, self._fit = threads, samples.tune, None
         self._probed: dict[str, tuple[slice, Floats]] = {}  # with their place among all
         start = 0
         for matrix in (task.matrix for task in tasks):
@@ -79,6 +82,16 @@ class Fitted:
         if self._fit and task.new_type in COMPENSATED_TYPES:
             return self._loss(task, Rounder(self._fit, task.new_type, pow2))
         return self._loss(task, partial(_plainly, task, pow2))
+
+    def activation_loss(self, task: Assignment) -> float:
+        """What llama.cpp adds to that on a CPU, where it rounds the inputs in the type's blocks."""
+        weights, total = self._probed[task.matrix.ref.name][1], 0.0
+        for batch in self._tune if self._fit else ():
+            blocks = batch.inputs.reshape(-1, GGML_QUANT_SIZES[Type(task.new_type)][0])
+            steps = np.maximum(np.abs(blocks).max(axis=1, keepdims=True) / _MOST_CODE, _LEAST_STEP)
+            errors = (np.rint(blocks / steps) * steps - blocks).reshape(batch.inputs.shape)
+            total += float(batch.weights**2 @ np.square(errors @ weights.T).sum(axis=1))
+        return total
 
     def _loss(self, task: Assignment, encode: Encode) -> float:
         place, weights = self._probed[task.matrix.ref.name]

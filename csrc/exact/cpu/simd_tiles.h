@@ -55,44 +55,48 @@ PYKLS_INLINE void float_tile(int tokens, const tile_operands *of, tile_lanes lan
     }
 }
 
-// Every chunk has a scale, which leaves registers for one vector of rows at a time.
+// Every chunk has a scale, which leaves registers for half of a tile's rows at a time.
+enum { FLAT_VECTORS = TILE_VECTORS / 2 };
+
+#define FOR_HALF(token, v) PYKLS_UNROLLED(token, tokens) PYKLS_UNROLLED(v, FLAT_VECTORS)
+
 PYKLS_INLINE void flat_tile(int tokens, const tile_operands *of, tile_lanes lanes) {
     PYKLS_NOT_UNROLLED
-    for (int v = 0; v < TILE_VECTORS; v++) {
-        const float *scales = of->scales + of->start / PYKLS_CHUNK * TILE_ROWS + v * VECTOR_ROWS;
-        f32v sums[TILE_TOKENS];
-        PYKLS_UNROLLED(token, tokens) {
-            sums[token] = SUMS_SO_FAR(of, lanes[token][v]);
+    for (int first = 0; first < TILE_VECTORS; first += FLAT_VECTORS) {
+        const float *scales =
+            of->scales + of->start / PYKLS_CHUNK * TILE_ROWS + first * VECTOR_ROWS;
+        f32v sums[TILE_TOKENS][FLAT_VECTORS];
+        FOR_HALF(token, v) {
+            sums[token][v] = SUMS_SO_FAR(of, lanes[token][first + v]);
         }
         for (int64_t at = of->start; at < of->end; at += PYKLS_CHUNK, scales += TILE_ROWS) {
-            const i16v evens = INTEGERS(of, at, v), odds = INTEGERS(of, at + CODES, v);
-            const f32v d = f32v_spread(scales);
             // One kind of instruction at a time, which spreads them better over AMD's ports.
-            dotv dots[TILE_TOKENS];
-            f32v terms[TILE_TOKENS];
-            PYKLS_UNROLLED(token, tokens) {
-                dots[token] = dotv_of(evens, CODES_OF(of, token, at));
-                PYKLS_PIN(dots[token]);
+            dotv dots[TILE_TOKENS][FLAT_VECTORS];
+            f32v terms[TILE_TOKENS][FLAT_VECTORS];
+            FOR_HALF(token, v) {
+                dots[token][v] = dotv_of(INTEGERS(of, at, first + v), CODES_OF(of, token, at));
+                PYKLS_PIN(dots[token][v]);
             }
-            PYKLS_UNROLLED(token, tokens) {
-                dots[token] = dotv_add(dots[token], odds, CODES_OF(of, token, at + CODES));
-                PYKLS_PIN(dots[token]);
+            FOR_HALF(token, v) {
+                dots[token][v] = dotv_add(dots[token][v], INTEGERS(of, at + CODES, first + v),
+                                          CODES_OF(of, token, at + CODES));
+                PYKLS_PIN(dots[token][v]);
             }
-            PYKLS_UNROLLED(token, tokens) {
-                terms[token] = f32v_from_i32(dotv_lanes(dots[token]));
-                PYKLS_PIN(terms[token]);
+            FOR_HALF(token, v) {
+                terms[token][v] = f32v_from_i32(dotv_lanes(dots[token][v]));
+                PYKLS_PIN(terms[token][v]);
             }
-            PYKLS_UNROLLED(token, tokens) {
-                terms[token] = f32v_mul(terms[token], d);
-                PYKLS_PIN(terms[token]);
+            FOR_HALF(token, v) {
+                terms[token][v] = f32v_mul(terms[token][v], f32v_spread(scales + v * VECTOR_ROWS));
+                PYKLS_PIN(terms[token][v]);
             }
-            PYKLS_UNROLLED(token, tokens) {
-                sums[token] = f32v_add(sums[token], terms[token]);
-                PYKLS_PIN(sums[token]);
+            FOR_HALF(token, v) {
+                sums[token][v] = f32v_add(sums[token][v], terms[token][v]);
+                PYKLS_PIN(sums[token][v]);
             }
         }
-        PYKLS_UNROLLED(token, tokens) {
-            f32v_store(lanes[token][v], sums[token]);
+        FOR_HALF(token, v) {
+            f32v_store(lanes[token][first + v], sums[token][v]);
         }
     }
 }

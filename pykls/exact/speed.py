@@ -5,15 +5,16 @@ from collections import Counter
 from pykls.exact.engines import current_cpu_engine
 from pykls.gguf.shards import ModelFile
 
-_K_QUANTS = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
 # For each set of kernels, the tensor types with which it beats a native build of llama.cpp.
+# With AVX2 alone it may decode more slowly, and the other sets have not been timed.
 QUICKER_TYPES: dict[str, tuple[str, ...]] = {
-    "avx2": _K_QUANTS,
-    "avxvnni": _K_QUANTS,
-    "avx512vnni": _K_QUANTS,
+    "avx512vnni": (
+        *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"),
+        *("Q4_1", "Q5_0", "Q5_1", "Q8_0"),
+    ),
 }
-# More than half, since the other types may lose more time than these gain.
-_LEAST_SHARE = 2 / 3
+# Nearly all, since another type may lose much more time than these gain.
+_LEAST_SHARE = 0.95
 
 
 def is_quicker(model: ModelFile) -> bool:

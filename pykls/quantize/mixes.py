@@ -7,8 +7,9 @@ from pathlib import Path
 from pykls.backend.llama_quantize import Mix, planned_types
 from pykls.gguf.header import data_bytes, type_name
 from pykls.gguf.shards import ModelFile
-from pykls.quantize.allocation.choice import LADDER, choose, types_for
+from pykls.quantize.allocation.choice import LADDER, choose_in_time, types_for
 from pykls.quantize.allocation.costs import Costs
+from pykls.quantize.allocation.speed import DecodingTime
 from pykls.quantize.goals import Goal
 
 _ADDED_METADATA_BYTES = 1024
@@ -69,10 +70,11 @@ class Mixes:
         free = (name for name in peers[0] if name not in self._pinned)
         return {n: kinds for n in free if (kinds := types_for(self._source.tensors[n], used))}
 
-    def allocated(self, goal: Goal, costs: Costs) -> dict[str, int]:
+    def allocated(self, goal: Goal, costs: Costs, time: DecodingTime) -> dict[str, int]:
         peer, choices = self.peer(goal), self.choices([goal])
         types = self.planned(peer.name)
         costs = {name: {kind: each[kind] for kind in choices[name]} for name, each in costs.items()}
         others = self.size(types) - sum(self._bytes_of(name, types[name]) for name in costs)
-        chosen = choose(costs, self._bytes_of, self.budget(goal) - others) if costs else {}
-        return types | chosen
+        budget = self.budget(goal)
+        allowed = time.allowed({name: types[name] for name in costs}, budget / self.size(types))
+        return types | choose_in_time(costs, self._bytes_of, budget - others, time.seconds, allowed)

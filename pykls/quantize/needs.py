@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from pykls._native import lib
 from pykls.backend.stages import LOOKUP, Stages
 from pykls.gguf.shards import ModelFile
 from pykls.quantize.allocation.costs import LENGTH, WINDOWS
@@ -17,16 +18,17 @@ MOST_TOKENS = 2**22
 _TOKENS_FOR_A_COLUMN = 3
 _LEAST_USUAL_TOKENS = 16384
 _PROGRAM_BYTES = 400e6
-_SECONDS = 1.25e-10  # for each weight and token of one file
-_WRITING_SHARE, _PROBING_SHARE = 0.6, 0.15  # of that
+_SECONDS, _SECONDS_IN_BF16 = 1e-10, 4.5e-11  # for each weight and token of one file
+_WRITING_SHARE, _PROBING_SHARE = 0.35, 0.3  # of that
 _SQUARE_MATRICES = 3  # two factors of H, and the drift
 
 
 def cpu_seconds(weights: int, tokens: int, files: int, measured: int, writes: bool) -> int:
-    """On a Zen 4 or its like, if the costs of so many tensors are `measured`."""
+    """On a current processor, if the costs of so many tensors are `measured`."""
     passes = files + _WRITING_SHARE * writes
     probed = measured / 2 * WINDOWS * LENGTH * _PROBING_SHARE
-    return round(_SECONDS * weights * (passes * tokens + probed))
+    seconds = _SECONDS_IN_BF16 if lib.pykls_has_bf16() else _SECONDS
+    return round(seconds * weights * (passes * tokens + probed))
 
 
 def usual_tokens(stages: Stages) -> int:

@@ -28,6 +28,7 @@ from pykls.gguf.tables import PREFIX
 from pykls.quantize import needs
 from pykls.quantize.allocation.choice import LADDER
 from pykls.quantize.allocation.costs import Costs, measure_costs
+from pykls.quantize.allocation.speed import DecodingTime
 from pykls.quantize.check import Closeness, Judge, closeness, kl_of, new_judge
 from pykls.quantize.goals import Goal, TensorTypes
 from pykls.quantize.gptq.feedback import COMPENSATED_TYPES
@@ -185,8 +186,10 @@ class Quantizer:
 
     def make(self, goal: Goal, output: Path) -> Product:
         recipe, store, peer = self._recipe, Store(self._work / goal.name), self._peers[goal]
-        mixes = self._mixes
-        types = mixes.allocated(goal, self._costs) if goal.is_sized else mixes.planned(peer.name)
+        types = self._mixes.planned(peer.name)
+        if goal.is_sized:
+            time = DecodingTime(self._source, self._stages)
+            types = self._mixes.allocated(goal, self._costs, time)
         target = Target(goal.name, types, recipe.pow2)
         with closing(Threads(recipe.threads)) as threads:
             walk = Walk(self._source, self._stages, self.text, target, store, threads)

@@ -62,8 +62,8 @@ def takes_exact(path, **settings):
     ("rows", "expected"),
     [
         ({"Q4_K": 1}, True),
-        ({"Q4_K": 9, "Q8_0": 1, "Q4_0": 1}, True),
-        ({"Q4_K": 5, "F16": 2}, False),  # most of the weights, but not of the bytes
+        ({"Q4_K": 99, "Q8_0": 1, "Q4_0": 1}, True),
+        ({"Q4_K": 30, "F16": 1}, False),  # nearly all of the weights, but not of the bytes
         ({"Q4_0": 1}, False),
         ({}, False),
     ],

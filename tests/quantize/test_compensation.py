@@ -17,7 +17,7 @@ from pykls.quantize.gptq.feedback import COMPENSATED_TYPES, Rounder
 from pykls.quantize.gptq.fit import Batch, Probe, Samples, fit
 from pykls.quantize.gptq.matrices import Matrix, round_plainly
 from pykls.quantize.gptq.products import STRIPE, Operand
-from pykls.quantize.gptq.stage import Assignment, round_stage
+from pykls.quantize.gptq.stage import Assignment, Fitted, round_stage
 from pykls.quantize.gptq.threads import Threads
 from tests.helpers.quantized import random_weights, write_tensors
 from tests.helpers.tiny_models import GRAPHS, KINDS, MIXTURES, write_model
@@ -190,3 +190,16 @@ def test_a_matrix_keeps_plain_rounding_unless_held_out_tokens_gain(tmp_path, cas
         (result,) = round_stage([task], samples_of(inputs), False, threads)
     plain = round_plainly(weights, Type.Q4_K, task.importance, False)
     assert result.is_compensated == (result.data != plain) == (case == "alike")
+
+
+def test_an_outlier_among_the_inputs_costs_most_in_long_blocks(tmp_path):
+    weights = random_weights(ROWS, COLUMNS)
+    ref = open_model(write_tensors(tmp_path / "m.gguf", {"w": (weights, "F32")})).tensors["w"]
+    inputs = np.random.default_rng(0).normal(size=(1024, COLUMNS)).astype(np.float32)
+    inputs[:, ::256] = 50
+    short, long = (Assignment(Matrix(ref), kind, None, False) for kind in (Type.Q5_0, Type.Q5_K))
+    with closing(Threads(1)) as threads:
+        found = Fitted([short], [Type.Q5_0], samples_of(inputs), threads)
+    errors = decoded(gguf.quantize(inputs[:256], Type.Q8_0).tobytes(), Type.Q8_0) - inputs[:256]
+    assert found.activation_loss(short) == pytest.approx(np.sum((errors @ weights.T) ** 2), 0.05)
+    assert 6 < found.activation_loss(long) / found.activation_loss(short) < 10

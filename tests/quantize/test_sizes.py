@@ -13,8 +13,8 @@ import pykls
 from pykls.convert import convert
 from pykls.gguf.shards import SOURCE_KEY, open_model
 from pykls.quantize import quantizer
-from pykls.quantize.allocation import costs
-from pykls.quantize.allocation.choice import choose
+from pykls.quantize.allocation import costs, speed
+from pykls.quantize.allocation.choice import choose, choose_in_time
 from pykls.quantize.goals import Goal
 from pykls.quantize.gptq import walk
 from tests.helpers.checkpoints import write_checkpoint
@@ -63,6 +63,32 @@ def test_the_choice_is_the_best_of_all():
         chosen = choose(cost, lambda name, bits, weights=weights: weights[name] * bits, budget)
         best = min(map(total, itertools.product((3, 4, 5), repeat=6)))
         assert total([chosen[name] for name in cost]) == pytest.approx(best)
+
+
+def test_slow_types_go_only_where_they_gain_most():
+    cost = {
+        name: {0: 1.0, 1: 1 - gain} for name, gain in zip("abcd", (0.1, 0.8, 0.2, 0.4), strict=True)
+    }
+
+    def slow_ones(allowed):
+        chosen = choose_in_time(cost, lambda *_: 1, 4, lambda _, kind: 1 + kind, allowed)
+        return "".join(sorted(name for name, kind in chosen.items() if kind))
+
+    assert [slow_ones(allowed) for allowed in (4, 5, 6.5, 8)] == ["", "b", "bd", "abcd"]
+
+
+def test_a_file_that_would_be_noticeably_slower_keeps_to_quick_types(
+    tmp_path, tiny_path, run, monkeypatch
+):
+    def slow_share():
+        (made,) = files_of(run(tiny_path, "--bpw", 5.4, "-o", tmp_path / "out.gguf", "--json"))
+        kinds = [kind for kind in types_of(made["path"]).values() if kind != "F32"]
+        return 1 - kinds.count("IQ4_NL") / len(kinds)
+
+    free = slow_share()
+    monkeypatch.setattr(speed, "_UNNOTICED_SECONDS", 0)
+    monkeypatch.setattr(speed, "_LEAST_SPEED", 1.2)
+    assert slow_share() < free
 
 
 def test_one_measurement_serves_every_size_and_an_interrupted_run(

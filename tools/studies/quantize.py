@@ -25,6 +25,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import llama_cpp
 import numpy as np
 
 from pykls._native.cpu import usable_cores
@@ -44,6 +45,7 @@ from pykls.quantize.check import kl_of
 from pykls.quantize.mixes import Mixes
 from pykls.quantize.quantizer import Recipe
 from pykls.quantize.text import WINDOW_TOKENS, gather
+from tools.bench.exact import seconds
 from tools.bench.paired import speed_ratio
 
 _DOCUMENTS_EACH = 150
@@ -178,13 +180,12 @@ def compare_perplexity(path: Path, wiki: Path) -> str:
 
 
 def compare_speed(ours: Path, peer: Path) -> str:
-    """In llama-bench, taking turns."""
-    flags = ("-p", 0, "-n", _TIMED_TOKENS, "-r", 1, "-t", usable_cores(), "-o", "jsonl")
-
-    def seconds(path: Path) -> float:
-        return int(re.findall(r'"avg_ns": (\d+)', run("llama-bench", "-m", path, *flags))[0]) / 1e9
-
-    rows = [(_TIMED_TOKENS, seconds(peer), seconds(ours)) for _ in range(_TIMED_ROUNDS)]
+    """In llama-cpp-python's own build of llama.cpp, taking turns."""
+    threads = {"n_threads": usable_cores(), "n_threads_batch": usable_cores()}
+    models = [llama_cpp.Llama(str(each), verbose=False, **threads) for each in (peer, ours)]
+    options = argparse.Namespace(prompt=8, decode=_TIMED_TOKENS, batches=[], clock="wall")
+    times = [[seconds(each, options)[1] for each in models] for _ in range(_TIMED_ROUNDS + 1)]
+    rows = [(_TIMED_TOKENS, theirs, own) for theirs, own in times[1:]]
     return f"Decoding, with the peer's file as stock: {speed_ratio(rows)}"
 
 

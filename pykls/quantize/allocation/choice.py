@@ -1,6 +1,7 @@
-"""The types that cost the least KL within a number of bytes."""
+"""The types that cost the least KL within a number of bytes and a decoding time."""
 
 from collections.abc import Callable, Iterable
+from itertools import starmap
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, QK_K
@@ -17,19 +18,48 @@ LADDER = (
     *("IQ2_XXS", "IQ1_M", "IQ1_S"),
 )
 _MOST_UNITS = 2**17
+# Blocks of 32 round a model's activations more finely. With offsets, they read prompts slowly.
 _OFFERED = (
     *(Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.Q4_K, Type.Q5_K, Type.Q6_K),
-    *(Type.IQ4_NL, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0),
+    *(Type.IQ4_NL, Type.Q5_0, Type.Q8_0),
 )
+_WITHOUT_K_QUANTS = (Type.Q4_1, Type.Q5_1)
+_HALVINGS, _PRICE_RANGE = 8, 12
 
 
 def types_for(ref: TensorRef, peers: Iterable[int]) -> list[int]:
     """IQ1 to IQ3 decode slowly, so they are offered only where llama.cpp's own mix has them."""
     columns = ref.tensor.shape[0]
-    offered = {*_OFFERED, *map(Type, peers)}
+    offered = {*_OFFERED, *_WITHOUT_K_QUANTS * bool(columns % QK_K), *map(Type, peers)}
     by_size = sorted(offered, key=lambda kind: (data_bytes(kind, QK_K), kind))
     blocks = {int(kind): GGML_QUANT_SIZES[kind][0] for kind in by_size}
     return [kind for kind, block in blocks.items() if block > 1 and columns % block == 0]
+
+
+def choose_in_time(
+    costs: Costs,
+    size_of: Callable[[str, int], int],
+    budget: int,
+    seconds_of: Callable[[str, int], float],
+    allowed: float,
+) -> dict[str, int]:
+    """Puts the lowest price on decoding time that keeps it within what is allowed."""
+
+    def at(price: float) -> dict[str, int]:
+        priced = {n: {k: c + price * seconds_of(n, k) for k, c in costs[n].items()} for n in costs}
+        return choose(priced, size_of, budget)
+
+    def is_in_time(types: dict[str, int]) -> bool:
+        return sum(starmap(seconds_of, types.items())) <= allowed
+
+    if is_in_time(best := at(0)):
+        return best
+    unit = sum(costs[name][kind] for name, kind in best.items()) / allowed
+    low, high = -float(_PRICE_RANGE), float(_PRICE_RANGE)  # powers of two
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        low, high = (low, middle) if is_in_time(at(unit * 2**middle)) else (middle, high)
+    return at(unit * 2**high)
 
 
 def choose(costs: Costs, size_of: Callable[[str, int], int], budget: int) -> dict[str, int]:

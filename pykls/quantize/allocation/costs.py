@@ -34,7 +34,7 @@ WINDOWS, LENGTH = 4, 128  # that are measured on
 STREAM_BYTES = 2**29  # for the activations of all tensors that are measured at once
 
 _FITTED_WINDOWS = 48
-_PROBE = Type.Q4_0  # with power-of-two scales, which are quick to search
+_PROBE = Type.Q4_0  # which fits any row
 _GAIN = 3  # of its error, so that it stands out from that of BF16 products
 _LIKELIEST = 64  # tokens, over which KL is taken
 
@@ -98,15 +98,15 @@ class _Probe:
             ]
             fitted = Fitted(tasks, kinds, samples, self._pool)
             for task, (name, parts) in zip(tasks, rounded.items(), strict=True):
-                parts += [fitted.round(task, True).data] if batches else []
+                parts += [fitted.round(task, False).data] if batches else []
                 if samples.tokens >= most:  # the busiest expert speaks for all
                     most, self._shares[name] = samples.tokens, self._shares_of(fitted, task)
         return rounded
 
     def _shares_of(self, fitted: Fitted, task: Assignment) -> dict[int, float]:
-        kinds, unit = self._choices[task.matrix.ref.name], fitted.loss(task, True) * _GAIN**2 or 1
+        kinds, unit = self._choices[task.matrix.ref.name], fitted.loss(task) * _GAIN**2 or 1
         tasks = [replace(task, new_type=kind) for kind in kinds]
-        losses = self._pool.map(lambda t: fitted.loss(t, False) + fitted.activation_loss(t), tasks)
+        losses = self._pool.map(lambda t: fitted.loss(t) + fitted.activation_loss(t), tasks)
         return {kind: loss / unit for kind, loss in zip(kinds, losses, strict=True)}
 
     def _advance(self, index: int, streams: Streams, own: Mapping[str, list[bytes]]) -> None:
@@ -162,7 +162,7 @@ def _copy(states: list[State]) -> list[State]:
 
 
 def _perturbed(rounded: list[bytes], weights: Floats, expert: int) -> Floats:
-    data = rounded[expert] if rounded else round_plainly(weights, _PROBE, None, True)
+    data = rounded[expert] if rounded else round_plainly(weights, _PROBE, None, False)
     errors = dequantize_rows(data, _PROBE, weights.shape[1])
     errors -= weights
     errors *= _GAIN

@@ -68,7 +68,7 @@ def inputs_of(stage: Stage, state: State, expert: int) -> Floats:
 def plain_batches(stage: Stage, states: list[State], expert: int) -> list[Batch]:
     """With no targets, so that only the rounding is made up for."""
     routed = (inputs_of(stage, state, expert) for state in states)
-    return [Batch(each, token_weights(each), None) for each in routed]
+    return [Batch(each, token_weights(each), None, stage.op == DENSE) for each in routed]
 
 
 def token_weights(rows: Floats) -> Floats:

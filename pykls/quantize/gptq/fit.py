@@ -5,7 +5,7 @@ poor H for a wide matrix, so it is shrunk towards its diagonal by as much as hel
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -26,17 +26,27 @@ _RIDGE = 0.05  # of the median column's moment
 # Later stages get their turn at the same errors, and a whole step harms text unlike ours.
 _DRIFT_STEP = 0.5
 _LEAST_MOMENT = 1e-30
+_SINK_WEIGHT, _FIRST_TOKEN_WEIGHT = 16, 4
 
 
 @dataclass(frozen=True)
 class Batch:
     inputs: Floats  # in the model as quantized so far
-    weights: Floats  # of the tokens
+    weights: Floats  # of the tokens, so that a few huge ones are not all that counts
     # The source's inputs, or the outputs to aim at. None if only the rounding is to be made up for.
     targets: Floats | None
+    starts_text: bool = False
+
+    def stressed(self) -> "Batch":
+        """With more weight on attention sinks, whose errors reach every later token."""
+        most = np.ones_like(self.weights)
+        most[: self.starts_text] = _FIRST_TOKEN_WEIGHT
+        return replace(self, weights=np.minimum(_SINK_WEIGHT * self.weights, most))
 
     def moments(self) -> Floats:
-        return np.asarray(self.weights**2 @ np.square(self.inputs))
+        """As it is, and stressed."""
+        weights = np.array([self.weights, self.stressed().weights])
+        return np.asarray(weights**2 @ np.square(self.inputs))
 
 
 @dataclass(frozen=True)
@@ -106,16 +116,16 @@ def fit(
     ridge: float = 0,
 ) -> Fit | None:
     """None if the inputs tell nothing. `ridge`, of the mean moment, favours small errors."""
-    moments = np.sum(threads.map(Batch.moments, samples.fit), axis=0)
-    if not (np.isfinite(moments).all() and moments.mean() > _LEAST_MOMENT):
+    moments, stressed = np.sum(threads.map(Batch.moments, samples.fit), axis=0)
+    if not (np.isfinite(stressed).all() and moments.mean() > _LEAST_MOMENT):
         return None
-    order, scale = _order(moments, group_lengths), 1 / float(moments.mean())
+    order, scale = _order(stressed, group_lengths), 1 / float(moments.mean())
     hessian, cross = _sums(samples, order, threads)
     hessian *= scale
     if cross is not None:
         cross *= scale
     with threads.in_blas():
-        return _solve(samples, probe, whole, order, hessian, cross, ridge)
+        return _solve(samples, probe, whole, order, hessian, cross, moments[order] * scale, ridge)
 
 
 def _solve(
@@ -125,14 +135,16 @@ def _solve(
     order: Order,
     hessian: Floats,
     cross: Floats | None,
+    moments: Floats,
     ridge: float,
 ) -> Fit | None:
     held_out = _HeldOut(samples, probe, order, hessian, cross)
     diagonal = hessian.diagonal().copy()
-    floor = _LEAST_SHRINKAGE * diagonal + _RIDGE * np.median(diagonal) + max(ridge, 1e-6)
+    # Sinks are alike in every text, so the stress on them needs no shrinking.
+    floor = _LEAST_SHRINKAGE * moments + _RIDGE * np.median(moments) + max(ridge, 1e-6)
     trials = []
     for shrinkage in _SHRINKAGES:
-        damping = diagonal * (shrinkage * len(order) / samples.tokens) + floor
+        damping = moments * (shrinkage * len(order) / samples.tokens) + floor
         factor = hessian if shrinkage == _SHRINKAGES[-1] else hessian.copy(order="F")
         np.fill_diagonal(factor, diagonal + damping)
         factor, failed = lapack.spotrf(factor, lower=True, clean=False, overwrite_a=True)
@@ -217,7 +229,8 @@ def _sums(samples: Samples, order: Order, threads: Threads) -> tuple[Floats, Flo
     cross = np.zeros((0 if targets is None else targets.shape[1], columns), np.float32)
 
     def operands(batch: Batch) -> list[Operand]:
-        return [Operand.of(each.T) for each in samples.arranged(batch, order) if each is not None]
+        arranged = samples.arranged(batch.stressed(), order)
+        return [Operand.of(each.T) for each in arranged if each is not None]
 
     def add(batches: list[list[Operand]], start: int) -> None:
         stop = start + STRIPE

@@ -77,11 +77,11 @@ class Fitted:
                 return Rounded(data, True)
         return Rounded(_all_rows(matrix, plainly, self._threads), False)
 
-    def loss(self, task: Assignment, pow2: bool) -> float:
+    def loss(self, task: Assignment) -> float:
         """The squared error that rounding would leave in some outputs, if there is no drift."""
         if self._fit and task.new_type in COMPENSATED_TYPES:
-            return self._loss(task, Rounder(self._fit, task.new_type, pow2))
-        return self._loss(task, partial(_plainly, task, pow2))
+            return self._loss(task, Rounder(self._fit, task.new_type, False))
+        return self._loss(task, partial(_plainly, task, False))
 
     def activation_loss(self, task: Assignment) -> float:
         """What llama.cpp adds to that on a CPU, where it rounds the inputs in the type's blocks."""

@@ -131,7 +131,7 @@ class Walk:
             else:
                 targets = outputs.copy()  # the next step may work in place
             self._source.advance(window, index, [outputs])
-        return _Visit(moments, Batch(inputs, weights, targets))
+        return _Visit(moments, Batch(inputs, weights, targets, starts_text=True))
 
     def _round(self, stage: Stage, visits: list[_Visit], all_moments: dict[str, InputSums]) -> None:
         names = [name for name in stage.names if name in self._target.types]

@@ -12,7 +12,7 @@ from pykls.backend.graph import trace
 from pykls.backend.stages import Stages
 from pykls.evaluation.runner import Machine, Runner
 from pykls.gguf.shards import open_model
-from pykls.quantize.gptq.activations import multiplier
+from pykls.quantize.gptq.activations import multiplier, token_weights
 from pykls.quantize.gptq.feedback import COMPENSATED_TYPES, Rounder
 from pykls.quantize.gptq.fit import Batch, Probe, Samples, fit
 from pykls.quantize.gptq.matrices import Matrix, round_plainly
@@ -203,3 +203,15 @@ def test_an_outlier_among_the_inputs_costs_most_in_long_blocks(tmp_path):
     errors = decoded(gguf.quantize(inputs[:256], Type.Q8_0).tobytes(), Type.Q8_0) - inputs[:256]
     assert found.activation_loss(short) == pytest.approx(np.sum((errors @ weights.T) ** 2), 0.05)
     assert 6 < found.activation_loss(long) / found.activation_loss(short) < 10
+
+
+def test_the_error_of_a_sink_is_made_up_for():
+    weights, random = random_weights(ROWS, COLUMNS), np.random.default_rng(0)
+    inputs = random.normal(size=(8, 128, COLUMNS)).astype(np.float32)
+    inputs[:, 0] = sink = (100 * random.normal(size=COLUMNS)).astype(np.float32)
+    batches = [Batch(each, token_weights(each), None, starts_text=True) for each in inputs]
+    found = fitted(Samples.of(batches, 2, False), weights)
+    ours = Rounder(found, Type.Q4_K, False)(range(ROWS), weights)
+    theirs = round_plainly(weights, Type.Q4_K, None, False)
+    errors = [np.sum(((decoded(each, Type.Q4_K) - weights) @ sink) ** 2) for each in (ours, theirs)]
+    assert errors[0] < 0.01 * errors[1]

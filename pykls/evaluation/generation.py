@@ -167,9 +167,9 @@ def _script_prompts(runner: Runner, random: np.random.Generator) -> list[list[in
 
 
 def chat_prompts(
-    runner: Runner, topics: Sequence[str] = (), forms: Sequence[str] = _QUESTIONS
+    runner: Runner, topics: Sequence[str] = (), forms: Sequence[str] = ()
 ) -> list[list[int]]:
-    questions = _filled(forms, topics or _topics())
+    questions = _filled(forms or _QUESTIONS, topics or _topics())
     return [runner.template.prompt([{"role": "user", "content": each}]) for each in questions]
 
 

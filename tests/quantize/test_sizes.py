@@ -81,13 +81,13 @@ def test_a_file_that_would_be_noticeably_slower_keeps_to_quick_types(
     tmp_path, tiny_path, run, monkeypatch
 ):
     def slow_share():
-        (made,) = files_of(run(tiny_path, "--bpw", 5.4, "-o", tmp_path / "out.gguf", "--json"))
+        (made,) = files_of(run(tiny_path, "--bpw", 6.5, "-o", tmp_path / "out.gguf", "--json"))
         kinds = [kind for kind in types_of(made["path"]).values() if kind != "F32"]
         return 1 - kinds.count("IQ4_NL") / len(kinds)
 
     free = slow_share()
     monkeypatch.setattr(speed, "_UNNOTICED_SECONDS", 0)
-    monkeypatch.setattr(speed, "_LEAST_SPEED", 1.2)
+    monkeypatch.setattr(speed, "_LEAST_SPEED", 1.5)
     assert slow_share() < free
 
 

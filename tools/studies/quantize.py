@@ -181,8 +181,11 @@ def compare_perplexity(path: Path, wiki: Path) -> str:
 
 def compare_speed(ours: Path, peer: Path) -> str:
     """In llama-cpp-python's own build of llama.cpp, taking turns."""
-    threads = {"n_threads": usable_cores(), "n_threads_batch": usable_cores()}
-    models = [llama_cpp.Llama(str(each), verbose=False, **threads) for each in (peer, ours)]
+    cores = usable_cores()
+    models = [
+        llama_cpp.Llama(str(each), verbose=False, n_threads=cores, n_threads_batch=cores)
+        for each in (peer, ours)
+    ]
     options = argparse.Namespace(prompt=8, decode=_TIMED_TOKENS, batches=[], clock="wall")
     times = [[seconds(each, options)[1] for each in models] for _ in range(_TIMED_ROUNDS + 1)]
     rows = [(_TIMED_TOKENS, theirs, own) for theirs, own in times[1:]]

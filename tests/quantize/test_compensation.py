@@ -197,12 +197,13 @@ def test_an_outlier_among_the_inputs_costs_most_in_long_blocks(tmp_path):
     ref = open_model(write_tensors(tmp_path / "m.gguf", {"w": (weights, "F32")})).tensors["w"]
     inputs = np.random.default_rng(0).normal(size=(1024, COLUMNS)).astype(np.float32)
     inputs[:, ::256] = 50
-    short, long = (Assignment(Matrix(ref), kind, None, False) for kind in (Type.Q5_0, Type.Q5_K))
+    task = Assignment(Matrix(ref), Type.Q5_0, None, False)
     with closing(Threads(1)) as threads:
-        found = Fitted([short], [Type.Q5_0], samples_of(inputs), threads)
+        found = Fitted([task], [Type.Q5_0], samples_of(inputs), threads)
     errors = decoded(gguf.quantize(inputs[:256], Type.Q8_0).tobytes(), Type.Q8_0) - inputs[:256]
-    assert found.activation_loss(short) == pytest.approx(np.sum((errors @ weights.T) ** 2), 0.05)
-    assert 6 < found.activation_loss(long) / found.activation_loss(short) < 10
+    short, long = (found.activation_loss(task, block) for block in (32, 256))
+    assert short == pytest.approx(np.sum((errors @ weights.T) ** 2), 0.05)
+    assert 6 < long / short < 10
 
 
 def test_the_error_of_a_sink_is_made_up_for():

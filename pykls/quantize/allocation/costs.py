@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from pykls._progress import progress_bar
@@ -105,9 +106,10 @@ class _Probe:
 
     def _shares_of(self, fitted: Fitted, task: Assignment) -> dict[int, float]:
         kinds, unit = self._choices[task.matrix.ref.name], fitted.loss(task) * _GAIN**2 or 1
-        tasks = [replace(task, new_type=kind) for kind in kinds]
-        losses = self._pool.map(lambda t: fitted.loss(t) + fitted.activation_loss(t), tasks)
-        return {kind: loss / unit for kind, loss in zip(kinds, losses, strict=True)}
+        blocks = {kind: GGML_QUANT_SIZES[Type(kind)][0] for kind in kinds}
+        added = {block: fitted.activation_loss(task, block) for block in set(blocks.values())}
+        losses = self._pool.map(lambda kind: fitted.loss(replace(task, new_type=kind)), kinds)
+        return {k: (loss + added[blocks[k]]) / unit for k, loss in zip(kinds, losses, strict=True)}
 
     def _advance(self, index: int, streams: Streams, own: Mapping[str, list[bytes]]) -> None:
         stage = self._stages.all[index]

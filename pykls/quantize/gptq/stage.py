@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as Type
 
 from pykls.backend.arrays import Floats
 from pykls.backend.rounding import dequantize_rows
@@ -83,11 +81,11 @@ class Fitted:
             return self._loss(task, Rounder(self._fit, task.new_type, False))
         return self._loss(task, partial(_plainly, task, False))
 
-    def activation_loss(self, task: Assignment) -> float:
+    def activation_loss(self, task: Assignment, block: int) -> float:
         """What llama.cpp adds to that on a CPU, where it rounds the inputs in the type's blocks."""
         weights, total = self._probed[task.matrix.ref.name][1], 0.0
         for batch in self._tune if self._fit else ():
-            blocks = batch.inputs.reshape(-1, GGML_QUANT_SIZES[Type(task.new_type)][0])
+            blocks = batch.inputs.reshape(-1, block)
             steps = np.maximum(np.abs(blocks).max(axis=1, keepdims=True) / _MOST_CODE, _LEAST_STEP)
             errors = (np.rint(blocks / steps) * steps - blocks).reshape(batch.inputs.shape)
             total += float(batch.weights**2 @ np.square(errors @ weights.T).sum(axis=1))

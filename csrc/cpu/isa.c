@@ -20,7 +20,7 @@ typedef _Atomic unsigned shared_bits;
 static const char *const NAMES[] = {"portable", "avx2", "avxvnni", "avx512vnni", "neon"};
 static pykls_isa chosen = PYKLS_ISA_NONE;
 
-enum { OSXSAVE = 27, AVX = 28, F16C = 29 }; // bits of leaf 1's ecx
+enum { FMA = 12, OSXSAVE = 27, AVX = 28, F16C = 29 }; // bits of leaf 1's ecx
 enum { AVX2 = 5, AVX512F = 16, AVX512DQ = 17, AVX512BW = 30, AVX512VL = 31 }; // leaf 7's ebx
 enum { AVX512_VNNI = 11, AVX_VNNI = 4, AVX512_BF16 = 5 }; // leaf 7's ecx, and its second eax
 enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
@@ -31,8 +31,8 @@ static bool has_all(unsigned bits, unsigned wanted) {
 
 unsigned pykls_isa_sets_of(pykls_cpuid cpu) {
     unsigned sets = BIT(PYKLS_ISA_PORTABLE);
-    if (!has_all(cpu.leaf1_ecx, BIT(AVX) | BIT(F16C)) || !has_all(cpu.leaf7_ebx, BIT(AVX2)) ||
-        !has_all(cpu.xcr0, YMM_STATE)) {
+    if (!has_all(cpu.leaf1_ecx, BIT(AVX) | BIT(F16C) | BIT(FMA)) ||
+        !has_all(cpu.leaf7_ebx, BIT(AVX2)) || !has_all(cpu.xcr0, YMM_STATE)) {
         return sets;
     }
     sets |= BIT(PYKLS_ISA_AVX2);
@@ -127,6 +127,18 @@ pykls_isa pykls_isa_named(const char *name) {
 
 pykls_isa pykls_isa_current(void) {
     return chosen == PYKLS_ISA_NONE ? fastest() : chosen;
+}
+
+bool pykls_is_amd(void) {
+#ifdef PYKLS_HAS_AVX2
+    static shared_bits vendor;
+    if (!vendor) {
+        vendor = read_leaf(0, 0).ebx;
+    }
+    return vendor == 0x68747541; // "Auth", of "AuthenticAMD"
+#else
+    return false;
+#endif
 }
 
 bool pykls_has_bf16(void) {

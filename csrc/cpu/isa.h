@@ -30,6 +30,8 @@ pykls_isa pykls_isa_named(const char *name);
 // The one that pykls_kernels_use chose, or else the fastest.
 pykls_isa pykls_isa_current(void);
 
+bool pykls_is_amd(void);
+
 // What an x86 CPU says of itself.
 typedef struct {
     unsigned leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax;

@@ -1,4 +1,4 @@
-// Vectors on x86-64 with AVX2 and F16C. vectors_avx512.h and vectors_neon.h have the same names.
+// Vectors on x86-64 with AVX2, F16C and FMA. The other two headers have the same names.
 //
 // A vector holds VECTOR_ROWS rows of 256 bits, each of which works on one row of a matrix. `load`
 // fills it from consecutive bytes, `repeat` puts the same bytes in every row, and `gather` finds
@@ -28,6 +28,7 @@ typedef __m256 f32v;
 #define i16v_gather32(at, next) ((void)(next), _mm256_set1_epi32((int)pykls_load_32(at)))
 #define i16v_set1(value) _mm256_set1_epi16((short)(value))
 #define i16v_join(first, second) _mm256_blend_epi32(first, second, 0xf0) // a half of each
+#define i16v_from_f32 _mm256_castps_si256                                // the same bits
 #define i16v_and _mm256_and_si256
 #define i16v_or _mm256_or_si256
 #define i16v_xor _mm256_xor_si256
@@ -59,6 +60,7 @@ typedef i32v dotv;
 #define dotv_add(sum, a, b) i32v_add(sum, dotv_of(a, b))
 #endif
 #define dotv_lanes(sum) (sum)
+#define dotv_from_lanes(sum) (sum)
 
 #define f32v_load _mm256_loadu_ps
 #define f32v_store _mm256_storeu_ps
@@ -80,6 +82,16 @@ typedef i32v dotv;
 #define f32v_gather1_f16(at, next)                                                                 \
     ((void)(next), _mm256_cvtph_ps(_mm_set1_epi16((short)pykls_load_16(at))))
 #define prefetch(at) _mm_prefetch((const char *)(at), _MM_HINT_T0)
+
+// Only for exact products. The compiler is not told of FMA, so that it cannot fuse any other.
+PYKLS_INLINE f32v f32v_fma(f32v sum, f32v a, f32v b) {
+#ifdef __GNUC__
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return _mm256_fmadd_ps(a, b, sum);
+#endif
+}
 
 // As vhaddps, which is slower on AMD's processors.
 PYKLS_INLINE f32v add_neighbours(f32v a, f32v b) {

@@ -33,9 +33,11 @@ typedef __m512 f32v;
                             _mm512_set1_epi32((int)pykls_load_32(NEXT_ROW(at, next))))
 #define i16v_set1(value) _mm512_set1_epi16((short)(value))
 #define i16v_join(first, second) _mm512_mask_blend_epi32(0xf0f0, first, second)
+#define i16v_from_f32 _mm512_castps_si512
 #define i16v_and _mm512_and_si512
 #define i16v_or _mm512_or_si512
 #define i16v_xor _mm512_xor_si512
+#define i16v_add _mm512_add_epi16
 #define i16v_sub _mm512_sub_epi16
 #define i16v_mul _mm512_mullo_epi16
 #define i16v_max _mm512_max_epi16
@@ -51,12 +53,14 @@ typedef __m512 f32v;
 #define i32v_load(at) i32v_from_i16(i16v_load(at))
 #define i32v_store(at, value) i16v_store(at, AS_I16V(value))
 #define i32v_add(a, b) i32v_from_i16(_mm512_add_epi32(AS_I16V(a), AS_I16V(b)))
+#define i32v_sub(a, b) i32v_from_i16(_mm512_sub_epi32(AS_I16V(a), AS_I16V(b)))
 #define i32v_trunc(value) i32v_from_i16(_mm512_cvttps_epi32(value))
 
 typedef i32v dotv;
 #define dotv_of(a, b) i32v_from_i16(_mm512_madd_epi16(a, b))
 #define dotv_add(sum, a, b) i32v_from_i16(_mm512_dpwssd_epi32(AS_I16V(sum), a, b))
 #define dotv_lanes(sum) (sum)
+#define dotv_from_lanes(sum) (sum)
 
 #define f32v_load _mm512_loadu_ps
 #define f32v_store _mm512_storeu_ps
@@ -65,6 +69,7 @@ typedef i32v dotv;
 #define f32v_spread(at) _mm512_castsi512_ps(i16v_gather32((const uint8_t *)(at), sizeof(float)))
 #define f32v_add _mm512_add_ps
 #define f32v_mul _mm512_mul_ps
+#define f32v_fma(sum, a, b) _mm512_fmadd_ps(a, b, sum)
 #define f32v_max _mm512_max_ps
 #define f32v_from_bits(value) _mm512_castsi512_ps(AS_I16V(value))
 #define f32v_from_i32(value) _mm512_cvtepi32_ps(AS_I16V(value))
@@ -78,6 +83,27 @@ typedef i32v dotv;
 #define f32v_gather1_f16(at, next)                                                                 \
     _mm512_cvtph_ps(PAIR_128(COPIES_16(at), COPIES_16(NEXT_ROW(at, next))))
 #define prefetch(at) _mm_prefetch((const char *)(at), _MM_HINT_T0)
+
+// The entries of a table that 32 bytes name, each with a ninth bit if there are 512. Only this set
+// has it.
+#define PYKLS_HAS_LOOK_UP
+PYKLS_INLINE i16v i16v_look_up(const uint16_t *table, int entries, const uint8_t *bytes,
+                               uint32_t ninth_bits) {
+    const i16v indices = _mm512_cvtepu8_epi16(LOAD_256(bytes));
+    i16v found[8];
+    PYKLS_UNROLLED(i, entries / 64) {
+        found[i] = _mm512_permutex2var_epi16(i16v_load(table + 64 * i), indices,
+                                             i16v_load(table + 64 * i + 32));
+    }
+    PYKLS_UNROLLED(level, 3) {
+        const __mmask32 is_upper =
+            level < 2 ? _mm512_test_epi16_mask(indices, i16v_set1(64 << level)) : ninth_bits;
+        PYKLS_UNROLLED(i, entries / 128 >> level) {
+            found[i] = _mm512_mask_blend_epi16(is_upper, found[2 * i], found[2 * i + 1]);
+        }
+    }
+    return found[0];
+}
 
 PYKLS_INLINE f32v add_neighbours(f32v a, f32v b) {
     return f32v_add(_mm512_shuffle_ps(a, b, 0x88), _mm512_shuffle_ps(a, b, 0xdd));

@@ -38,6 +38,8 @@ typedef struct {
 ON_HALVES_2(i16v, i16v_and, i16v, vandq_s16)
 ON_HALVES_2(i16v, i16v_or, i16v, vorrq_s16)
 ON_HALVES_2(i16v, i16v_xor, i16v, veorq_s16)
+ON_HALVES_1(i16v, i16v_from_f32, f32v, vreinterpretq_s16_f32)
+ON_HALVES_2(i16v, i16v_add, i16v, vaddq_s16)
 ON_HALVES_2(i16v, i16v_sub, i16v, vsubq_s16)
 ON_HALVES_2(i16v, i16v_mul, i16v, vmulq_s16)
 ON_HALVES_2(i16v, i16v_max, i16v, vmaxq_s16)
@@ -47,6 +49,7 @@ ON_HALVES_2(i16v, u8v_shuffle, i16v, LOOK_UP)
 ON_HALVES_2(i16v, shift_signed, i16v, vshlq_s16)
 ON_HALVES_2(i16v, shift_unsigned, i16v, SHIFT_UNSIGNED)
 ON_HALVES_2(i32v, i32v_add, i32v, vaddq_s32)
+ON_HALVES_2(i32v, i32v_sub, i32v, vsubq_s32)
 ON_HALVES_1(i32v, i32v_from_i16, i16v, vreinterpretq_s32_s16)
 ON_HALVES_1(i32v, i32v_trunc, f32v, vcvtq_s32_f32)
 ON_HALVES_2(f32v, f32v_add, f32v, vaddq_f32)
@@ -103,6 +106,16 @@ PYKLS_INLINE dotv dotv_add(dotv sum, i16v x, i16v y) {
 
 PYKLS_INLINE i32v dotv_lanes(dotv sum) {
     return (i32v){vpaddq_s32(sum.a, sum.b), vpaddq_s32(sum.c, sum.d)};
+}
+
+PYKLS_INLINE dotv dotv_from_lanes(i32v sum) {
+    const int32x4_t zero = vdupq_n_s32(0);
+    return (dotv){vzip1q_s32(sum.low, zero), vzip2q_s32(sum.low, zero), vzip1q_s32(sum.high, zero),
+                  vzip2q_s32(sum.high, zero)};
+}
+
+PYKLS_INLINE f32v f32v_fma(f32v sum, f32v a, f32v b) {
+    return (f32v){vfmaq_f32(sum.low, a.low, b.low), vfmaq_f32(sum.high, a.high, b.high)};
 }
 
 PYKLS_INLINE i16v both(int16x8_t half) {

@@ -59,6 +59,11 @@ static pykls_view quantized(trial *now, const pykls_layout *layout, const int64_
         scales[1] &= 0xbf; // which keeps them finite
         scales[layout->has_mins ? 3 : 1] &= 0xbf;
     }
+    // Zeros, a subnormal number, the largest one, infinities and a NaN.
+    static const uint16_t EDGES[] = {0, 0x8000, 1, 0x7bff, 0x7c00, 0xfc00, 0x7e00};
+    for (int64_t row = 0; row < ne[1]; row += 3) {
+        memcpy(pykls_row(&view, row) + layout->d_at, &EDGES[below(now, 7)], sizeof *EDGES);
+    }
     return view;
 }
 

@@ -12,9 +12,9 @@ PYKLS_TARGET_BEGIN("avx2,f16c")
 #include "../../cpu/vectors_avx2.h"
 
 // Twelve sums in 16 registers.
-enum { TILE_VECTORS = 2, TILE_TOKENS = 6 };
+enum { TILE_VECTORS = 2, TILE_TOKENS = 6, PAIRED_VECTORS = 2, PAIRED_TOKENS = 4 };
+#define PAIRING_PAYS true
 
-#define USE_WINOGRAD
 #include "simd_kernels.h"
 
 PYKLS_TARGET_END

@@ -16,7 +16,9 @@ PYKLS_TARGET_BEGIN(PYKLS_FEATURES)
 #include "../../cpu/vectors_avx512.h"
 
 // 24 sums in 32 registers.
-enum { TILE_VECTORS = 4, TILE_TOKENS = 6 };
+enum { TILE_VECTORS = 4, TILE_TOKENS = 6, PAIRED_VECTORS = 2, PAIRED_TOKENS = 5 };
+// AMD's processors have four ports for such vectors, of which two multiply. Intel's have two.
+#define PAIRING_PAYS pykls_is_amd()
 
 #include "simd_attention.h"
 #include "simd_mul_mat.h"

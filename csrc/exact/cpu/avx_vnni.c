@@ -17,7 +17,8 @@ PYKLS_TARGET_BEGIN(PYKLS_FEATURES)
 #include "../../cpu/vectors_avx2.h"
 
 // Twelve sums in 16 registers.
-enum { TILE_VECTORS = 2, TILE_TOKENS = 6 };
+enum { TILE_VECTORS = 2, TILE_TOKENS = 6, PAIRED_VECTORS = 0, PAIRED_TOKENS = 0 };
+#define PAIRING_PAYS false
 
 #include "simd_mul_mat.h"
 

@@ -19,7 +19,7 @@ extern const pykls_exact_kernels pykls_exact_portable, pykls_exact_avx2, pykls_e
 typedef struct {
     int16_t *integers; // in the order of the activations' codes
     float *scales, *offsets;
-    int32_t *pairings; // for simd_winograd.h
+    int32_t *pairings; // for k_tile in simd_tiles.h
 } pykls_unpacked;
 
 static inline int64_t pykls_unpacked_bytes(int64_t length) {
@@ -36,6 +36,7 @@ enum {
     PYKLS_CACHE_LINE = 64,
     PYKLS_GROUP_BYTES = 256 << 10, // of unpacked weights, which should stay in the L2 cache
     PYKLS_MAX_GROUP_ROWS = 64,
+    PYKLS_SMALL_BATCH = 32, // the most tokens for which a group is a single panel
     PYKLS_MAX_QUERIES = 24, // that share one pass over the keys and values
     PYKLS_CELL_BLOCK = 32,  // the cells that they take at a time
 };
@@ -54,6 +55,10 @@ static inline int64_t pykls_group_rows(const pykls_view *weights) {
     return rows;
 }
 
+static inline int64_t pykls_group_bytes(const pykls_view *weights) {
+    return pykls_group_rows(weights) * pykls_unpacked_row_bytes(weights);
+}
+
 // The length of a list with an entry for each cell. The padding lets kernels work in whole blocks
 // and look a block ahead, and keeps the lists out of each other's cache sets.
 static inline int64_t pykls_cell_room(const pykls_step *step) {
@@ -62,7 +67,8 @@ static inline int64_t pykls_cell_room(const pykls_step *step) {
 
 static inline size_t pykls_scratch_bytes(const pykls_step *step) {
     if (step->op == PYKLS_MUL_MAT) {
-        return (size_t)(pykls_group_rows(&step->src[0]) * pykls_unpacked_row_bytes(&step->src[0]));
+        const int64_t pairings = pykls_nrows(&step->dst) * step->src[0].ne[0] / PYKLS_CHUNK;
+        return (size_t)(pykls_group_bytes(&step->src[0]) + 4 * pairings);
     }
     if (step->op == PYKLS_FLASH_ATTN_EXT) {
         // Three lists of cells, a block of keys or values, and each query's scores and sums.

@@ -23,11 +23,12 @@ typedef _Atomic int64_t counter;
 
 enum { SPINS = 20000, MIN_SHARED_WORK = 32768, TASKS_PER_THREAD = 8 };
 
-// One step that threads share, or a run of steps that are too small to share. A thread claims a
-// task only when it can start on it, so one that the system has put to sleep holds up no other.
+// One step that threads share, or a run of steps that are too small to share. A thread claims
+// items only when it can start on them, so one that the system has put to sleep holds up no other.
 typedef struct {
     const pykls_step *steps;
-    int64_t count, items, items_per_task, tasks;
+    int64_t count, items, least_task;
+    bool is_shared, needs_earlier;
     counter claimed, finished;
     char own_cache_line[PYKLS_CACHE_LINE];
 } phase;
@@ -38,6 +39,7 @@ struct pykls_schedule {
     size_t phase_count, phase_room;
     uint8_t *scratch;
     size_t scratch_each, scratch_room;
+    int threads;
     counter odd_threads;
 };
 
@@ -89,8 +91,12 @@ static int64_t divide_up(int64_t count, int64_t by) {
     return (count + by - 1) / by;
 }
 
-static int64_t items_per_task(const pykls_step *step, int threads) {
+static int64_t least_task(const pykls_step *step, int threads) {
     const int64_t items = pykls_items(step), size = divide_up(items, TASKS_PER_THREAD * threads);
+    if (step->op == PYKLS_MUL_MAT) { // a large batch is read once for each group of rows
+        const int64_t group = pykls_group_rows(&step->src[0]) / PYKLS_PANEL;
+        return pykls_nrows(&step->dst) <= PYKLS_SMALL_BATCH ? 1 : group < size ? group : size;
+    }
     if (step->op != PYKLS_FLASH_ATTN_EXT) {
         return size;
     }
@@ -98,6 +104,12 @@ static int64_t items_per_task(const pykls_step *step, int threads) {
     const int64_t share = divide_up(items, threads);
     const int64_t passes = divide_up(share, PYKLS_MAX_QUERIES);
     return passes <= TASKS_PER_THREAD ? divide_up(share, passes) : size;
+}
+
+// Such as the gate's and the up projection. Both results are in use, so they lie apart.
+static bool are_siblings(const pykls_step *first, const pykls_step *second) {
+    return first->op == PYKLS_MUL_MAT && second->op == PYKLS_MUL_MAT &&
+           first->src[1].data == second->src[1].data;
 }
 
 bool pykls_schedule_plan(pykls_schedule *schedule, const pykls_step *steps, size_t count,
@@ -114,6 +126,7 @@ bool pykls_schedule_plan(pykls_schedule *schedule, const pykls_step *steps, size
         return false;
     }
     schedule->odd_threads = 0;
+    schedule->threads = threads;
     schedule->phase_count = 0;
     phase *unshared = NULL;
     for (const pykls_step *step = steps; step < steps + count; step++) {
@@ -122,11 +135,15 @@ bool pykls_schedule_plan(pykls_schedule *schedule, const pykls_step *steps, size
             unshared->count++;
             continue;
         }
-        const int64_t items = pykls_items(step), size = items_per_task(step, threads);
-        const int64_t tasks = is_shared ? divide_up(items, size) : 1;
         phase *next = &schedule->phases[schedule->phase_count++];
-        *next = (phase){
-            .steps = step, .count = 1, .items = items, .items_per_task = size, .tasks = tasks};
+        *next = (phase){.steps = step, .count = 1, .items = 1, .least_task = 1};
+        next->needs_earlier =
+            !is_shared || unshared || step == steps || !are_siblings(step - 1, step);
+        if (is_shared) {
+            next->is_shared = true;
+            next->items = pykls_items(step);
+            next->least_task = least_task(step, threads);
+        }
         unshared = is_shared ? NULL : next;
     }
     return true;
@@ -141,15 +158,31 @@ static void run_items(const pykls_exact_kernels *kernels, const pykls_step *step
     }
 }
 
-static void run_task(const pykls_exact_kernels *kernels, const phase *now, int64_t task,
-                     uint8_t *scratch) {
-    if (now->tasks > 1) {
-        const int64_t first = task * now->items_per_task, end = first + now->items_per_task;
-        run_items(kernels, now->steps, first, end < now->items ? end : now->items, scratch);
-        return;
+// Tasks shrink as a step nears its end, so threads read long runs of weights and finish together.
+static void take_tasks(const pykls_schedule *schedule, phase *now, uint8_t *scratch) {
+    int64_t done = 0;
+    for (int64_t left; (left = now->items - value_of(&now->claimed)) > 0;) {
+        const int64_t size =
+            divide_up(left, 2 * schedule->threads * now->least_task) * now->least_task;
+        const int64_t first = add_to(&now->claimed, size);
+        const int64_t end = first + size < now->items ? first + size : now->items;
+        for (const pykls_step *step = now->steps; first < end && step < now->steps + now->count;
+             step++) {
+            run_items(schedule->kernels, step, first, now->is_shared ? end : pykls_items(step),
+                      scratch);
+        }
+        done += first < end ? end - first : 0;
     }
-    for (const pykls_step *step = now->steps; step < now->steps + now->count; step++) {
-        run_items(kernels, step, 0, pykls_items(step), scratch);
+    if (done) {
+        add_to(&now->finished, done);
+    }
+}
+
+static void wait_for(phase *earlier) {
+    for (int spins = 0; value_of(&earlier->finished) < earlier->items; spins += spins < SPINS) {
+        if (spins == SPINS) {
+            give_way();
+        }
     }
 }
 
@@ -157,18 +190,13 @@ void pykls_schedule_work(pykls_schedule *schedule, int thread) {
     uint8_t *scratch = schedule->scratch + schedule->scratch_each * (size_t)thread;
     scratch += PYKLS_CACHE_LINE - (uintptr_t)scratch % PYKLS_CACHE_LINE;
     add_to(&schedule->odd_threads, !pykls_floats_are_standard());
+    phase *awaited = schedule->phases;
     for (size_t index = 0; index < schedule->phase_count; index++) {
         phase *now = &schedule->phases[index];
-        int64_t done = 0;
-        for (int64_t task; (task = add_to(&now->claimed, 1)) < now->tasks; done++) {
-            run_task(schedule->kernels, now, task, scratch);
+        while (now->needs_earlier && awaited < now) {
+            wait_for(awaited++);
         }
-        add_to(&now->finished, done);
-        for (int spins = 0; value_of(&now->finished) < now->tasks; spins += spins < SPINS) {
-            if (spins == SPINS) {
-                give_way();
-            }
-        }
+        take_tasks(schedule, now, scratch);
     }
 }
 

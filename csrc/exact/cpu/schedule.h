@@ -12,7 +12,7 @@ void pykls_schedule_free(pykls_schedule *schedule);
 // The steps must stay until all threads have returned. False if memory is short.
 bool pykls_schedule_plan(pykls_schedule *schedule, const pykls_step *steps, size_t count,
                          int threads);
-// Returns when every step is done. One thread is enough for that.
+// Every step is done once all threads that called this have returned. One is enough.
 void pykls_schedule_work(pykls_schedule *schedule, int thread);
 // Whether every thread had standard floats.
 bool pykls_schedule_was_exact(pykls_schedule *schedule);

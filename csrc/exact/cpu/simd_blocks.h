@@ -4,6 +4,8 @@
 #ifndef PYKLS_SIMD_BLOCKS_H
 #define PYKLS_SIMD_BLOCKS_H
 
+#include <math.h>
+
 #include "../arithmetic/weights.h"
 #include "simd_floats.h"
 
@@ -78,11 +80,26 @@ PYKLS_INLINE chunk looked_up(const int8_t levels[16], i16v indices) {
     return signed_bytes(u8v_shuffle(TABLE_16(levels), indices));
 }
 
-// A block of a type with a grid, after the look-ups, which vectors cannot do.
+// A block of a type with a grid, after the look-ups.
 typedef struct {
     uint8_t fields[PYKLS_TILE / 2], signs[PYKLS_TILE / 8];
     int8_t scales[PYKLS_MAX_GROUPS];
 } grid_block;
+
+#ifdef PYKLS_HAS_LOOK_UP
+// IQ3's grids are small enough for vectors, which take four chunks at a time.
+PYKLS_INLINE bool look_up_fields(int type, const uint8_t *block, int i, uint8_t *fields) {
+    if (is_iq3(type) && i % 4 == 0) {
+        const bool is_large = type == PYKLS_IQ3_S;
+        i16v_store(fields + 16 * i, i16v_look_up(is_large ? PYKLS_IQ3_S_GRID : PYKLS_IQ3_XXS_GRID,
+                                                 is_large ? 512 : 256, block + 2 + 8 * i,
+                                                 pykls_load_32(block + 66 + i)));
+    }
+    return is_iq3(type);
+}
+#else
+#define look_up_fields(type, block, i, fields) false
+#endif
 
 // The i-th chunk, for each row.
 PYKLS_INLINE void read_grid(int type, source block, int i, grid_block *to) {
@@ -91,9 +108,12 @@ PYKLS_INLINE void read_grid(int type, source block, int i, grid_block *to) {
     const size_t bytes = is_iq3(type) ? 4 : 2;
     PYKLS_UNROLLED(row, VECTOR_ROWS) {
         const uint8_t *own = block.at + row * block.next;
+        const bool has_fields = look_up_fields(type, own, i, to[row].fields);
         PYKLS_UNROLLED(quarter, 4) {
             const pykls_octet octet = pykls_grid_octet(type, own, 4 * i + quarter);
-            memcpy(to[row].fields + (4 * i + quarter) * bytes, &octet.fields, bytes);
+            if (!has_fields) {
+                memcpy(to[row].fields + (4 * i + quarter) * bytes, &octet.fields, bytes);
+            }
             to[row].signs[4 * i + quarter] = (uint8_t)octet.signs;
         }
         PYKLS_UNROLLED(half, 2) {
@@ -161,6 +181,27 @@ PYKLS_INLINE f32v true_lanes(int type, f32v lanes) {
     static const float UNITS[] = {0x1p-8f,  0x1p-8f,  0x1p-8f,  0x1p-8f,
                                   0x1p-12f, 0x1p-12f, 0x1p-12f, 0x1p-12f};
     return type == PYKLS_Q4_0 ? f32v_mul(lanes, f32v_repeat(UNITS)) : lanes;
+}
+
+// For a batch, these types' levels are multiplied by d's 11-bit significand, and still fit 16 bits.
+// Converting a lane's sum to a float then rounds just as its product with d would.
+PYKLS_INLINE bool is_folded(int type) {
+    return type == PYKLS_Q4_0 || type == PYKLS_Q4_1 || type == PYKLS_Q5_0;
+}
+
+PYKLS_INLINE chunk folded_chunk(int type, source block) {
+    const i16v middle = u8v_shuffle(i16v_from_f32(HALF_FLOAT(block, 0)), i16v_set1(0x0201));
+    const i16v significand = i16v_srl(i16v_or(middle, i16v_set1(0x8000)), 5);
+    const chunk levels =
+        type == PYKLS_Q4_0 ? biased_bytes(nibbles(BYTES_16(block, 2)), 8) : flat_chunk(type, block);
+    return (chunk){i16v_mul(levels.evens, significand), i16v_mul(levels.odds, significand)};
+}
+
+// The power of two that is left of d. The second term is rounded away, unless it is NaN.
+PYKLS_INLINE f32v folded_d(f32v d) {
+    const i16v power = i16v_and(i16v_from_f32(d), i16v_from_f32(f32v_set1(-INFINITY)));
+    return f32v_fma(f32v_mul(d, f32v_set1(0x1p-40f)), f32v_from_bits(i32v_from_i16(power)),
+                    f32v_set1(0x1p-10f));
 }
 
 // The levels of a k-quant's i-th chunk.

@@ -92,6 +92,7 @@ static void mul_mat_vec_f(const pykls_step *step, int64_t first, int64_t end) {
 // Rows of weights that lie unpacked in the scratch memory, tile after tile.
 typedef struct {
     const pykls_step *step;
+    const tile_kernels *kernels;
     uint8_t *scratch;
     pykls_unpacked parts; // of the first tile
     int64_t first, tiles, tile_bytes;
@@ -114,8 +115,9 @@ static void unpack_group(const row_group *group) {
         } else if (type == PYKLS_BF16) {
             unpack_floats_as(PYKLS_BF16, rows, length, floats);
         } else {
-            reader_of(type, 0)(step, rows, NULL,
-                               unpacked_vector(tile, length, index % TILE_VECTORS), NULL);
+            pykls_unpacked to = unpacked_vector(tile, length, index % TILE_VECTORS);
+            to.pairings = index % TILE_VECTORS < group->kernels->paired ? to.pairings : NULL;
+            reader_of(type, 0)(step, rows, NULL, to, NULL);
         }
     }
 }
@@ -146,12 +148,23 @@ PYKLS_INLINE f32v finish(const row_group *group, tile_lanes *lanes, int64_t tile
     }
     PYKLS_UNROLLED(v, PYKLS_WIDTH) {
         const f32v own = f32v_load(lanes[tile + v / TILE_VECTORS][token][v % TILE_VECTORS]);
-        totals[v] = f32v_add(totals[v], true_lanes(group->step->src[0].type, own));
+        totals[v] = f32v_add(totals[v], own);
     }
     return f32v_hsums(totals);
 }
 
-static void mul_mat_tiles(row_group *group, int64_t first_token, int64_t tokens) {
+static void pair_up_tokens(const tile_operands *of, int64_t tokens, int32_t *to) {
+    for (int64_t at = of->start; at < of->end; at += PYKLS_TILE) {
+        for (int token = 0; token < tokens; token++, to += PYKLS_WIDTH) {
+            int32_t rows[LANES];
+            i32v_store(rows, pairing_of((const int16_t *)of->in[token] + at, true));
+            memcpy(to, rows, PYKLS_WIDTH * sizeof *to);
+        }
+    }
+}
+
+// The first group of rows finds the tokens' pairings, and leaves them to the others.
+static void mul_mat_tiles(row_group *group, bool is_first, int64_t first_token, int64_t tokens) {
     const pykls_step *step = group->step;
     const int64_t length = step->src[0].ne[0];
     const bool is_float = pykls_is_float(step->src[0].type);
@@ -166,21 +179,21 @@ static void mul_mat_tiles(row_group *group, int64_t first_token, int64_t tokens)
         units[token] = is_float ? 1 : *pykls_activations_at(in, length).unit;
         out[token] = (float *)pykls_row(&step->dst, first_token + token);
     }
-    const tile_kernel *kernels = is_float                       ? FLOAT_TILES
-                                 : pykls_is_flat(&step->layout) ? FLAT_TILES
-                                                                : K_TILES;
+    int32_t *const pairings = (int32_t *)(group->scratch + pykls_group_bytes(&step->src[0]));
     _Alignas(PYKLS_CACHE_LINE) tile_lanes lanes[PYKLS_MAX_GROUP_ROWS / TILE_ROWS];
     for (of.start = 0; of.start < length; of.start = of.end) {
         of.end = min_i64(of.start + group->slice, length);
-        if (kernels == K_TILES) {
-            pair_up_tokens(&of, tokens);
+        const int64_t before = (first_token * length + tokens * of.start) / PYKLS_CHUNK;
+        of.token_pairings = pairings + (group->kernels->paired ? before : 0);
+        if (is_first && group->kernels->paired) {
+            pair_up_tokens(&of, tokens, pairings + before);
         }
         for (int64_t tile = 0; tile < group->tiles; tile++) {
             prefetch_some(group);
             of.weights = group->scratch + tile * group->tile_bytes;
             of.scales = (const float *)((uint8_t *)group->parts.scales + tile * group->tile_bytes);
             of.pairings = group->parts.pairings + tile * group->tile_bytes / 4;
-            kernels[tokens](&of, lanes[tile]);
+            group->kernels->of_tokens[tokens](&of, lanes[tile]);
         }
     }
     for (int64_t tile = 0; tile < group->tiles; tile += LANES / TILE_ROWS) {
@@ -194,10 +207,15 @@ static void mul_mat_tiles(row_group *group, int64_t first_token, int64_t tokens)
 
 static void mul_mat_batch(const pykls_step *step, int64_t first, int64_t end, uint8_t *scratch) {
     const pykls_view *weights = &step->src[0];
+    const tile_kernels *kernels = pykls_is_float(weights->type)  ? &float_tiles
+                                  : is_folded(weights->type)     ? &fused_tiles
+                                  : pykls_is_flat(&step->layout) ? &flat_tiles
+                                  : PAIRING_PAYS                 ? &paired_tiles
+                                                                 : &k_tiles;
     const int64_t tokens = pykls_nrows(&step->dst),
-                  passes = (tokens + TILE_TOKENS - 1) / TILE_TOKENS;
-    const int64_t most = tokens <= 32 ? PYKLS_PANEL : pykls_group_rows(weights);
-    row_group group = {.step = step, .scratch = scratch};
+                  passes = (tokens + kernels->tokens - 1) / kernels->tokens;
+    const int64_t most = tokens <= PYKLS_SMALL_BATCH ? PYKLS_PANEL : pykls_group_rows(weights);
+    row_group group = {.step = step, .kernels = kernels, .scratch = scratch};
     group.parts = unpacked_vector(scratch, weights->ne[0], 0);
     group.slice = SLICE_BYTES / (pykls_is_float(weights->type) ? 4 : 2);
     const int64_t slices = (weights->ne[0] + group.slice - 1) / group.slice;
@@ -213,7 +231,7 @@ static void mul_mat_batch(const pykls_step *step, int64_t first, int64_t end, ui
         // Passes of even size, since one of a token or two would wait for its loads.
         for (int64_t pass = 0; pass < passes; pass++) {
             const int64_t token = tokens * pass / passes;
-            mul_mat_tiles(&group, token, tokens * (pass + 1) / passes - token);
+            mul_mat_tiles(&group, row == first, token, tokens * (pass + 1) / passes - token);
         }
     }
 }

@@ -77,9 +77,12 @@ PYKLS_INLINE void read_block(int type, int tokens, row_pass *row) {
     const bool is_last = row->number + 1 == row->blocks;
     const source following = {block.at + (is_last ? 0 : row->type_size), block.next};
     const i16v scales = is_k_quant(type) ? k_scales(type, from) : i16v_set1(0);
+    const bool folds = !tokens && is_folded(type);
     dotv dots[DIRECT_TOKENS];
     PYKLS_UNROLLED(i, chunks) {
-        const chunk part = chunks > 1 ? k_chunk(type, from, scales, i) : flat_chunk(type, block);
+        const chunk part = chunks > 1 ? k_chunk(type, from, scales, i)
+                           : folds    ? folded_chunk(type, block)
+                                      : flat_chunk(type, block);
         const int at = i * PYKLS_CHUNK;
         if (has_grid(type)) {
             read_grid(type, following, i, row->grids[(row->number + 1) % 2]);
@@ -106,10 +109,11 @@ PYKLS_INLINE void read_block(int type, int tokens, row_pass *row) {
         row->codes[token] += block_length(type);
     }
     if (!tokens) {
-        store_firsts(row->to.scales + row->number * TILE_ROWS, 1, d);
+        store_firsts(row->to.scales + row->number * TILE_ROWS, 1, folds ? folded_d(d) : d);
     }
-    if (!tokens && is_k_quant(type)) {
-        pair_up(integers, TILE_ROWS, row->to.pairings + row->number * TILE_ROWS * PYKLS_WIDTH);
+    if (!tokens && is_k_quant(type) && row->to.pairings) {
+        i32v_store(row->to.pairings + row->number * TILE_ROWS * PYKLS_WIDTH,
+                   pairing_of(integers, false));
     }
     write_offsets(type, row, scales);
     row->block.at += row->type_size;
@@ -173,7 +177,7 @@ typedef void (*block_reader)(const pykls_step *step, source block, const pykls_a
 // clang-format off
 #define EACH_TYPE(COMMON, RARE)                                                                    \
     COMMON(Q4_0) COMMON(Q8_0) COMMON(Q4_K) COMMON(Q5_K) COMMON(Q6_K) COMMON(IQ4_XS) COMMON(MXFP4)  \
-    RARE(Q4_1) RARE(Q5_0) RARE(Q5_1) RARE(IQ4_NL) RARE(Q2_K) RARE(Q3_K) RARE(IQ1_S) RARE(IQ1_M)    \
+    COMMON(IQ4_NL) RARE(Q4_1) RARE(Q5_0) RARE(Q5_1) RARE(Q2_K) RARE(Q3_K) RARE(IQ1_S) RARE(IQ1_M)    \
     RARE(IQ2_XXS) RARE(IQ2_XS) RARE(IQ2_S) RARE(IQ3_XXS) RARE(IQ3_S)
 // clang-format on
 #define TWO_READERS(type) READER(type, 0) READER(type, 1)

@@ -38,16 +38,7 @@ _HOMES = {
     "install": "compat.install",
     "quantize_model": "quantize.job",
     "resolve": "convert.resolve",
-    # Pickles name these.
-    "PaperGuard": "guard.settings",
-    "_blank_stock": "compat.install",
-    "_unpickle": "sampling.filter",
 }
-
-# Pickles also name modules that have moved since. Each is answered for by this one.
-_MOVED = ("llama", "replacing", "decoding.events", "decoding.filter", "decoding.guard")
-for _name in (*_MOVED, "decoding", "files", "files.resolve"):
-    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
 
 
 if not TYPE_CHECKING:

@@ -43,7 +43,6 @@ from pykls.engine.engine import CACHE_MIB
     show_default=True,
     help="MiB for the prefixes of idle slots.",
 )
-@click.option("--logits-all", is_flag=True, hidden=True, expose_value=False)
 @click.option(
     "--embeddings", "--embedding", is_flag=True, help="Allow /v1/embeddings and /api/embed."
 )

@@ -63,5 +63,4 @@ def _reduce_stock(llm: llama_cpp.Llama) -> tuple[Any, ...]:
 
 
 def _blank_stock() -> llama_cpp.Llama:
-    """Pickles name this function, so `pykls` keeps answering for it."""
     return _Stock.__new__(_Stock)

@@ -93,18 +93,6 @@ print(any(guard.step(b"It is so. ") and any(guard.remedies(host, None)) for _ in
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
 
 
-def test_pickles_of_the_first_release_open():
-    program = """
-import pickle, sys
-guard, paper, kls, done, text, retract, llama, *functions = pickle.load(sys.stdin.buffer)
-import pykls
-assert (guard, paper, llama) == (pykls.Guard(sensitivity=2), pykls.Guard.paper(), pykls.Llama)
-assert done.report.alarms == [pykls.Alarm(9, 3, "resample")] and len(kls.step([1, 2])) == 2
-"""
-    stored = (ROOT / "tests/fixtures/objects-v1.pickle").read_bytes()
-    assert subprocess.run([sys.executable, "-c", program], input=stored).returncode == 0
-
-
 @given(st.recursive(st.text('[]{}"\\a'), lambda inner: st.lists(inner, max_size=3)))
 def test_json_is_refused_by_its_depth_alone(value):
     def depth(each):

@@ -383,7 +383,7 @@ def test_only_pages_that_are_let_in_may_post(serve):
 
 @pytest.mark.usefixtures("_ctrl_c_works")
 def test_the_command_with_a_key_embeddings_and_logprobs(tiny_path):
-    flags = ["--port", "0", "--api-key", "open", "-a", "tiny", "--embeddings", "--logits-all"]
+    flags = ["--port", "0", "--api-key", "open", "-a", "tiny", "--embeddings"]
     command = [sys.executable, "-m", "pykls", "serve", tiny_path, "-t", "1", "-c", "512", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:

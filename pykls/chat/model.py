@@ -21,6 +21,7 @@ from pykls.chat.template import (
     thinking_switch,
     tool_template_of,
 )
+from pykls.engine.drafter import NgramDrafter
 from pykls.engine.engine import CACHE_MIB, Engine
 from pykls.engine.guard_config import GuardConfig, stored_channels
 from pykls.engine.request import Request
@@ -176,10 +177,9 @@ class ChatModel:
     def request(self, prompt: Sequence[int], sampling: SamplingParams, **others: Any) -> Request:
         if suppressed := dict.fromkeys(self.vocab.suppressed, -math.inf):
             sampling = replace(sampling, logit_bias={**sampling.logit_bias, **suppressed})
-        settings = self.settings
-        others.setdefault(
-            "speculate", self.is_exact if settings.speculate is None else settings.speculate
-        )
+        speculate = others.pop("speculate", self.settings.speculate)
+        if self.is_exact if speculate is None else speculate:
+            others["drafter"] = NgramDrafter(self.vocab.is_eog)
         request = Request(prompt, sampling, others.pop("guard", self.guard), self.kls, **others)
         if request.receipt:
             self.receipts.check(request, self.n_ctx)

@@ -19,6 +19,7 @@ from pykls.compat.checked import CheckedLlama
 from pykls.compat.completion import Arguments
 from pykls.compat.memory import StockContext, StockSlot
 from pykls.engine.batch_costs import BatchCosts
+from pykls.engine.drafter import Draft, Drafter, NgramDrafter
 from pykls.engine.engine import Engine
 from pykls.engine.events import Delta, Done, Event, Report, combine, finish_reason
 from pykls.engine.guard_config import GuardConfig
@@ -58,6 +59,21 @@ class ChatCall:
     turn: "ChatTurn | None" = None  # in place of a chat handler
     events: list[Event] | None = None  # for `stream_events`, which takes them from here
     receipt: bool = False
+
+
+@dataclass
+class _StockDrafter(Drafter):
+    """What was sent to `generate`, and then the `draft_model`'s tokens."""
+
+    llm: llama_cpp.Llama
+    sent: list[int]
+
+    def propose(self, tokens: Tokens, useful: int) -> Draft:
+        """All of it, as if sure, since only a batch of stock's size has stock's bits."""
+        guess, self.sent[:] = list(self.sent), ()
+        if self.llm.draft_model is not None:
+            guess += list(self.llm.draft_model(np.append(tokens, np.array(guess, dtype=np.intc))))
+        return Draft([int(token) for token in guess], [1.0] * len(guess))
 
 
 class EngineLlama(CheckedLlama):
@@ -180,22 +196,21 @@ class EngineLlama(CheckedLlama):
         only_watches = has_state and not isinstance(self._guard.guard, Guard)
         # A stream's reader may tell its processor something after each token.
         is_safe = context.is_exact and not (has_state and arguments.get("stream"))
-        options.setdefault("speculate", is_safe if self._speculate is None else self._speculate)
-        options["speculate"] &= self.draft_model is None
-
-        def draft(tokens: Tokens) -> list[int]:
-            drafts, guesses[:] = list(guesses), ()
-            if self.draft_model is not None:
-                drafts += list(self.draft_model(np.append(tokens, np.array(drafts, dtype=np.intc))))
-            return [int(token) for token in drafts]
-
+        speculate = options.pop(
+            "speculate", is_safe if self._speculate is None else self._speculate
+        )
+        drafter: Drafter | None = None
+        if speculate and self.draft_model is None:
+            drafter = NgramDrafter(self._vocab.is_eog)
+        elif self._logits_all:
+            drafter = _StockDrafter(self, guesses)
         request = Request(
             prompt,
             sampling,
             replace(call.guard, only_watches=only_watches),
             self._filter,
             stopping_criteria=arguments["stopping_criteria"],
-            draft=draft if self._logits_all else None,
+            drafter=drafter,
             **options,
         )
         if request.receipt:
@@ -226,9 +241,8 @@ class EngineLlama(CheckedLlama):
                 # The last token is read only when the next is wanted.
                 tokens = sequence.own_tokens
                 read = tokens[: max(len(tokens) - 1, sequence.n_prompt)]
-                if sequence.was_rewound or (
-                    sequence.trace.drafted
-                    and not sequence.request.draft
-                    and len(slot.tokens) > len(read)
-                ):
+                # Stock leaves a rejected draft in the model.
+                is_ours = not isinstance(sequence.request.drafter, _StockDrafter)
+                is_ahead = is_ours and sequence.trace.drafted and len(slot.tokens) > len(read)
+                if sequence.was_rewound or is_ahead:
                     slot.rest_at(read)

@@ -7,6 +7,9 @@ from pykls.backend.context import Context, Entry
 from pykls.compat.checked import CheckedLlama
 from pykls.engine.slot import Slot, shared_length
 
+# Marks a checkpoint before which all was read in whole batches, as a reading from the start is.
+ALIGNED = "aligned"
+
 
 class StockContext(Context):
     """It reads through `Llama.eval`, and so has stock's batches, bits and `scores`."""
@@ -34,11 +37,14 @@ class StockContext(Context):
 
 
 class StockSlot(Slot):
-    matches_stock = True
+    """For one answer, whose prompt is owed the bits that stock gets by reading it from the start."""
+
+    _unsettled_tail = 0
 
     def __init__(self, llm: CheckedLlama, context: StockContext) -> None:
         super().__init__(context, 0)
         self._llm, self.checkpoints = llm, llm._checkpoints
+        self._seeks = 0  # the first is for the prompt
 
     @property
     def tokens(self) -> Tokens:
@@ -49,8 +55,9 @@ class StockSlot(Slot):
         self._llm.input_ids[: len(tokens)] = tokens
         self._llm.n_tokens = len(tokens)
 
-    def seek(self, tokens: Tokens, is_prompt: bool = False) -> Logits | None:
+    def seek(self, tokens: Tokens) -> Logits | None:
         llm = self._llm
+        self._seeks += 1
         # Vision handlers rely on this: what they put in the cache cannot be read again.
         if (
             not llm._requires_eval
@@ -58,7 +65,17 @@ class StockSlot(Slot):
         ):
             return self._context.logits(1).flatten()
         llm._requires_eval = True
-        return super().seek(tokens, is_prompt)
+        return super().seek(tokens)
+
+    def _go_back(self, shared: int, wanted: int) -> Logits | None:
+        if self._seeks > 1:
+            return super()._go_back(shared, wanted)
+        return self._restore(self.checkpoints.latest(shared, ALIGNED), wanted)
+
+    def _marks(self, start: int, end: int, n_prompt: int) -> set[str]:
+        last = self.checkpoints.latest(start, ALIGNED)
+        is_aligned = start == (last.length if last else 0) and end - start == self._context.n_batch
+        return super()._marks(start, end, n_prompt) | ({ALIGNED} if is_aligned else set())
 
     def clear(self) -> None:
         self._llm.reset()

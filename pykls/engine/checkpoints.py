@@ -16,9 +16,7 @@ class Checkpoint:
     length: int
     state: Bytes
     logits: Logits
-    # All before it was read in whole batches, so it has the bits of a reading from the start.
-    is_aligned: bool
-    ends_prompt: bool
+    marks: set[str]  # the latest with each mark is never thinned out
 
 
 class Checkpoints:
@@ -41,17 +39,13 @@ class Checkpoints:
         if self.before_draft and self.before_draft[0] > length:
             self.before_draft = None
 
-    def latest(self, length: int, aligned: bool) -> Checkpoint | None:
+    def latest(self, length: int, mark: str | None = None) -> Checkpoint | None:
         """The best one to go on from, given that `length` tokens stay."""
-        usable = (each for each in reversed(self._saved) if each.is_aligned or not aligned)
+        usable = (each for each in reversed(self._saved) if mark is None or mark in each.marks)
         return next((each for each in usable if each.length <= length), None)
 
     def is_due(self, length: int) -> bool:
         return length - (self._saved[-1].length if self._saved else 0) >= INTERVAL
-
-    def is_aligned(self, length: int) -> bool:
-        last = self._saved[-1] if self._saved else None
-        return length == 0 or bool(last and last.length == length and last.is_aligned)
 
     def add(self, checkpoint: Checkpoint) -> None:
         self._saved.append(checkpoint)
@@ -60,11 +54,7 @@ class Checkpoints:
 
     def _least_useful(self) -> int:
         saved = self._saved
-        # The next turn often parts from this one where its prompt ended, however long the answer.
-        needed = {
-            max((at for at, each in enumerate(saved) if each.ends_prompt), default=-1),
-            max((at for at, each in enumerate(saved) if each.is_aligned), default=-1),
-        }
+        needed = {mark: at for at, each in enumerate(saved) for mark in each.marks}.values()
 
         def gap_for_its_age(at: int) -> float:
             gap = saved[at + 1].length - (saved[at - 1].length if at else 0)

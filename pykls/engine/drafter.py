@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,6 +23,16 @@ class Draft(NamedTuple):
     chances: list[float]  # for each, that it and all before it are right
 
 
+class Drafter(Protocol):
+    """Guesses at the next tokens of one answer."""
+
+    def propose(self, tokens: Tokens, useful: int) -> Draft:
+        """The answer has room for `useful` of them."""
+
+    def forget_guess(self) -> None:
+        """After a rewind, what follows the last guess says nothing about it."""
+
+
 def longest_match(tokens: Tokens) -> tuple[int, int]:
     """Where the latest of the longest earlier copies of their end ends, and its length."""
     last, end, length = len(tokens) - 1, 0, 0
@@ -34,8 +44,8 @@ def longest_match(tokens: Tokens) -> tuple[int, int]:
     return end, length
 
 
-class NgramDrafter:
-    """Of one answer. It scores every guess, tried or not, so learning costs the model nothing."""
+class NgramDrafter(Drafter):
+    """It scores every guess, tried or not, so learning costs the model nothing."""
 
     def __init__(self, is_end: Callable[[int], bool]) -> None:
         self._is_end = is_end
@@ -44,17 +54,16 @@ class NgramDrafter:
         self._guess: tuple[int, int, list[int]] = (0, 0, [])  # its place, its match, its tokens
 
     def forget_guess(self) -> None:
-        """After a rewind, what follows it says nothing about it."""
         self._guess = (0, 0, [])
 
-    def propose(self, tokens: Tokens) -> Draft:
+    def propose(self, tokens: Tokens, useful: int = MOST_DRAFTED) -> Draft:
         self._learn(tokens)
         end, length = longest_match(tokens)
         # A copy that runs into the end of the text is a cycle, and goes round again.
         guess = np.resize(tokens[end : end + MOST_DRAFTED], MOST_DRAFTED).tolist() if length else []
         self._guess = (len(tokens), length, guess)
         draft, chance = Draft([], []), 1.0
-        for matched, token in enumerate(guess, length):
+        for matched, token in enumerate(guess[:useful], length):
             kind = bisect_right(_LENGTHS, matched) - 1
             chance *= self._right[kind] / self._seen[kind]
             if chance < _HOPELESS or self._is_end(token):

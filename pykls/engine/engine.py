@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pykls.backend.arrays import Logits
 from pykls.backend.context import Context, Entry
 from pykls.engine.batch_costs import BatchCosts
+from pykls.engine.drafter import Draft
 from pykls.engine.events import Delta, Event
 from pykls.engine.request import Request
 from pykls.engine.scheduler import Scheduler
@@ -88,7 +89,7 @@ class Engine:
                 if self.n_slots > 1 and not sequence.is_ready(len(scheduler.running) == 1):
                     continue
                 trace = sequence.trace
-                logits = slot.seek(sequence.tokens[: sequence.position], not trace.prefilled)
+                logits = slot.seek(sequence.tokens[: sequence.position])
                 if trace.cached_tokens is None:
                     trace.cached_tokens = len(slot.tokens)
                 if logits is None:
@@ -126,10 +127,6 @@ class Engine:
             tokens = sequence.tokens[start:end].tolist()
             if sequence.begins_trial and start < len(sequence.own_tokens):
                 slot.expect_draft()
-            if end > len(sequence.tokens) and sequence.trace.prefilled and sequence.request.draft:
-                spare = min(end, context.n_ctx) - len(sequence.tokens)
-                with _failing(sequence):
-                    tokens += sequence.request.draft(sequence.tokens)[: max(spare, 0)]
             chunks.append(
                 _Chunk(sequence, slot, start, tokens, max(start + len(tokens) - wanted, 1))
             )
@@ -149,8 +146,11 @@ class Engine:
             sequence, answer = chunk.sequence, chunk.sequence.answer
             is_decoding = len(chunk.tokens) == 1 and chunk.start + 1 == len(sequence.tokens)
             if is_decoding and sequence.trace.prefilled and (drafter := sequence.drafter):
-                tokens, chances = drafter.propose(sequence.tokens)
-                del chances[max(min(room, answer.max_tokens - len(answer) - 1), 0) :]
+                tokens, chances = Draft([], [])
+                with _failing(sequence):
+                    left = max(answer.max_tokens - len(answer) - 1, 0)
+                    tokens, chances = drafter.propose(sequence.tokens, left)
+                del chances[max(min(room, context.n_ctx - len(sequence.tokens)), 0) :]
                 if length := self._costs.best_length(chances, size, useful, context.is_recurrent):
                     chunk.slot.expect_draft()
                     sequence.expect_draft()

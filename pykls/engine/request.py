@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from pykls._native import Handle
 from pykls.backend.arrays import Logits, Tokens
+from pykls.engine.drafter import Drafter
 from pykls.engine.guard_config import GuardConfig
 from pykls.guard.reasoning import Delimiters
 from pykls.sampling.params import SamplingParams
@@ -37,13 +38,11 @@ class Request:
     opened: Delimiters | None = None  # a reasoning block in which the prompt ends
     reasons_first: Delimiters | None = None  # a block that may come before the grammar binds
     grammar_prefix: Sequence[int] = ()  # the prompt's end, which the grammar has to read first
-    draft: Callable[[Tokens], Sequence[int]] | None = None  # guesses at the next tokens
-    speculate: bool = False  # guess at them from n-grams, where `draft` has none
+    drafter: Drafter | None = None
     detokenize: Callable[[list[int]], bytes] | None = None  # in place of the vocabulary's
     requester: Requester = field(default_factory=Requester)
 
     @property
     def can_be_repeated(self) -> bool:
         """A part of the answer can be drawn twice, with the same result and no one the wiser."""
-        sampling = self.sampling
-        return not (self.draft or self.kls or sampling.logits_processor or sampling.xtc_probability)
+        return not (self.kls or self.sampling.logits_processor or self.sampling.xtc_probability)

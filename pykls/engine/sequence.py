@@ -12,7 +12,7 @@ from pykls.backend.vocab import Vocab
 from pykls.engine.answer import Answer
 from pykls.engine.answer_context import AnswerContext
 from pykls.engine.constraint import Constraint
-from pykls.engine.drafter import NgramDrafter
+from pykls.engine.drafter import Drafter, NgramDrafter
 from pykls.engine.events import Alarm, Delta, Done, Event, Report
 from pykls.engine.request import Request
 from pykls.engine.steering import Steering
@@ -48,7 +48,7 @@ class Sequence:
         self.logits_digest = LogitsDigest() if request.receipt else None
         self.has_question = False  # for the model, on the side
         self.begins_trial = False  # what the model reads next will be taken back
-        self._drafter = NgramDrafter(vocab.is_eog)
+        self._drafter = request.drafter or NgramDrafter(vocab.is_eog)
         self._is_exact, self._n_ctx = exact, n_ctx
         self._tokens = np.array(request.prompt, dtype=np.intc)  # then the answer, then spare room
 
@@ -80,7 +80,7 @@ class Sequence:
         self._trial_tokens = self._tokens
         self._side_tokens = 0
         can_look = guard.rewinds and request.can_be_repeated and not (exact or loses_past)
-        self._may_look_ahead = can_look and not request.speculate
+        self._may_look_ahead = can_look and not request.drafter
         self._fork: int | None = None  # from where tokens were read in batches, and are not shown
         self._looked_to = 0
 
@@ -162,12 +162,12 @@ class Sequence:
         self._react()
 
     @property
-    def drafter(self) -> NgramDrafter | None:
+    def drafter(self) -> Drafter | None:
         """If the next tokens may be guessed."""
         may_look = self._may_look_ahead and len(self.answer) >= self._looked_to
         is_looking = may_look and self._guard and self._guard.looks_ahead
         must_wait = self._trial or self.is_slow
-        return self._drafter if (self.request.speculate or is_looking) and not must_wait else None
+        return self._drafter if (self.request.drafter or is_looking) and not must_wait else None
 
     def expect_draft(self) -> None:
         if self._may_look_ahead and self._fork is None:

@@ -7,9 +7,6 @@ from pykls.backend.arrays import Logits, Tokens
 from pykls.backend.context import Context
 from pykls.engine.checkpoints import Checkpoint, Checkpoints
 
-# A template may end a prompt with tokens that the next turn lacks, such as <think>.
-_UNSETTLED_TAIL = 16
-
 
 def shared_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
@@ -20,8 +17,8 @@ def shared_length(first: Tokens, second: Tokens) -> int:
 class Slot:
     """It trusts only its own record of what it holds, so sequences may come and go at any step."""
 
-    # Whether a prompt is owed the bits that llama-cpp-python gets by reading it from the start.
-    matches_stock = False
+    # A template may end a prompt with tokens that the next turn lacks, such as <think>.
+    _unsettled_tail = 16
 
     def __init__(self, context: Context, seq_id: int) -> None:
         self.seq_id = seq_id
@@ -40,19 +37,24 @@ class Slot:
     def tokens(self, tokens: Tokens) -> None:
         self._tokens = tokens
 
-    def seek(self, tokens: Tokens, is_prompt: bool = False) -> Logits | None:
+    def seek(self, tokens: Tokens) -> Logits | None:
         """Keep what can be kept of `tokens`. Returns the logits after them, if at hand."""
-        context, shared = self._context, shared_length(self.tokens, tokens)
+        shared = shared_length(self.tokens, tokens)
         # No memory holds logits, so the last token is always decoded again.
         if self._truncate(min(shared, len(tokens) - 1)):
             return None
-        aligned = is_prompt and self.matches_stock
-        found = self.checkpoints.latest(shared, aligned)
-        if not aligned and self._undo_draft(found.length if found else 0, shared, len(tokens)):
+        return self._go_back(shared, len(tokens))
+
+    def _go_back(self, shared: int, wanted: int) -> Logits | None:
+        found = self.checkpoints.latest(shared)
+        if self._undo_draft(found.length if found else 0, shared, wanted):
             return None
-        is_restored = found and state.restore_checkpoint(context, self.seq_id, found.state)
+        return self._restore(found, wanted)
+
+    def _restore(self, found: Checkpoint | None, wanted: int) -> Logits | None:
+        is_restored = found and state.restore_checkpoint(self._context, self.seq_id, found.state)
         if found and is_restored and self._truncate(found.length):
-            return found.logits if found.length == len(tokens) else None
+            return found.logits if found.length == wanted else None
         self.clear()
         return None
 
@@ -84,22 +86,22 @@ class Slot:
 
     def settled_length(self, n_prompt: int) -> int:
         """Where a prompt's checkpoint is due, which its batches must not pass over; or 0."""
-        tail = 0 if self.matches_stock else _UNSETTLED_TAIL
-        return n_prompt - tail if self._context.loses_past else 0
+        return n_prompt - self._unsettled_tail if self._context.loses_past else 0
 
     def record(self, start: int, batch: list[int], logits: Logits, n_prompt: int) -> None:
         """The model has read this batch, and ended with these logits."""
         self.tokens = np.concatenate([self.tokens[:start], batch], dtype=np.intc)
         if not self._context.loses_past:
             return
-        checkpoints, length = self.checkpoints, start + len(batch)
-        is_full = self.matches_stock and len(batch) == self._context.n_batch
-        is_aligned = is_full and checkpoints.is_aligned(start)
-        ends_prompt = length == self.settled_length(n_prompt)
-        if is_aligned or ends_prompt or checkpoints.is_due(length):
+        length = start + len(batch)
+        if (marks := self._marks(start, length, n_prompt)) or self.checkpoints.is_due(length):
             data = state.save_checkpoint(self._context, self.seq_id)
             if data is not None:
-                checkpoints.add(Checkpoint(length, data, logits.copy(), is_aligned, ends_prompt))
+                self.checkpoints.add(Checkpoint(length, data, logits.copy(), marks))
+
+    def _marks(self, start: int, end: int, n_prompt: int) -> set[str]:
+        """The next turn often parts from this one where its prompt ended."""
+        return {"prompt"} if end == self.settled_length(n_prompt) else set()
 
     def park(self, most_bytes: int) -> bool:
         """Leave the context, unless that takes more than `most_bytes`."""

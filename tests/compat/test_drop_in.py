@@ -4,6 +4,7 @@ import inspect
 import itertools
 import json
 import pickle
+from unittest import mock
 
 import llama_cpp
 import numpy as np
@@ -160,6 +161,16 @@ def test_a_draft_model_gives_the_same_answer(smollm_path):
     for way in (whole, streamed):
         ours, stock = (way(llm, LIST, seed=1, temperature=0.7, max_tokens=50) for llm in models)
         assert ours == stock
+
+
+def test_a_draft_is_read_whole_as_stock_does_even_past_the_cap(tiny_path):
+    def batches(kind):
+        llm = kind(str(tiny_path), draft_model=lambda _: np.array([97] * 9, np.intc), **TINY)
+        with mock.patch.object(llm, "eval", wraps=llm.eval) as read:
+            llm("Hi", max_tokens=4, temperature=0)
+        return [list(call.args[0]) for call in read.call_args_list]
+
+    assert batches(Llama) == batches(llama_cpp.Llama)
 
 
 def test_generate_takes_guesses_and_continues_alike_while_tokens_are_held(smollm_path):

@@ -9,7 +9,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from pykls import Guard, Llama
 from pykls.chat.conversation import Conversation
-from pykls.compat.memory import StockContext, StockSlot
+from pykls.compat.memory import ALIGNED, StockContext, StockSlot
 from pykls.engine.checkpoints import INTERVAL, MOST
 from pykls.engine.engine import Engine
 from pykls.engine.request import Request
@@ -116,7 +116,8 @@ def test_checkpoints_stay_few_and_thin_out_with_age(tmp_path):
     Reader(llm).logits_after(np.resize(TOKENS, 2000))
     assert len(llm._checkpoints) == MOST
     for length in (1990, 1900, 1000):
-        assert length - llm._checkpoints.latest(length, True).length <= 16 + (2000 - length) / 2
+        found = llm._checkpoints.latest(length, ALIGNED)
+        assert length - found.length <= 16 + (2000 - length) / 2
 
 
 def test_later_prompts_get_the_bits_that_stock_gets(path):

@@ -1,7 +1,6 @@
 """A model for `chat` and `serve`: its engine, its template, and what its answers have in common."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +11,7 @@ from pykls.backend.hparams import check_hparams
 from pykls.backend.limits import position_limit, trained_context
 from pykls.backend.model import MEAN_POOLING, Model, Placement
 from pykls.chat.adapters import active_adapters
+from pykls.chat.assembly import assemble
 from pykls.chat.defaults import CONTEXT, FLASH_ATTN
 from pykls.chat.template import (
     ChatTemplate,
@@ -23,7 +23,7 @@ from pykls.chat.template import (
 )
 from pykls.engine.drafter import NgramDrafter
 from pykls.engine.engine import CACHE_MIB, Engine
-from pykls.engine.guard_config import GuardConfig, stored_channels
+from pykls.engine.guard_config import GuardConfig
 from pykls.engine.request import Request
 from pykls.engine.side_questions import SideQuestions
 from pykls.engine.slot import Slot
@@ -32,8 +32,6 @@ from pykls.exact.device import choose_device
 from pykls.gguf.shards import ModelFile
 from pykls.guard.early_exit import Budget, ReasoningBudget
 from pykls.guard.settings import Guard
-from pykls.receipts.issuer import ReceiptIssuer
-from pykls.sampling.filter import fresh_state, stored_filter, table_index
 from pykls.sampling.params import SamplingParams
 
 # No vocabulary packs ordinary text this tightly, so a longer message is refused untokenized.
@@ -94,24 +92,15 @@ class ChatModel:
         source, origin = settings.template or (template_of(file), f"of {file.path}")
         tool_source = "" if settings.template else tool_template_of(file)
         self.template = ChatTemplate(source, self.vocab, origin, tool_source)
-        self.guard = GuardConfig(
-            settings.guard,
-            stored_channels(file),
-            self.template.delimiters,
-            settings.budget,
-            SideQuestions(self.template.side_question) if source else None,
-        )
-        kls = stored_filter(file, arithmetic_of(on_gpu, self.is_exact)) if settings.kls else None
-        if kls and self.adapters:
-            warnings.warn(
-                "the filter was fitted without a LoRA adapter, so it is off", stacklevel=2
-            )
-            kls = None
-        self.kls = fresh_state(kls, self.vocab.n_tokens) if kls else None
+        asker = SideQuestions(self.template.side_question) if source else None
+        guard = GuardConfig(settings.guard, self.template.delimiters, settings.budget, asker)
         obstacle = None if self.is_exact else "needs exact mode, which --exact turns on"
         if self.adapters:
             obstacle = "cannot vouch for a LoRA adapter, which is no part of the model's file"
-        self.receipts = ReceiptIssuer(file, table_index(kls), obstacle)
+        in_use = arithmetic_of(on_gpu, self.is_exact)
+        self.kls, self.guard, self.receipts = assemble(
+            file, self.vocab.n_tokens, in_use, settings.kls, guard, bool(self.adapters), obstacle
+        )
 
         n_ctx = settings.context_for(file) or model.n_ctx_train
         n_slots, flash_attn = settings.n_parallel, settings.flash_attn

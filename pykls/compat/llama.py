@@ -8,7 +8,6 @@ import functools
 import inspect
 import json
 import os
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -21,6 +20,7 @@ from pykls._checks import check_integer
 from pykls.backend.arrays import check_tokens
 from pykls.backend.devices import arithmetic_of
 from pykls.backend.grammar_host import Matcher
+from pykls.chat.assembly import assemble
 from pykls.chat.reasoning import delimiters_of
 from pykls.chat.template import ChatTemplate, template_variables, tool_template_of
 from pykls.compat.answering import ChatCall, EngineLlama, receipt_obstacle
@@ -30,16 +30,14 @@ from pykls.compat.memory import StockContext
 from pykls.compat.monitor import Monitor
 from pykls.engine.batch_costs import BatchCosts
 from pykls.engine.events import Done, Event, Report, Text, combine
-from pykls.engine.guard_config import GuardConfig, stored_channels
+from pykls.engine.guard_config import GuardConfig
 from pykls.engine.side_questions import SideQuestions
-from pykls.gguf.arithmetic import Arithmetic
-from pykls.gguf.shards import ModelFile, open_model
+from pykls.gguf.shards import open_model
 from pykls.guard.early_exit import Budget, ReasoningBudget
 from pykls.guard.reasoning import ReasoningState
 from pykls.guard.settings import Guard
-from pykls.receipts.issuer import ReceiptIssuer
 from pykls.sampling.chain import Chain
-from pykls.sampling.filter import Filter, fresh_state, stored_filter, suited_filter, table_index
+from pykls.sampling.filter import Filter
 
 # Bound once, in case a program later points llama_cpp.Llama at our class.
 _Stock = llama_cpp.Llama
@@ -82,16 +80,6 @@ def _as_stock_has_it(response_format: Any) -> Any:
         return response_format
     schema = (response_format.get("json_schema") or response_format).get("schema")
     return {"type": "json_object"} | ({"schema": schema} if schema else {})
-
-
-def _table_filter(model: ModelFile, lora_path: str | None, in_use: Arithmetic) -> Filter | None:
-    kls = stored_filter(model, in_use)
-    if kls and lora_path:
-        warnings.warn(
-            "the filter table was fitted without this LoRA adapter, so it is off", stacklevel=3
-        )
-        return None
-    return kls
 
 
 class Llama(EngineLlama):
@@ -145,20 +133,16 @@ class Llama(EngineLlama):
         parts = source, self._vocab, f"of {model.path}", tool_template_of(model)
         self._template = template = functools.cache(functools.partial(ChatTemplate, *parts))
         asker = SideQuestions(lambda said: template().side_question(said)) if source else None
-        channels, delimiters = stored_channels(model), delimiters_of(source)
-        self._guard = GuardConfig(guard, channels, delimiters, budget, asker)
+        config = GuardConfig(guard, delimiters_of(source), budget, asker)
         self._kls, self._speculate, self._costs = kls, speculate, BatchCosts()
         self._call: ChatCall | None = None
         # With op_offload, a GPU gets large batches even if it holds no layer.
         may_use_gpu = bool(self.model_params.n_gpu_layers or self.context_params.op_offload)
         in_use = arithmetic_of(may_use_gpu, bool(exact))
-        if isinstance(kls, Filter):
-            chosen: Filter | None = suited_filter(kls, in_use)
-        else:
-            chosen = _table_filter(model, self.lora_path, in_use) if kls else None
-        self._filter = fresh_state(chosen, self.n_vocab()) if chosen else None
         obstacle = receipt_obstacle(arguments, bool(exact), isinstance(kls, Filter))
-        self._receipts = ReceiptIssuer(model, table_index(chosen), obstacle)
+        self._filter, self._guard, self._receipts = assemble(
+            model, self.n_vocab(), in_use, kls, config, bool(self.lora_path), obstacle
+        )
 
     @property
     def last_report(self) -> Report | None:

@@ -1,13 +1,10 @@
 """Puts together the guard of one answer."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pykls.engine.side_questions import SideQuestions
-from pykls.gguf.shards import ModelFile
-from pykls.gguf.thresholds import read_thresholds
 from pykls.guard.calls import CallFinder
 from pykls.guard.controller import GuardController
 from pykls.guard.cusum import Channels
@@ -22,10 +19,10 @@ from pykls.guard.settings import Guard, PaperGuard
 @dataclass(frozen=True)
 class GuardConfig:
     guard: bool | Guard = False
-    channels: Channels = field(default_factory=Channels)
     delimiters: Sequence[Delimiters] = ()  # of a reasoning block
     budget: ReasoningBudget = field(default_factory=ReasoningBudget)
     side_questions: SideQuestions | None = None  # for a model with a chat template
+    channels: Channels = field(default_factory=Channels)
     messages: Sequence[Any] = ()  # in OpenAI's format
     schemas: str = ""  # from which a chat handler made the grammar
     new_call_finder: Callable[[], CallFinder] | None = None  # where calls are parsed
@@ -59,12 +56,3 @@ class GuardConfig:
         keeps_room = self.rewinds and not self.is_papers
         is_prose = not (has_grammar or self.has_tools or any(map(stops_a_statement, stop)))
         return EarlyExit(self.budget, request, keeps_room, is_prose)
-
-
-def stored_channels(model: ModelFile) -> Channels:
-    try:
-        stored = read_thresholds(model)
-    except ValueError as error:
-        warnings.warn(f"{error}. Using the defaults.", stacklevel=3)
-        stored = None
-    return Channels().calibrated(stored.plain, stored.reasoning) if stored else Channels()

@@ -7,7 +7,7 @@ from pykls.backend.limits import trained_context
 from pykls.evaluation.documents import Document
 from pykls.evaluation.generation import generate_windows
 from pykls.evaluation.runner import Runner, Window, count_targets
-from pykls.evaluation.windows import sample_windows
+from pykls.evaluation.windows import by_document, hold_out, sample_windows
 
 FEWEST_TOKENS = 4096
 FEWEST_DOCUMENTS = 16
@@ -42,18 +42,14 @@ def build_corpus(runner: Runner, documents: Sequence[Document] | None, tokens: i
         windows = generate_windows(runner, tokens, length, _SEED)
     else:
         windows = sample_windows(runner, documents, tokens, length)
-    by_document: dict[int, list[Window]] = {}
-    for window in windows:
-        by_document.setdefault(window.document, []).append(window)
-    total = count_targets(windows)
-    if total < FEWEST_TOKENS or len(by_document) < FEWEST_DOCUMENTS:
+    remaining, total = by_document(windows), count_targets(windows)
+    if total < FEWEST_TOKENS or len(remaining) < FEWEST_DOCUMENTS:
         raise ValueError(
             f"too little text: calibration needs at least {FEWEST_TOKENS:,} tokens in "
             f"{FEWEST_DOCUMENTS} different documents (some 40 kB of plain text), and this gives "
-            f"{total:,} tokens in {len(by_document)}"
+            f"{total:,} tokens in {len(remaining)}"
         )
 
-    remaining = list(by_document.values())
     judge, tune = (_take(remaining, part, total) for part in (_JUDGE, _TUNE))
     fit = [window for each in remaining for window in each]
     if min(count_targets(fit) // 4, count_targets(judge)) < FEWEST_TOKENS // 8:
@@ -65,12 +61,7 @@ def build_corpus(runner: Runner, documents: Sequence[Document] | None, tokens: i
 
 
 def _take(documents: list[list[Window]], part: _Part, total: int) -> list[Window]:
-    """Remove documents from the end of the list. What the part cannot use of them goes unused."""
     wanted = min(part.share * total, part.most_tokens)
     windows_each = max(1, int(wanted / part.fewest_documents / _WINDOW_TOKENS))
     most_documents = max(part.fewest_documents, int(2 * part.share * len(documents)))
-    taken: list[list[Window]] = []
-    while len(taken) < part.fewest_documents or (wanted > 0 and len(taken) < most_documents):
-        taken.append(documents.pop()[:windows_each])
-        wanted -= count_targets(taken[-1])
-    return [window for each in taken for window in each]
+    return hold_out(documents, wanted, part.fewest_documents, most_documents, windows_each)

@@ -6,7 +6,7 @@ import numpy as np
 
 from pykls.backend.vocab import Vocab
 from pykls.evaluation.documents import Document
-from pykls.evaluation.runner import Runner, Window
+from pykls.evaluation.runner import Runner, Window, count_targets
 
 _MOST_CHARS_PER_TOKEN = 16
 # A model's first prediction has next to no context, and is unlike all later ones.
@@ -67,6 +67,27 @@ def sample_windows(
                     tokens -= len(window.targets)
         sources = unfinished
     return list(windows.values())
+
+
+def by_document(windows: Sequence[Window]) -> list[list[Window]]:
+    groups: dict[int, list[Window]] = {}
+    for window in windows:
+        groups.setdefault(window.document, []).append(window)
+    return list(groups.values())
+
+
+def hold_out(
+    documents: list[list[Window]], tokens: float, fewest: int, most: int, windows_each: int = 1
+) -> list[Window]:
+    """Takes whole documents off the list's end, so that none is in two parts of a corpus.
+
+    Only the first windows of each are used, so that an interval rests on several documents.
+    """
+    taken: list[list[Window]] = []
+    while documents and (len(taken) < fewest or (tokens > 0 and len(taken) < most)):
+        taken.append(documents.pop()[:windows_each])
+        tokens -= count_targets(taken[-1])
+    return [window for each in taken for window in each]
 
 
 def shortened(vocab: Vocab, prompt: list[int], length: int) -> list[int]:

@@ -9,8 +9,8 @@ import numpy as np
 from pykls.backend.arrays import Tokens
 from pykls.evaluation.documents import Document
 from pykls.evaluation.generation import generate_windows, varied_prompts
-from pykls.evaluation.runner import Runner, Window, count_targets
-from pykls.evaluation.windows import sample_windows
+from pykls.evaluation.runner import Runner, Window
+from pykls.evaluation.windows import by_document, hold_out, sample_windows
 
 WINDOW_TOKENS = 512
 FEWEST_TOKENS = 2048
@@ -43,21 +43,14 @@ def gather(
         windows = generate_windows(runner, tokens + judged, piece, _SEED, prompts)
     else:
         windows = sample_windows(runner, documents, tokens + 2 * judged + 4 * length, piece)
-    by_document: dict[int, list[Window]] = {}
-    for window in windows:
-        by_document.setdefault(window.document, []).append(window)
-    remaining, total = list(by_document.values()), sum(len(window.tokens) for window in windows)
+    groups, total = by_document(windows), sum(len(window.tokens) for window in windows)
     # Generated texts come in the order in which they ended, the short ones first.
-    remaining = [remaining[at] for at in np.random.default_rng(_SEED).permutation(len(remaining))]
+    remaining = [groups[at] for at in np.random.default_rng(_SEED).permutation(len(groups))]
 
-    judge: list[Window] = []
     judged = min(judged, max(total - tokens, total // 8))
     most_judged = max(len(remaining) // 3, _FEWEST_JUDGED_WINDOWS)
-    while remaining and len(judge) < most_judged:
-        if len(judge) >= _FEWEST_JUDGED_WINDOWS and count_targets(judge) >= judged:
-            break
-        # One window of each, so that the interval rests on several documents.
-        judge.append(replace(remaining.pop()[0], document=len(judge)))
+    held = hold_out(remaining, judged, _FEWEST_JUDGED_WINDOWS, most_judged)
+    judge = [replace(window, document=at) for at, window in enumerate(held)]
 
     tuning = min(_TUNING_SHARE * min(tokens, total), _MOST_TUNING_TOKENS)
     tune = _take(runner, remaining, max(1, int(tuning // length)), length)
@@ -67,7 +60,7 @@ def gather(
         raise ValueError(
             f"too little text: quantizing needs {_FEWEST_JUDGED_WINDOWS + 2} different documents "
             f"or more, and {FEWEST_TOKENS:,} tokens beside those that it holds out (some 25 kB of "
-            f"plain text); this has {len(by_document)} documents, with {total:,} tokens"
+            f"plain text); this has {len(groups)} documents, with {total:,} tokens"
         )
     return text
 

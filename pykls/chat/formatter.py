@@ -14,6 +14,7 @@ from pykls.chat import probes
 from pykls.chat.call_spelling import CALL_CLOSING, CALL_OPENING, taught_spelling
 from pykls.chat.jinja import compiled
 from pykls.chat.probes import Json
+from pykls.guard.request import text_in
 
 _AS_PART = "content"  # the reasoning is a part of the content
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", _AS_PART)
@@ -177,7 +178,7 @@ class Formatter:
 
 
 def text_of(message: Json) -> str:
-    return "\n".join(part["text"] for part in _as_parts(message["content"] or "") if "text" in part)
+    return text_in(message["content"])
 
 
 def _as_parts(content: str | list[Json]) -> list[Json]:

@@ -9,15 +9,6 @@ from pykls.guard.remedy import Controller, Host
 _MAX_ENTROPY = 1000
 
 
-class _Onlooker(Host):
-    def __init__(self, block: ReasoningState) -> None:
-        self._block = block
-
-    @property
-    def way_out(self) -> bytes | None:
-        return self._block.way_out if self._block.is_open else None
-
-
 class Monitor:
     """The guard's detector alone, for one answer. `Llama.monitor` makes one."""
 
@@ -26,7 +17,7 @@ class Monitor:
     ) -> None:
         self._controller, self._block, self._piece = controller, block, piece
         self._length = 0
-        self._host = _Onlooker(block)
+        self._host = Host(block)
 
     def step(self, token: int, entropy: float = 0.0) -> bool:
         """Take the answer's next token, and say whether it raises an alarm.

@@ -9,7 +9,6 @@ import numpy as np
 from pykls.backend.arrays import Tokens
 from pykls.engine.answer import Answer
 from pykls.guard.endings import ends_character
-from pykls.guard.reasoning import Delimiters
 from pykls.guard.remedy import Grammar, Host, SamplingOverride
 from pykls.sampling.params import SamplingParams
 
@@ -26,6 +25,7 @@ class AnswerContext(Host):
     can_try = True
 
     def __init__(self, answer: Answer, params: SamplingParams, prompt: Tokens) -> None:
+        super().__init__(answer.block)
         self.answer, self.text = answer, answer.text
         self.constraint: Binding | None = None
         self.max_tokens = answer.max_tokens
@@ -50,14 +50,6 @@ class AnswerContext(Host):
     def start(self) -> int:
         block = self.answer.block
         return self.answer.text_offset(block.start if block.is_open else block.extent)
-
-    @property
-    def way_out(self) -> bytes | None:
-        return self.answer.block.way_out if self.answer.block.is_open else None
-
-    @property
-    def delimiters(self) -> Delimiters | None:
-        return self.answer.block.delimiters
 
     def tokens_in(self, keep: int | None = None) -> int:
         return len(self.answer) if keep is None else self.answer.tokens_within(keep)

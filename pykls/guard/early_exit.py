@@ -15,7 +15,7 @@ from pykls.guard.trials import SURE, TRIAL_LEAD, Trial, joined
 
 # Whatever is written inside the block, a model derives its answer again. So this begins the answer.
 FINAL_ANSWER = b"**Final Answer:**"
-_STATEMENT = FINAL_ANSWER + b" $"
+_BEFORE_BOX = FINAL_ANSWER + b" $"
 
 Budget = int | Literal["auto"] | None
 
@@ -42,8 +42,12 @@ class ReasoningBudget:
         return cls(None if tokens == -1 else tokens, message)
 
 
+def _statement(result: bytes | None) -> bytes:
+    return _BEFORE_BOX + TRIAL_LEAD + (result or b"") + b"}$"
+
+
 def stops_a_statement(stop: str) -> bool:
-    return stop.encode(errors="replace") in _STATEMENT + TRIAL_LEAD + b"}$"
+    return stop.encode(errors="replace") in _statement(None)
 
 
 class EarlyExit:
@@ -133,7 +137,7 @@ class EarlyExit:
             yield (trial := Trial(text, cut, way_out, least=-math.inf))
             if trial.result:
                 has_room = host.max_tokens - host.tokens_in(cut) > self._limits.derivation
-                stated = _STATEMENT + TRIAL_LEAD + trial.result + b"}$"
+                stated = _statement(trial.result)
                 leads = FINAL_ANSWER if has_room and trial.logprob < SURE else stated, trial.result
                 fitting = (each for each in leads if host.can_write(cut, insertion + each))
                 yield replace(remedy, lead=next(fitting, b""))
@@ -145,10 +149,10 @@ class EarlyExit:
         earliest = host.tokens_in(host.start) + self._limits.sentence
         if not earliest <= self._limit(host) <= host.tokens_in():
             return
-        cut, label = self._cut(host), b"\n\n" + _STATEMENT
+        cut, label = self._cut(host), b"\n\n" + _BEFORE_BOX
         trial = Trial(host.text, cut, label, SURE)
         yield from [trial] if host.can_write(cut, label + TRIAL_LEAD) else ()
-        said = label + TRIAL_LEAD + (trial.result or b"") + b"}$"
+        said = b"\n\n" + _statement(trial.result)
         is_new = said.lstrip() not in host.text[host.start :]
         if trial.result and is_new and host.can_write(cut, said):
             yield Remedy("conclude", cut, said, stop_cause="length", rule="cut_off")

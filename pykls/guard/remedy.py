@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from pykls.guard.reasoning import Delimiters
+from pykls.guard.reasoning import Delimiters, ReasoningState
 from pykls.guard.trials import Trial
 
 MAX_HELD_BYTES = 4096  # of text, by a stream
@@ -73,6 +73,9 @@ class Host:
     can_try: bool = False  # it can go on as before after a `Trial`
     text: bytearray
 
+    def __init__(self, block: ReasoningState | None = None) -> None:
+        self.block = block or ReasoningState((), b"")
+
     @property
     def sent(self) -> int:
         """No remedy may keep less."""
@@ -86,12 +89,12 @@ class Host:
     @property
     def way_out(self) -> bytes | None:
         """What closes the reasoning block, or None if none is open."""
-        return None
+        return self.block.way_out if self.block.is_open else None
 
     @property
     def delimiters(self) -> Delimiters | None:
         """Of the reasoning block, open or not."""
-        return None
+        return self.block.delimiters
 
     @property
     def grammar(self) -> Grammar | None:

@@ -50,7 +50,7 @@ class RelayedAnswer(Host):
         self.open_from: int | None = None  # of a call
         self._ended: tuple[int, int, CallKey] | None = None
         self._schema = None if dialect.schema is None else SchemaCheck(dialect.schema)
-        self._block = ReasoningState([THINK], prompt)  # where the server leaves it in the content
+        super().__init__(ReasoningState([THINK], prompt))  # for a block left in the content
         self.text = bytearray()
         # After each number of parts: the bytes, the tokens, and where the answer proper starts.
         self._ends, self._tokens, self._starts = [0], [0], [0]
@@ -86,7 +86,7 @@ class RelayedAnswer(Host):
 
     @property
     def delimiters(self) -> Delimiters | None:
-        return THINK if self.is_separate else self._block.delimiters
+        return THINK if self.is_separate else super().delimiters
 
     @property
     def size(self) -> int:
@@ -99,11 +99,11 @@ class RelayedAnswer(Host):
 
     @property
     def start(self) -> int:
-        return self._starts[-1] if self.way_out is None else self._ends[self._block.start]
+        return self._starts[-1] if self.way_out is None else self._ends[self.block.start]
 
     @property
     def way_out(self) -> bytes | None:
-        if self._block.is_open:
+        if self.block.is_open:
             return THINK.way_out
         return b"\n" if self.last_kind is PartKind.REASONING else None
 
@@ -142,8 +142,8 @@ class RelayedAnswer(Host):
         piece = part.text.encode(errors="replace")
         if part.kind is PartKind.CALL:
             self.open_from, piece = len(self.text), piece + b"("
-        is_reasoning = part.kind is PartKind.REASONING or self._block.is_open
-        self._block.append(piece)
+        is_reasoning = part.kind is PartKind.REASONING or self.block.is_open
+        self.block.append(piece)
         self.text += piece
         self.parts.append(part)
         self._ends.append(len(self.text))
@@ -215,7 +215,7 @@ class RelayedAnswer(Host):
         self.discarded_tokens += written - self._tokens[length]
         del self.parts[length:], self.text[self._ends[length] :]
         del self._ends[length + 1 :], self._tokens[length + 1 :], self._starts[length + 1 :]
-        self._block.truncate(length)
+        self.block.truncate(length)
         # A frame without text at the very end may open what was dropped.
         waiting = self._waiting
         while waiting:

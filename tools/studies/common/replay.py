@@ -18,16 +18,12 @@ _THINK = Delimiters(b"<think>", b"</think>", b"</think>")
 
 class _WrittenAnswer(Host):
     def __init__(self, max_tokens: int) -> None:
-        self.block, self.opinion, self.max_tokens = ReasoningState([_THINK], b""), None, max_tokens
-        self.answer_start = 0
+        super().__init__(ReasoningState([_THINK], b""))
+        self.opinion, self.max_tokens, self.answer_start = None, max_tokens, 0
 
     @property
     def start(self) -> int:
         return 0 if self.block.is_open else self.answer_start
-
-    @property
-    def way_out(self) -> bytes | None:
-        return self.block.way_out if self.block.is_open else None
 
 
 def first_remedy(

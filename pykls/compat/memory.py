@@ -37,7 +37,7 @@ class StockContext(Context):
 
 
 class StockSlot(Slot):
-    """For one answer, whose prompt is owed the bits that stock gets by reading it from the start."""
+    """For one answer. Its prompt is owed the bits that stock gets by reading from the start."""
 
     _unsettled_tail = 0
 

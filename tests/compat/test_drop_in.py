@@ -4,7 +4,6 @@ import inspect
 import itertools
 import json
 import pickle
-from unittest import mock
 
 import llama_cpp
 import numpy as np
@@ -166,9 +165,10 @@ def test_a_draft_model_gives_the_same_answer(smollm_path):
 def test_a_draft_is_read_whole_as_stock_does_even_past_the_cap(tiny_path):
     def batches(kind):
         llm = kind(str(tiny_path), draft_model=lambda _: np.array([97] * 9, np.intc), **TINY)
-        with mock.patch.object(llm, "eval", wraps=llm.eval) as read:
-            llm("Hi", max_tokens=4, temperature=0)
-        return [list(call.args[0]) for call in read.call_args_list]
+        read, evaluate = [], llm.eval
+        llm.eval = lambda tokens: read.append(list(tokens)) or evaluate(tokens)
+        llm("Hi", max_tokens=4, temperature=0)
+        return read
 
     assert batches(Llama) == batches(llama_cpp.Llama)
 

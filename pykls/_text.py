@@ -1,6 +1,5 @@
 """Text as people save it."""
 
-import codecs
 import json
 import re
 from itertools import accumulate
@@ -10,11 +9,6 @@ from typing import Any
 MAX_FILE_BYTES = 512 * 2**20
 MAX_JSON_DEPTH = 256
 _NOT_STRUCTURE = re.compile(r'[^][{}"]+')
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_MARKED_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -30,12 +24,14 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
 
 def decode_text(data: bytes, origin: str) -> str:
     """Decode UTF-8, or UTF-16 or UTF-32 with a byte order mark, and make all line ends LF."""
-    encoding = next((name for marks, name in _MARKED_ENCODINGS if data.startswith(marks)), "utf-8")
+    # It names a byte order only where it guesses from NULs, which `find -print0` also writes.
+    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding).removeprefix("\ufeff")
+        text = data.decode("utf-8" if encoding.endswith(("-le", "-be")) else encoding)
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"{origin} is not {encoding.upper()} text (at byte {error.start}); save it as UTF-8"
+            f"{origin} is not {error.encoding.upper()} text (at byte {error.start}); "
+            "save it as UTF-8"
         ) from None
     if "\0" in text:
         raise ValueError(f"{origin} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8")

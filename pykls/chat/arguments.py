@@ -1,5 +1,6 @@
 """Reads arguments that stand between tags, where only the function's schema tells 7 from "7"."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from regex import Match
 from pykls.chat.call_syntax import TaggedArguments
 from pykls.chat.literals import Write, as_json, whole_literal
 from pykls.chat.scanner import MalformedError, Parsing, Scanner
+from pykls.chat.schema_keywords import referred_to
 
 _LINE, _CDATA = regex.compile(r"\n"), regex.compile(r"<!\[CDATA\[")
 _CDATA_END = regex.compile(r"\]\]>")
@@ -49,7 +51,7 @@ def _value(
     ends = [syntax.last, syntax.following, syntax.unclosed]
     while found := (yield from scanner.take_through(ends, passed)):
         if found.re is syntax.unclosed:
-            if found["key"] != key and _member(schema, "properties", found["key"]) is not None:
+            if found["key"] != key and _property(schema, found["key"]) is not None:
                 return found
         elif found.groupdict().get("closed") in (None, key):
             return found
@@ -69,7 +71,7 @@ def _typed(text: str, kinds: set[str]) -> str:
 
 def _types(root: Any, key: str) -> set[str]:
     kinds: set[str] = set()
-    waiting = [_member(root, "properties", key)]
+    waiting = [_property(root, key)]
     for _, schema in zip(range(_MOST_SCHEMAS), waiting, strict=False):  # it grows meanwhile
         if not isinstance(schema, dict):
             continue
@@ -79,13 +81,13 @@ def _types(root: Any, key: str) -> set[str]:
         if isinstance(values, list) and not given:
             kinds.update(_TYPE_NAMES.get(type(each), "number") for each in values)
         if isinstance(reference := schema.get("$ref"), str):
-            waiting.append(_member(root, *reference.split("/")[1:]))
+            with suppress(ValueError):
+                waiting.append(referred_to(root, reference))
         for options in map(schema.get, ("anyOf", "oneOf", "allOf")):
             waiting += options if isinstance(options, list) else []
     return kinds
 
 
-def _member(value: Any, *path: str) -> Any:
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
+def _property(schema: Any, key: str) -> Any:
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return properties.get(key) if isinstance(properties, dict) else None

@@ -10,7 +10,6 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from pykls.backend.grammar_host import MAX_SECONDS, GrammarHost, GrammarSource, OverLimitError
 from pykls.chat.probes import Json
@@ -29,6 +28,7 @@ from pykls.chat.schema_keywords import (
     IMPLYING,
     of_type,
     plain_keywords,
+    referred_to,
     refusal,
 )
 from pykls.chat.schema_patterns import UnenforceableError, without_lookaheads
@@ -324,17 +324,7 @@ class _Rewriter:
         return {"$ref": f"#/$defs/{self._names[key]}"}
 
     def _target(self, reference: str) -> Any:
-        start, *steps = unquote(reference).split("/")
-        target: Any = self._root if start == "#" else None
-        try:
-            for step in steps:
-                name = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(name) if isinstance(target, list) else name]
-        except (LookupError, TypeError, ValueError):
-            target = None
-        if target is None:
-            raise ValueError(f"$ref {reference} is not within its schema")
-        return target
+        return referred_to(self._root, reference)
 
 
 def _names(group: Iterable[Json], *keywords: str) -> list[str]:

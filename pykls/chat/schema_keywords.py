@@ -55,6 +55,16 @@ def of_type(schema: Json, keyword: str, kind: type) -> Any:
     return value
 
 
+def referred_to(root: Any, reference: str) -> Any:
+    """Nothing outside the root is ever fetched."""
+    from referencing import Registry, Resource, exceptions  # slow to load
+
+    try:
+        return Registry().resolver_with_root(Resource.opaque(root)).lookup(reference).contents
+    except (exceptions.Unresolvable, TypeError, ValueError):  # the last two, for a step into a leaf
+        raise ValueError(f"$ref {reference} is not within its schema") from None
+
+
 def plain_keywords(given: Json, is_narrow: bool) -> Json:
     """Those that are enforced, but for the ones that combine schemas."""
     schema = {key: value for key, value in given.items() if key in _ENFORCED}

@@ -199,7 +199,7 @@ def test_a_path_or_pasted_text_is_no_command(chatting, line):
         ("/save long.txt", "left as it is"),
         ("/load long.txt", "not a saved chat"),
         ("/load newer.json", "newer pykls"),
-        ("/load odd.json", "message 1"),
+        ("/load odd.json", "messages.0"),
         ("/read long.txt", "the context holds"),
         ("/read .", "folder"),
     ],
@@ -269,3 +269,10 @@ def test_help_loads_no_model_code():
     assert "numpy" not in result.stderr
     for name in cli.list_commands(None):
         assert cli.get_command(None, name).get_short_help_str(80) in result.stdout
+
+
+def test_a_saved_chat_that_was_edited_opens(tmp_path):
+    said = [("system", "Be brief."), ("user", "Half \ud83d"), ("assistant", "Hm")]
+    messages = [{"role": role, "content": text, "note": 1} for role, text in said]
+    (path := tmp_path / "c").write_text(json.dumps({"messages": messages, "pykls_chat": 1}))
+    assert load_chat(path) == Chat("Be brief.", [("Half ?", "Hm")])

@@ -31,6 +31,7 @@ class Drafter(Protocol):
 
     def forget_guess(self) -> None:
         """After a rewind, what follows the last guess says nothing about it."""
+        return
 
 
 def longest_match(tokens: Tokens) -> tuple[int, int]:

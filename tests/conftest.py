@@ -11,6 +11,7 @@ from hypothesis import settings
 
 import pykls
 from pykls._native import ffi, lib, use_kernels
+from pykls.backend.binding import TESTED_VERSION, VERSION
 from pykls.backend.devices import backend_api_version
 from pykls.exact import device
 from tests.helpers.mock_hub import MockHub
@@ -28,7 +29,9 @@ collect_ignore = ["frameworks"]  # `make test-frameworks` has the packages that 
 REAL = {"n_ctx": 1024, "verbose": False, "n_threads": 1, "n_threads_batch": 1}
 TINY = REAL | {"n_ctx": 2048}
 
-_NO_EXACT = "" if backend_api_version() == device.BACKEND_API_VERSION else "needs a newer ggml"
+# On the tested release, or with a newer ggml, a refusal of exact mode is our failure.
+_IS_OLD = VERSION != TESTED_VERSION and backend_api_version() < device.BACKEND_API_VERSION
+_NO_EXACT = "needs a newer ggml" if _IS_OLD else ""
 needs_new_ggml = pytest.mark.skipif(bool(_NO_EXACT), reason=_NO_EXACT)
 
 

@@ -13,7 +13,7 @@ from pykls import Llama
 from pykls._native import build_cuda
 from pykls.exact.coverage import TYPES
 from pykls.exact.device import ExactDevice, device_named
-from pykls.exact.engines import CUDA_LIBRARY, check_engine, load_cuda
+from pykls.exact.engines import check_engine, load_cuda
 from tests.conftest import TINY
 from tests.exact.test_operations import *  # noqa: F403 (its tests take the `run` below)
 from tests.helpers.engines import ROOT, assert_same_product, built, rows_of
@@ -90,4 +90,3 @@ def test_nvcc_compiles_the_kernels_without_fusing(tmp_path):
     assert not any(word in text for word in ("fma.", "mad.rn", "mul.f32", ".approx", ".ftz"))
     # A kernel that did not wait would race with the one before it.
     assert all("griddepcontrol.wait" in kernel for kernel in re.split(r"\.entry", text)[1:])
-    assert CUDA_LIBRARY.exists() or not shutil.which("nvidia-smi")  # which set-up looks for

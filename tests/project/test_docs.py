@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from gguf import GGUFReader
 
 import pykls
 from pykls.convert import convert
@@ -41,14 +42,19 @@ STAND_INS = {
     r"--guard()": " --false-alarm-rate 0.4",
     r"pykls verify \S+()(?!\S|.* --receipt)": " -n 32",
 }
+# In what the manual shows as a command's output: JSON's keys, the rows' labels, a server's banner.
+SHOWN = re.compile(r"\s*```(?:text|json)\n(.*?)```", re.DOTALL)
+LABEL = re.compile(r'"\w+":|^[A-Z][a-z]+(?=  )|^Serving \S+ at', re.MULTILINE)
 
 
 def examples(language):
     for page in PAGES:
-        blocks = BLOCK.findall(page.read_text("utf-8"))
-        if codes := [code for excuse, kind, code in blocks if kind == language and not excuse]:
-            marks = [needs_new_ggml] if re.search("--exact|pykls verify", "".join(codes)) else []
-            yield pytest.param(codes, id=page.relative_to(ROOT).as_posix(), marks=marks)
+        text = page.read_text("utf-8")
+        if blocks := [each for each in BLOCK.finditer(text) if each[2] == language and not each[1]]:
+            code = "".join(each[3] for each in blocks)
+            shown = "".join(found[1] for each in blocks if (found := SHOWN.match(text, each.end())))
+            marks = [needs_new_ggml] if re.search("--exact|pykls verify", code) else []
+            yield pytest.param(code, shown, id=page.relative_to(ROOT).as_posix(), marks=marks)
 
 
 def with_stand_ins(code):
@@ -76,9 +82,9 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-@pytest.mark.parametrize("blocks", list(examples("sh")))
-def test_shell_examples_run(files, blocks):
-    script = with_stand_ins("".join(blocks))
+@pytest.mark.parametrize(("code", "shown"), list(examples("sh")))
+def test_shell_examples_print_and_write_what_they_show(files, tmp_path, code, shown):
+    script, folder = with_stand_ins(code), shutil.copytree(files, tmp_path / "page")
     # A server has done its part once it says that it serves.
     script = re.sub(
         r"(?m)^(pykls serve [^#\n]*)",
@@ -88,23 +94,28 @@ def test_shell_examples_run(files, blocks):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     result = subprocess.run(
         ["bash", "-exc", script],
-        cwd=files,
+        cwd=folder,
         env=os.environ | {"PATH": path},
         input="Hi",
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr[-2000:]
+    assert "Traceback" not in result.stderr
+    assert [label for label in LABEL.findall(shown) if label not in result.stdout] == []
+    for name in re.findall(r" (?:-o|--plot|--receipt|--save-imatrix) (\S+)", script):
+        written = [folder / name] if Path(name).suffix else list((folder / name).glob("*.gguf"))
+        assert written, name
+        for path in written:
+            assert GGUFReader(path).tensors if path.suffix == ".gguf" else path.read_bytes()
 
 
-@pytest.mark.parametrize("blocks", list(examples("python")))
-def test_python_examples_run(blocks, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("code", "shown"), list(examples("python")))
+def test_python_examples_run(code, shown, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = write_model(tmp_path / "model.gguf")
     with serving(chat_model(path)) as client:
-        code = with_stand_ins("".join(blocks)).replace(
-            "http://127.0.0.1:8000/v1", str(client.base_url)
-        )
+        code = with_stand_ins(code).replace("http://127.0.0.1:8000/v1", str(client.base_url))
         names = {"llm": pykls.Llama(path, **TINY)}
         exec(code.replace("n_ctx=2048", "n_ctx=256, n_threads=1, n_threads_batch=1"), names)
     assert len(names) > 2

@@ -8,10 +8,7 @@ from typing import Any
 from pykls.backend.binding import gpus
 from pykls.backend.footprint import Footprint, measure
 from pykls.backend.hparams import check_hparams
-from pykls.backend.limits import position_limit, trained_context
-from pykls.backend.model import MEAN_POOLING
 from pykls.backend.offload import Offload, fit, layer_count
-from pykls.chat.defaults import CONTEXT
 from pykls.chat.model import BATCH, ChatModel, ModelSettings
 from pykls.exact.speed import is_quicker
 from pykls.gguf.arithmetic import Arithmetic
@@ -90,8 +87,6 @@ def footprint_of(file: ModelFile, settings: ModelSettings) -> Footprint:
     slots = settings.n_parallel
     chat = {"n_ctx": settings.context_for(file), "n_batch": BATCH, "n_seq_max": slots + (slots > 1)}
     contexts: list[dict[str, Any]] = [chat | {"kv_unified": True, "swa_full": False}]
-    if settings.embeddings:
-        batch = min(settings.n_ctx or CONTEXT, trained_context(file), position_limit(file))
-        pooling = {"pooling_type": file.setting("pooling_type") or MEAN_POOLING}
-        contexts.append({"n_ctx": batch, "n_batch": batch, "embeddings": True} | pooling)
+    if pooled := settings.embedding_context(file):
+        contexts.append(pooled)
     return measure(file.path, [each | {"flash_attn": settings.flash_attn} for each in contexts])

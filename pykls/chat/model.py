@@ -65,6 +65,13 @@ class ModelSettings:
         """Or 0, if the file does not tell its own."""
         return min(CONTEXT, trained_context(file)) if self.n_ctx is None else self.n_ctx
 
+    def embedding_context(self, file: ModelFile) -> dict[str, Any] | None:
+        if not self.embeddings:
+            return None
+        batch = min(self.n_ctx or CONTEXT, trained_context(file), position_limit(file))
+        pooling = file.setting("pooling_type") or MEAN_POOLING  # which needs a text in one batch
+        return {"n_ctx": batch, "n_batch": batch, "embeddings": True, "pooling_type": pooling}
+
 
 class ChatModel:
     def __init__(self, file: ModelFile, settings: ModelSettings) -> None:
@@ -118,13 +125,8 @@ class ChatModel:
         slots = [Slot(context, seq_id) for seq_id in range(n_slots)]
         prefill = None if on_gpu or n_slots == 1 else _CPU_PREFILL_TOKENS
         self.engine = Engine(context, slots, settings.cache_mib, prefill)
-        self.embedder = None
-        if settings.embeddings:  # a text is pooled within one batch
-            batch = min(settings.n_ctx or CONTEXT, trained_context(file), position_limit(file))
-            pooling = file.setting("pooling_type") or MEAN_POOLING
-            self.embedder = model.new_context(
-                batch, batch, **shared, embeddings=True, pooling_type=pooling
-            )
+        pooled = settings.embedding_context(file)
+        self.embedder = model.new_context(**pooled, **shared) if pooled else None
 
     def try_out(self) -> None:
         """Before any request. Exact mode refuses some graphs only as they run."""

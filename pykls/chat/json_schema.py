@@ -120,7 +120,9 @@ class _Rewriter:
         while self._waiting:
             reference, *how = key = self._waiting.pop()
             try:
-                self._definitions[self._names[key]] = self._schema(self._target(reference), *how)
+                self._definitions[self._names[key]] = self._schema(
+                    referred_to(self._root, reference), *how
+                )
             except UnenforceableError as error:
                 if not self._may_omit:
                     raise
@@ -133,7 +135,7 @@ class _Rewriter:
         if given.get("not") in (True, {}):
             return False
         if isinstance(names := given.get("propertyNames"), dict) and names.keys() == {"$ref"}:
-            given = given | {"propertyNames": self._target(of_type(names, "$ref", str))}
+            given = given | {"propertyNames": referred_to(self._root, of_type(names, "$ref", str))}
         parts: list[Any] = []
         before = self._parts
         try:
@@ -293,13 +295,15 @@ class _Rewriter:
             if isinstance(self._counted(each), dict) and id(each) not in seen:
                 seen.add(id(each))
                 yield each
-                waiting += [self._target(of_type(each, "$ref", str))] if "$ref" in each else []
+                waiting += (
+                    [referred_to(self._root, of_type(each, "$ref", str))] if "$ref" in each else []
+                )
                 waiting += [option for key in COMBINERS for option in of_type(each, key, list)]
                 waiting += [demand for rule in conditions(each) for demand in rule[2:]]
 
     def _followed(self, given: Any) -> Any:
         while isinstance(self._counted(given), dict) and given.keys() & CONSTRAINING == {"$ref"}:
-            given = self._target(of_type(given, "$ref", str))
+            given = referred_to(self._root, of_type(given, "$ref", str))
         return given
 
     def _counted(self, given: Any) -> Any:
@@ -322,9 +326,6 @@ class _Rewriter:
             self._definitions[name] = True  # for now, since it may refer to itself
             self._waiting.append(key)
         return {"$ref": f"#/$defs/{self._names[key]}"}
-
-    def _target(self, reference: str) -> Any:
-        return referred_to(self._root, reference)
 
 
 def _names(group: Iterable[Json], *keywords: str) -> list[str]:

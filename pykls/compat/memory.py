@@ -44,7 +44,7 @@ class StockSlot(Slot):
     def __init__(self, llm: CheckedLlama, context: StockContext) -> None:
         super().__init__(context, 0)
         self._llm, self.checkpoints = llm, llm._checkpoints
-        self._seeks = 0  # the first is for the prompt
+        self._first_mark: str | None = ALIGNED  # since it first seeks the prompt
 
     @property
     def tokens(self) -> Tokens:
@@ -55,9 +55,8 @@ class StockSlot(Slot):
         self._llm.input_ids[: len(tokens)] = tokens
         self._llm.n_tokens = len(tokens)
 
-    def seek(self, tokens: Tokens) -> Logits | None:
-        llm = self._llm
-        self._seeks += 1
+    def seek(self, tokens: Tokens, mark: str | None = None) -> Logits | None:
+        llm, mark, self._first_mark = self._llm, mark or self._first_mark, None
         # Vision handlers rely on this: what they put in the cache cannot be read again.
         if (
             not llm._requires_eval
@@ -65,12 +64,7 @@ class StockSlot(Slot):
         ):
             return self._context.logits(1).flatten()
         llm._requires_eval = True
-        return super().seek(tokens)
-
-    def _go_back(self, shared: int, wanted: int) -> Logits | None:
-        if self._seeks > 1:
-            return super()._go_back(shared, wanted)
-        return self._restore(self.checkpoints.latest(shared, ALIGNED), wanted)
+        return super().seek(tokens, mark)
 
     def _marks(self, start: int, end: int, n_prompt: int) -> set[str]:
         last = self.checkpoints.latest(start, ALIGNED)

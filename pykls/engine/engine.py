@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pykls.backend.arrays import Logits
 from pykls.backend.context import Context, Entry
 from pykls.engine.batch_costs import BatchCosts
-from pykls.engine.drafter import Draft
 from pykls.engine.events import Delta, Event
 from pykls.engine.request import Request
 from pykls.engine.scheduler import Scheduler
@@ -146,7 +145,7 @@ class Engine:
             sequence, answer = chunk.sequence, chunk.sequence.answer
             is_decoding = len(chunk.tokens) == 1 and chunk.start + 1 == len(sequence.tokens)
             if is_decoding and sequence.trace.prefilled and (drafter := sequence.drafter):
-                tokens, chances = Draft([], [])
+                tokens, chances = list[int](), list[float]()
                 with _failing(sequence):
                     left = max(answer.max_tokens - len(answer) - 1, 0)
                     tokens, chances = drafter.propose(sequence.tokens, left)

@@ -19,42 +19,29 @@ class Slot:
 
     # A template may end a prompt with tokens that the next turn lacks, such as <think>.
     _unsettled_tail = 16
+    tokens: Tokens = np.empty(0, dtype=np.intc)
 
     def __init__(self, context: Context, seq_id: int) -> None:
         self.seq_id = seq_id
         self.checkpoints = Checkpoints(context.n_seq_max)
-        self.parked: state.SequenceState | None = (
-            None  # its memory, while that is out of the context
-        )
+        self.parked: state.SequenceState | None = None  # its memory, while out of the context
         self._context = context
-        self._tokens: Tokens = np.empty(0, dtype=np.intc)
 
-    @property
-    def tokens(self) -> Tokens:
-        return self._tokens
+    def seek(self, tokens: Tokens, mark: str | None = None) -> Logits | None:
+        """Keep what can be kept of `tokens`. Returns the logits after them, if at hand.
 
-    @tokens.setter
-    def tokens(self, tokens: Tokens) -> None:
-        self._tokens = tokens
-
-    def seek(self, tokens: Tokens) -> Logits | None:
-        """Keep what can be kept of `tokens`. Returns the logits after them, if at hand."""
+        With a `mark`, it goes back only to a checkpoint that has it.
+        """
         shared = shared_length(self.tokens, tokens)
         # No memory holds logits, so the last token is always decoded again.
         if self._truncate(min(shared, len(tokens) - 1)):
             return None
-        return self._go_back(shared, len(tokens))
-
-    def _go_back(self, shared: int, wanted: int) -> Logits | None:
-        found = self.checkpoints.latest(shared)
-        if self._undo_draft(found.length if found else 0, shared, wanted):
+        found = self.checkpoints.latest(shared, mark)
+        if not mark and self._undo_draft(found.length if found else 0, shared, len(tokens)):
             return None
-        return self._restore(found, wanted)
-
-    def _restore(self, found: Checkpoint | None, wanted: int) -> Logits | None:
         is_restored = found and state.restore_checkpoint(self._context, self.seq_id, found.state)
         if found and is_restored and self._truncate(found.length):
-            return found.logits if found.length == wanted else None
+            return found.logits if found.length == len(tokens) else None
         self.clear()
         return None
 

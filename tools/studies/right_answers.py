@@ -54,7 +54,7 @@ class _NarrowLead(StockSlot):
         )
         self._n_vocab, self._prompt = llm.n_vocab(), 0
 
-    def seek(self, tokens: Tokens) -> Logits | None:
+    def seek(self, tokens: Tokens, mark: str | None = None) -> Logits | None:
         self._prompt = self._prompt or len(tokens)
         written = tokens[self._prompt :]
         kept = shared_length(written, self._right)

@@ -60,11 +60,11 @@ class _Replaying(StockSlot):
         self._known, self._n_vocab = known, llm.n_vocab()
         self._prompt = self._length = 0
 
-    def seek(self, tokens: Tokens) -> Logits | None:
+    def seek(self, tokens: Tokens, mark: str | None = None) -> Logits | None:
         self._prompt = self._prompt or len(tokens)
         if len(tokens) - self._prompt != self._length or self._length >= len(self._known):
             self._known = []
-            return super().seek(tokens)
+            return super().seek(tokens, mark)
         logits = np.full(self._n_vocab, -1e4, dtype=np.float32)
         logits[self._known[self._length]] = 0
         self._length += 1

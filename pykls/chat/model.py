@@ -1,7 +1,6 @@
 """A model for `chat` and `serve`: its engine, its template, and what its answers have in common."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +11,7 @@ from pykls.backend.hparams import check_hparams
 from pykls.backend.limits import position_limit, trained_context
 from pykls.backend.model import MEAN_POOLING, Model, Placement
 from pykls.chat.adapters import active_adapters
+from pykls.chat.assembly import assemble
 from pykls.chat.defaults import CONTEXT, FLASH_ATTN
 from pykls.chat.template import (
     ChatTemplate,
@@ -21,8 +21,9 @@ from pykls.chat.template import (
     thinking_switch,
     tool_template_of,
 )
+from pykls.engine.drafter import NgramDrafter
 from pykls.engine.engine import CACHE_MIB, Engine
-from pykls.engine.guard_config import GuardConfig, stored_channels
+from pykls.engine.guard_config import GuardConfig
 from pykls.engine.request import Request
 from pykls.engine.side_questions import SideQuestions
 from pykls.engine.slot import Slot
@@ -31,8 +32,6 @@ from pykls.exact.device import choose_device
 from pykls.gguf.shards import ModelFile
 from pykls.guard.early_exit import Budget, ReasoningBudget
 from pykls.guard.settings import Guard
-from pykls.receipts.issuer import ReceiptIssuer
-from pykls.sampling.filter import fresh_state, stored_filter, table_index
 from pykls.sampling.params import SamplingParams
 
 # No vocabulary packs ordinary text this tightly, so a longer message is refused untokenized.
@@ -66,6 +65,13 @@ class ModelSettings:
         """Or 0, if the file does not tell its own."""
         return min(CONTEXT, trained_context(file)) if self.n_ctx is None else self.n_ctx
 
+    def embedding_context(self, file: ModelFile) -> dict[str, Any] | None:
+        if not self.embeddings:
+            return None
+        batch = min(self.n_ctx or CONTEXT, trained_context(file), position_limit(file))
+        pooling = file.setting("pooling_type") or MEAN_POOLING  # which needs a text in one batch
+        return {"n_ctx": batch, "n_batch": batch, "embeddings": True, "pooling_type": pooling}
+
 
 class ChatModel:
     def __init__(self, file: ModelFile, settings: ModelSettings) -> None:
@@ -93,24 +99,15 @@ class ChatModel:
         source, origin = settings.template or (template_of(file), f"of {file.path}")
         tool_source = "" if settings.template else tool_template_of(file)
         self.template = ChatTemplate(source, self.vocab, origin, tool_source)
-        self.guard = GuardConfig(
-            settings.guard,
-            stored_channels(file),
-            self.template.delimiters,
-            settings.budget,
-            SideQuestions(self.template.side_question) if source else None,
-        )
-        kls = stored_filter(file, arithmetic_of(on_gpu, self.is_exact)) if settings.kls else None
-        if kls and self.adapters:
-            warnings.warn(
-                "the filter was fitted without a LoRA adapter, so it is off", stacklevel=2
-            )
-            kls = None
-        self.kls = fresh_state(kls, self.vocab.n_tokens) if kls else None
+        asker = SideQuestions(self.template.side_question) if source else None
+        guard = GuardConfig(settings.guard, self.template.delimiters, settings.budget, asker)
         obstacle = None if self.is_exact else "needs exact mode, which --exact turns on"
         if self.adapters:
             obstacle = "cannot vouch for a LoRA adapter, which is no part of the model's file"
-        self.receipts = ReceiptIssuer(file, table_index(kls), obstacle)
+        in_use = arithmetic_of(on_gpu, self.is_exact)
+        self.kls, self.guard, self.receipts = assemble(
+            file, self.vocab.n_tokens, in_use, settings.kls, guard, bool(self.adapters), obstacle
+        )
 
         n_ctx = settings.context_for(file) or model.n_ctx_train
         n_slots, flash_attn = settings.n_parallel, settings.flash_attn
@@ -128,13 +125,8 @@ class ChatModel:
         slots = [Slot(context, seq_id) for seq_id in range(n_slots)]
         prefill = None if on_gpu or n_slots == 1 else _CPU_PREFILL_TOKENS
         self.engine = Engine(context, slots, settings.cache_mib, prefill)
-        self.embedder = None
-        if settings.embeddings:  # a text is pooled within one batch
-            batch = min(settings.n_ctx or CONTEXT, trained_context(file), position_limit(file))
-            pooling = file.setting("pooling_type") or MEAN_POOLING
-            self.embedder = model.new_context(
-                batch, batch, **shared, embeddings=True, pooling_type=pooling
-            )
+        pooled = settings.embedding_context(file)
+        self.embedder = model.new_context(**pooled, **shared) if pooled else None
 
     def try_out(self) -> None:
         """Before any request. Exact mode refuses some graphs only as they run."""
@@ -176,10 +168,9 @@ class ChatModel:
     def request(self, prompt: Sequence[int], sampling: SamplingParams, **others: Any) -> Request:
         if suppressed := dict.fromkeys(self.vocab.suppressed, -math.inf):
             sampling = replace(sampling, logit_bias={**sampling.logit_bias, **suppressed})
-        settings = self.settings
-        others.setdefault(
-            "speculate", self.is_exact if settings.speculate is None else settings.speculate
-        )
+        speculate = others.pop("speculate", self.settings.speculate)
+        if self.is_exact if speculate is None else speculate:
+            others["drafter"] = NgramDrafter(self.vocab.is_eog)
         request = Request(prompt, sampling, others.pop("guard", self.guard), self.kls, **others)
         if request.receipt:
             self.receipts.check(request, self.n_ctx)

@@ -7,6 +7,9 @@ from pykls.backend.context import Context, Entry
 from pykls.compat.checked import CheckedLlama
 from pykls.engine.slot import Slot, shared_length
 
+# Marks a checkpoint before which all was read in whole batches, as a reading from the start is.
+ALIGNED = "aligned"
+
 
 class StockContext(Context):
     """It reads through `Llama.eval`, and so has stock's batches, bits and `scores`."""
@@ -34,11 +37,14 @@ class StockContext(Context):
 
 
 class StockSlot(Slot):
-    matches_stock = True
+    """For one answer. Its prompt is owed the bits that stock gets by reading from the start."""
+
+    _unsettled_tail = 0
 
     def __init__(self, llm: CheckedLlama, context: StockContext) -> None:
         super().__init__(context, 0)
         self._llm, self.checkpoints = llm, llm._checkpoints
+        self._first_mark: str | None = ALIGNED  # since it first seeks the prompt
 
     @property
     def tokens(self) -> Tokens:
@@ -49,8 +55,8 @@ class StockSlot(Slot):
         self._llm.input_ids[: len(tokens)] = tokens
         self._llm.n_tokens = len(tokens)
 
-    def seek(self, tokens: Tokens, is_prompt: bool = False) -> Logits | None:
-        llm = self._llm
+    def seek(self, tokens: Tokens, mark: str | None = None) -> Logits | None:
+        llm, mark, self._first_mark = self._llm, mark or self._first_mark, None
         # Vision handlers rely on this: what they put in the cache cannot be read again.
         if (
             not llm._requires_eval
@@ -58,7 +64,12 @@ class StockSlot(Slot):
         ):
             return self._context.logits(1).flatten()
         llm._requires_eval = True
-        return super().seek(tokens, is_prompt)
+        return super().seek(tokens, mark)
+
+    def _marks(self, start: int, end: int, n_prompt: int) -> set[str]:
+        last = self.checkpoints.latest(start, ALIGNED)
+        is_aligned = start == (last.length if last else 0) and end - start == self._context.n_batch
+        return super()._marks(start, end, n_prompt) | ({ALIGNED} if is_aligned else set())
 
     def clear(self) -> None:
         self._llm.reset()

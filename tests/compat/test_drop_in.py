@@ -162,6 +162,17 @@ def test_a_draft_model_gives_the_same_answer(smollm_path):
         assert ours == stock
 
 
+def test_a_draft_is_read_whole_as_stock_does_even_past_the_cap(tiny_path):
+    def batches(kind):
+        llm = kind(str(tiny_path), draft_model=lambda _: np.array([97] * 9, np.intc), **TINY)
+        read, evaluate = [], llm.eval
+        llm.eval = lambda tokens: read.append(list(tokens)) or evaluate(tokens)
+        llm("Hi", max_tokens=4, temperature=0)
+        return read
+
+    assert batches(Llama) == batches(llama_cpp.Llama)
+
+
 def test_generate_takes_guesses_and_continues_alike_while_tokens_are_held(smollm_path):
     def run(llm):
         llm.set_seed(4)

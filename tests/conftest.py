@@ -37,6 +37,8 @@ def _own_cache(tmp_path_factory):
     """Models are converted afresh by the code under test. Downloads stay in the hub's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYKLS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for store in ("OLLAMA_MODELS", "LMSTUDIO_HOME", "LLAMA_CACHE"):  # not the developer's
+            patch.setenv(store, str(tmp_path_factory.mktemp("store")))
         yield
 
 

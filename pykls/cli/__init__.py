@@ -24,7 +24,10 @@ _COMMANDS = {
     "eval": ("evaluate", "Measure perplexity, and KL to a reference."),
     "verify": ("verify", "Check an answer's receipt, or that exact mode is exact here."),
     "inspect": ("inspect", "Show a model's tensor types, scales, filter table and hash."),
-    "models": ("models", "List or remove what pykls has downloaded or converted."),
+    "models": (
+        "models",
+        "List the models on this machine, or remove those that pykls fetched or made.",
+    ),
 }
 
 

@@ -14,6 +14,10 @@ _ADVICE = {
         ("-cnv", "--conversation", "-i", "--interactive"), "without -p, a chat is interactive"
     ),
     **dict.fromkeys(("-f", "--file"), "pipe the file in, as in `pykls chat MODEL < FILE`"),
+    **dict.fromkeys(
+        ("--mmproj", "--mmproj-url", "--no-mmproj", "--image", "--audio"),
+        "pykls reads only text, and runs such a model without its projector",
+    ),
     "--jinja": "Jinja templates are always on",
     **{f"--{name}": "use /set in a chat, or a request's field in a server" for name in SETTINGS},
 }

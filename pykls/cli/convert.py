@@ -45,7 +45,7 @@ def convert(
     type_name = checked_type(default if type_name is None else type_name, pow2)
     check_replaceable(output)
     folder = checkpoint_folder(source)
-    named = Path(source).resolve()
+    named = Path(repository_name(source) or source).resolve()
     name = (named.parent if named.is_file() else named).name
 
     def with_pow2(stock: Path, unquantized: Path, target: Path) -> CostReport:

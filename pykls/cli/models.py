@@ -7,7 +7,7 @@ import click
 
 from pykls.cli import options
 from pykls.cli.terminal.printing import note, printable
-from pykls.hub.inventory import CacheItem, cache_items
+from pykls.hub.inventory import CacheItem, cache_items, foreign_items
 
 
 class _Models(click.Group):
@@ -21,12 +21,15 @@ class _Models(click.Group):
 @options.as_json
 @click.pass_context
 def models(context: click.Context, as_json: bool) -> None:
-    """List or remove what pykls has downloaded or converted."""
+    """List the models on this machine, or remove those that pykls fetched or made.
+
+    The list includes those of ollama, LM Studio and llama.cpp, which pykls never removes.
+    """
     if context.invoked_subcommand and as_json:
         raise click.UsageError("--json goes only with the list.")
     if context.invoked_subcommand:
         return
-    items = cache_items()
+    items = _all_items()
     if as_json:
         print(json.dumps([_record(item) for item in items]))
     elif items:
@@ -47,7 +50,7 @@ def rm(names: tuple[str, ...], shared: bool) -> None:
     """
     from pykls.hub.removal import remove_item  # the hub's client is slow to import
 
-    items = cache_items()
+    items = _all_items()
     for name in names:  # before anything goes
         named = [item for item in items if item.is_named(name)]
         if not named:
@@ -65,7 +68,15 @@ def rm(names: tuple[str, ...], shared: bool) -> None:
         print(printable(f"Removed {item.name} ({_size(size)}{rest})."))
 
 
+def _all_items() -> list[CacheItem]:
+    own = cache_items()
+    return own + foreign_items(own)
+
+
 def _obstacle(item: CacheItem, shared: bool) -> str | None:
+    if item.is_foreign:
+        owner = "another program" if item.kind == "hub cache" else item.kind
+        return f"belongs to {owner}, so remove it there"
     if item.kind == "in use" and item.name.startswith("scratch:"):
         return f"may be in use; if no pykls is running, delete {item.paths[0]}"
     if item.kind == "in use":
@@ -90,8 +101,12 @@ def _print_table(items: list[CacheItem]) -> None:
     width = max(len(row[0]) for row in rows)
     for name, size, kind, day in rows:
         print(f"{name:{width}}  {size:>7}  {kind:10}  {day}", flush=True)
-    total = _size(sum(item.size_bytes for item in items))
-    note(f"{total} in all. `pykls models rm NAME` removes one.")
+    own = [item.size_bytes for item in items if not item.is_foreign]
+    if own:
+        extent = "in all" if len(own) == len(items) else "without other programs' models"
+        note(f"{_size(sum(own))} {extent}. `pykls models rm NAME` removes one.")
+    if len(own) < len(items):
+        note("pykls runs other programs' models where they lie, and never removes them.")
     if any(item.kind == "shared" for item in items):
         note("A shared model lies in the hub's cache, where another program may have put it.")
 

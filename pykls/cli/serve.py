@@ -62,8 +62,8 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's, Anthropic's and ollama's APIs.
 
-    MODEL is a GGUF file, any shard of one, or a hub repository as org/repo[:QUANT]. The sampling
-    flags hold where a request is silent.
+    MODEL is a GGUF file, any shard of one, a hub repository as org/repo[:QUANT], or a name that
+    `pykls models` lists. The sampling flags hold where a request is silent.
     """
     try:
         from pykls.server.app import bind, is_loopback, run, url_of
@@ -78,7 +78,7 @@ def serve(
     choice = ModelChoice(flags)
     loading = choice.loaded(n_parallel=parallel, cache_mib=cache_ram, embeddings=embeddings)
     with bind(host, port) as listener, loading as hosted:
-        name = alias or hosted.llm.file.path.name
+        name = alias or hosted.llm.file.name
         url = f"{url_of(listener)}/v1"
         facts = f"{hosted.llm.kernels}, context {hosted.llm.n_ctx}, {counted(parallel, 'slot')}"
         note(f"Serving {name} at {url}, {facts}", dim=False)

@@ -45,7 +45,8 @@ def checkpoint_folder(source: str) -> Path:
 
 def unquantized_in(name: str) -> ModelFile | Path:
     """The best that a repository has to quantize from: a GGUF, or a folder of safetensors."""
-    repository = Repository.open(name)
+    remote = quants.as_repository(name)
+    repository = Repository.open(remote["name"] if remote else name)
     tags = set(map(quants.tag_of, quants.model_files(repository.files)))
     if tag := next((each for each in ("F16", "BF16", "F32") if each in tags), None):
         return _fetch_gguf(repository, tag)
@@ -66,9 +67,17 @@ def _fetch_gguf(repository: Repository, tag: str | None) -> ModelFile:
     try:
         return open_model(paths[0])
     except ValueError:
-        # The hub's client trusts its cache, so a file that was damaged there would never heal.
-        paths = [repository.fetch(shard, again=True) for shard in names]
+        if repository.offline_folder is not None:
+            raise
+    # The hub's client trusts its cache, so a file that was damaged there would never heal.
+    for shard, path in zip(names, paths, strict=True):
+        if not repository.has_same(shard, path):
+            repository.fetch(shard, again=True)
+    try:
         return open_model(paths[0])
+    except ValueError as error:
+        cause = str(error).partition("; download")[0]
+        raise ValueError(f"{cause}; the hub's own copy is the same, so choose another") from None
 
 
 def _check_has_checkpoint(repository: Repository) -> None:

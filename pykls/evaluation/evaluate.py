@@ -37,6 +37,7 @@ class Result:
     filtered: Figures | None = None
     change: Change | None = None
     why_off: str | None = None  # of a stored filter; it reads on from "the table"
+    name: str = ""  # ollama's, or else the file's
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,9 @@ def _evaluate_one(
         plain, *filtered = score(runner, windows, filters, recording)
     known = (str(model.path), model.size_bytes, figures(plain))
     if table is None:
-        return Result(*known)
+        return Result(*known, name=model.name)
     is_on = table.helps(in_use)
     cause = None if is_on else why_off(tables, in_use)
-    return Result(*known, is_on, figures(filtered[0]), change(plain, filtered[0]), cause)
+    return Result(
+        *known, is_on, figures(filtered[0]), change(plain, filtered[0]), cause, model.name
+    )

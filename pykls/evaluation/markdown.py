@@ -22,7 +22,7 @@ def to_markdown(evaluation: Evaluation) -> str:
     rows.append(["---"] * len(rows[0]))
     remarks = []
     for result in evaluation.models:
-        name, size = escaped(result.path), f"{result.size_bytes / 1e6:,.1f}"
+        name, size = escaped(result.name or result.path), f"{result.size_bytes / 1e6:,.1f}"
         rows.append([name, size, "none", *_cells(result.unfiltered, columns)])
         if result.filtered and result.change:
             state = "on" if result.filter_is_on else "stored, but off"

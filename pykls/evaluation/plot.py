@@ -39,7 +39,7 @@ def plot(evaluation: Evaluation, path: Path) -> None:
                 panel.errorbar(values, rows, xerr=[below, above], fmt=marker, label=variant)
         panel.set_xlabel(f"{label}, with 95% intervals")
         panel.grid(axis="x", alpha=0.3)
-    names = [Path(result.path).name for result in results]
+    names = [result.name or Path(result.path).name for result in results]
     panels[0].set_yticks(range(len(results)), names, parse_math=False)
     panels[0].set_ylim(len(results) - 0.5, -0.5)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)

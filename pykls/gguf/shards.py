@@ -58,6 +58,11 @@ class ModelFile:
         """Of the first shard, which is the one that llama.cpp opens."""
         return self.shards[0].path
 
+    @property
+    def name(self) -> str:
+        """What to call it in front of the user."""
+        return self.path.name
+
     def __fspath__(self) -> str:
         """So that it can stand for its path, and spare a second reading."""
         return str(self.path)

@@ -1,4 +1,4 @@
-"""What pykls has downloaded, converted or left unfinished."""
+"""What pykls has downloaded, converted or left unfinished, and what other programs have."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 from urllib.parse import unquote
 
 from filelock import FileLock, Timeout
@@ -17,6 +17,7 @@ from pykls.gguf.shards import shard_names
 from pykls.hub.cache import cache_folder, relocated, storage_folder
 from pykls.hub.ledger import blob_of, files_made, files_replaced
 from pykls.hub.quants import tag_of
+from pykls.hub.stores import Store, hub_cache_models, stored_models
 
 CHECKPOINT = "safetensors"
 _INPUTS = "inputs"
@@ -31,12 +32,17 @@ class CacheItem:
     """A "shared" one lies in the hub's cache, and we have used it but did not note fetching it."""
 
     name: str  # org/repo:TAG, quantize:KEY or scratch:KEY
-    kind: Kind
+    kind: Kind | Store
     paths: tuple[Path, ...]
     size_bytes: int
     modified: float
     folder: Path | None = None  # of our notes about its repository
     aliases: tuple[str, ...] = ()  # other tags that have resolved to it
+
+    @property
+    def is_foreign(self) -> bool:
+        """It is another program's, and only that program may remove it."""
+        return self.kind in get_args(Store)
 
     def is_named(self, name: str) -> bool:
         """Without a tag, a name stands for all that begins with it."""
@@ -54,6 +60,18 @@ def cache_items() -> list[CacheItem]:
         for item in repository_items(folder)
     )
     return [*models, *_leftovers()]
+
+
+def foreign_items(own: list[CacheItem]) -> list[CacheItem]:
+    """Other programs' models, less those that are among our `own`."""
+    ours = {path for item in own for path in item.paths}
+    items: dict[tuple[Store, str], CacheItem] = {}
+    for model in (*stored_models(), *hub_cache_models()):
+        if model.path not in ours:
+            paths = tuple(map(model.path.with_name, shard_names(model.path.name)))
+            item = CacheItem(model.name, model.store, paths, *_usage(paths))
+            items.setdefault((model.store, model.name), item)
+    return [item for _, item in sorted(items.items()) if item.size_bytes]
 
 
 def note_inputs(work: Path, inputs: Iterable[Path]) -> None:

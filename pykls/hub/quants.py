@@ -3,12 +3,14 @@
 import os
 import re
 from pathlib import PurePosixPath
+from urllib.parse import unquote
 
 from pykls.gguf.shards import model_stem, shard_names
 
-_PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
+DEFAULT_TAG = "Q4_K_M"
+_PREFERRED = (DEFAULT_TAG, "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
 _TAG = re.compile(
-    r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|MXFP4(?:_MOE)?|BF16|FP?16|FP?32))(?=$|[-._])",
+    r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|(?:MX|NV)FP4(?:_MOE)?|BF16|FP?16|FP?32))(?=$|[-._])",
     re.IGNORECASE,
 )
 # Projectors, importance matrices and draft heads lie beside models. A model that was made with an
@@ -18,10 +20,22 @@ _COMPANION = re.compile(r"mmproj|(?:^|/)(?:mtp|eagle3|dflash|dspark)[-/]", re.IG
 _MAYBE_DRAFT = re.compile(r"[-._](?:mtp|(?i:eagle3|dflash|dspark))[-._]")
 _IMPORTANCE_MATRIX = re.compile(r"^imatrix|imatrix$", re.IGNORECASE)
 _REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[^:]{1,200}))?", re.ASCII)
+_ADDRESS = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/(?P<name>[^/?#]+/[^/?#]+)"
+    r"(?:/(?:tree|blob|resolve)/main(?:/(?P<file>[^?#]+\.gguf)|/[^?#]*)?)?/?"
+    r"(?:\?show_file_info=(?P<shown>[^&#]+\.gguf))?(?:[?#&].*)?"
+)
 
 
 def as_repository(model: str | os.PathLike[str]) -> re.Match[str] | None:
-    match = _REPOSITORY.fullmatch(model) if isinstance(model, str) else None
+    """Its `name` and `tag`, from org/repo[:TAG] or from the address of a page on the hub."""
+    if not isinstance(model, str):
+        return None
+    name = model
+    if address := _ADDRESS.fullmatch(model):
+        file = address["file"] or address["shown"]
+        name = address["name"] + (f":{shard_names(unquote(file))[0]}" if file else "")
+    match = _REPOSITORY.fullmatch(name)
     if match is None or os.path.exists(model):  # noqa: PTH110 (Path raises on overlong names)
         return None
     is_missing_file = match["name"].lower().endswith((".gguf", ".safetensors")) and not match["tag"]
@@ -43,7 +57,7 @@ def choose(repository: str, models: list[str], tag: str | None) -> str:
     if not tag or not any(tag.upper() in _spellings(name) for name in models):
         models = [name for name in models if not _MAYBE_DRAFT.search(name)] or models
     for wanted in [tag] if tag else _PREFERRED:
-        matches = _matches(models, _canonical(wanted)) or _matches(models, f"UD-{wanted.upper()}")
+        matches = matching(models, wanted)
         if len(matches) == 1:
             return matches[0]
         if matches:
@@ -56,6 +70,16 @@ def choose(repository: str, models: list[str], tag: str | None) -> str:
     problem = f"has no {tag} model" if tag else "has no usual default"
     choices = ", ".join(sorted({tag_of(name) or name for name in models}))
     raise ValueError(f"{repository} {problem}; put one of these after the colon: {choices}")
+
+
+def matching(models: list[str], tag: str) -> list[str]:
+    # A publisher's prefix, as in i1-Q4_K_M, or a type that is newer than we are, ends the name.
+    endings = (f"-{tag.upper()}", f".{tag.upper()}") if re.search(r"\d", tag) else ()
+    return (
+        _matches(models, _canonical(tag))
+        or _matches(models, f"UD-{tag.upper()}")
+        or [name for name in models if _stem(name).upper().endswith(endings)]
+    )
 
 
 def _stem(name: str) -> str:

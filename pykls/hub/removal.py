@@ -16,6 +16,8 @@ from pykls.hub.ledger import LEDGER, blob_of, files_made
 
 def remove_item(item: CacheItem) -> int:
     """Returns its bytes, less those that another revision in the hub's cache still needs."""
+    if item.is_foreign:
+        raise ValueError(f"{item.name} is another program's")
     if item.folder is None:
         _remove_work(item)
         return item.size_bytes

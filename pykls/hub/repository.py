@@ -1,18 +1,27 @@
 """Downloads from the Hugging Face hub, with errors that name their cause."""
 
+import re
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 
 from pykls.gguf.atomic import naming_full_disk
+from pykls.gguf.digest import sha256_of
 from pykls.hub.cache import storage_folder
 from pykls.hub.ledger import noting_download
 
 _LISTING_TIMEOUT_SECONDS = 15
+
+
+class _RateLimitError(ConnectionError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -30,10 +39,12 @@ class Repository:
         try:
             with _explained(name):
                 info = huggingface_hub.HfApi().model_info(name, timeout=_LISTING_TIMEOUT_SECONDS)
-        except ConnectionError:
+        except ConnectionError as error:
             folder = _cached_snapshot(name)
             if folder is None:
                 raise
+            if isinstance(error, _RateLimitError):
+                warnings.warn(str(error), stacklevel=2)
             files = [each.relative_to(folder).as_posix() for each in folder.rglob("*")]
             return cls(
                 name, folder.name, sorted(f for f in files if (folder / f).is_file()), folder
@@ -57,6 +68,13 @@ class Repository:
             fetched.append(Path(path))
         return fetched[0]
 
+    def has_same(self, name: str, path: Path) -> bool:
+        """Whether the hub's file is known to have these bytes. A large one's ETag is its hash."""
+        url = huggingface_hub.hf_hub_url(self.name, name, revision=self.revision)
+        with _explained(f"{self.name}/{name}"):
+            known = huggingface_hub.get_hf_file_metadata(url)
+        return known.size == path.stat().st_size and known.etag == sha256_of([path])
+
 
 def _cached_snapshot(name: str) -> Path | None:
     snapshots = storage_folder(name).glob("snapshots/*")
@@ -71,13 +89,39 @@ def unreachable(what: str) -> ConnectionError:
 
 
 @contextmanager
+def _never_waiting(what: str) -> Iterator[None]:
+    """The client would sit out a rate limit, for minutes and without a word."""
+    thread = threading.get_ident()  # the session is the whole process's
+
+    def check(response: Any) -> None:
+        if response.status_code == 429 and threading.get_ident() == thread:
+            headers = response.headers
+            limits = f"{headers.get('RateLimit', '')};t={headers.get('Retry-After', '')}"
+            wait = re.search(r"\bt=(\d+)", limits)
+            raise _RateLimitError(
+                f"the hub is limiting your requests (HTTP 429) and held back {what}; try again "
+                f"{f'in {wait[1]} s' if wait else 'later'}, or raise the limit with `hf auth login`"
+            )
+
+    hooks = huggingface_hub.get_session().event_hooks["response"]
+    hooks.append(check)
+    try:
+        yield
+    finally:
+        hooks.remove(check)
+
+
+@contextmanager
 def _explained(what: str) -> Iterator[None]:
     try:
         try:
-            yield
+            with _never_waiting(what):
+                yield
         except errors.LocalEntryNotFoundError as error:
             # The client reports most failures of a download as a miss in its cache.
             raise error.__cause__ or error from None
+    except _RateLimitError:
+        raise
     except errors.GatedRepoError:
         raise ValueError(
             f"{what} is gated; accept its terms on the hub, then run `hf auth login`"

@@ -85,12 +85,13 @@ def test_another_programs_files_go_only_when_that_is_asked_for():
     unused = by_another_program("org/repo", "m-Q4_K_M.gguf")
     resolve("org/source:F16")
     assert "Kept org/source:safetensors" in models("rm", "org/source").stderr
-    assert (listed(), theirs.exists()) == ({"org/source:safetensors": "shared"}, True)
-    for arguments, cause in (["org/source"], "--shared"), (["org/repo", "--shared"], "nothing"):
+    others = {"org/repo:Q4_K_M": "hub cache"}
+    assert (listed(), theirs.exists()) == ({"org/source:safetensors": "shared"} | others, True)
+    for arguments, cause in (["org/source"], "--shared"), (["org/repo", "--shared"], "belongs"):
         with pytest.raises(ValueError, match=cause):
             models("rm", *arguments)
     models("rm", "org/source", "--shared")
-    assert (listed(), theirs.exists(), unused.exists()) == ({}, False, True)
+    assert (listed(), theirs.exists(), unused.exists()) == (others, False, True)
     assert huggingface_hub.scan_cache_dir(storage_folder("org/repo").parent).warnings == []
 
 

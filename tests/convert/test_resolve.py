@@ -209,3 +209,77 @@ def test_any_shard_stands_for_its_set(shards):
     shards[2].unlink()
     with pytest.raises(ValueError, match=r"00003-of-00003\.gguf is missing"):
         resolve(shards[1])
+
+
+@pytest.mark.parametrize(
+    ("tag", "name"),
+    [("i1-Q4_K_M", "m.i1-Q4_K_M.gguf"), ("nvfp4", "m-NVFP4.gguf"), ("ZZ9", "m-ZZ9.gguf")],
+)
+def test_a_prefixed_or_new_type_is_found(tag, name):
+    assert choose(tag, [name, "m.Q4_K_M.gguf", "m-Q8_0.gguf"]) == name
+
+
+@pytest.mark.parametrize(
+    ("address", "tag"),
+    [
+        ("hf.co/org/repo:Q4_K_M", "Q4_K_M"),
+        ("huggingface.co/org/repo", None),
+        ("https://huggingface.co/org/repo/", None),
+        ("https://huggingface.co/org/repo/tree/main", None),
+        ("https://huggingface.co/org/repo?local-app=ollama#usage", None),
+        ("https://huggingface.co/org/repo?show_file_info=m.gguf", "m.gguf"),
+        ("https://huggingface.co/org/repo/resolve/main/a%20b.gguf?download=true", "a b.gguf"),
+        ("https://hf.co/org/repo/blob/main/x/m-00002-of-00002.gguf", "x/m-00001-of-00002.gguf"),
+    ],
+)
+def test_an_address_names_a_repository(address, tag):
+    assert quants.as_repository(address).groupdict() == {"name": "org/repo", "tag": tag}
+
+
+def test_all_spellings_lead_to_one_download(hub):
+    names = ("org/repo", "hf.co/org/repo:latest", "https://hf.co/org/repo/blob/main/m-Q4_K_M.gguf")
+    assert len(set(map(resolve, names))) == len(hub.downloads) == 1
+
+
+@pytest.mark.parametrize(
+    "address", ["https://example.org/m.gguf", "https://hf.co/org/repo/blob/v2/m-Q4_K_M.gguf"]
+)
+def test_another_address_is_refused_without_a_request(hub, address):
+    with pytest.raises(ValueError, match="not the address of a model on the main branch"):
+        resolve(address)
+    assert hub.requests == 0
+
+
+def test_a_file_that_is_broken_on_the_hub_is_downloaded_only_once(hub, tiny_path):
+    hub.repositories["org/repo"]["m-Q8_0.gguf"] = tiny_path.read_bytes()[:1000]
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"truncated[^;]*; the hub's own copy is the same"):
+            resolve("org/repo:Q8_0")
+    assert hub.downloads == ["m-Q8_0.gguf"]
+
+
+def test_only_the_damaged_shard_is_fetched_again(hub, shards):
+    hub.repositories["org/repo"] |= {shard.name: shard.read_bytes() for shard in shards}
+    damaged = resolve("org/repo:Q8_0").with_name(shards[1].name)
+    damaged.write_bytes(bytes(damaged.stat().st_size))
+    resolve("org/repo:Q8_0")
+    assert hub.downloads[3:] == [damaged.name]
+
+
+@pytest.mark.parametrize("limited", ["GET /api", "HEAD /org", "GET /org"])
+def test_a_rate_limit_is_reported_and_not_sat_out(hub, limited):
+    hub.limits = limited
+    with pytest.raises(ConnectionError, match=r"HTTP 429.*in 240 s"):
+        resolve("org/repo")
+    assert hub.requests <= 4
+    hub.limits = None
+    assert resolve("org/repo").name == "m-Q4_K_M.gguf"
+
+
+def test_a_folder_stands_for_its_only_model(shards):
+    folder = shards[0].parent
+    (folder / "mmproj-F16.gguf").touch()
+    assert resolve(folder) == resolve(str(folder)) == shards[0]
+    (folder / "other.gguf").touch()
+    with pytest.raises(ValueError, match=r"several models; name one of other\.gguf, m-Q8_0"):
+        resolve(folder)

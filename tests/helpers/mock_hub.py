@@ -18,6 +18,7 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = []
         self.cuts_transfers = False
         self.is_down = False
+        self.limits = None  # the requests, such as "HEAD /org", that get a 429
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def stop(self):
@@ -34,7 +35,9 @@ class _Handler(BaseHTTPRequestHandler):
         parts = path.removeprefix("/api/models").strip("/").split("/")
         repository, name = "/".join(parts[:2]), "/".join(parts[4:])
         files = hub.repositories.get(repository)
-        if files is None:
+        if hub.limits and f"{self.command} {path}".startswith(hub.limits):
+            self._reply(429, b"", {"RateLimit": '"api";r=0;t=240'})
+        elif files is None:
             self._reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/"):
             siblings = [{"rfilename": each} for each in files]

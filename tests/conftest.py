@@ -41,6 +41,14 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _own_state(tmp_path_factory):
+    """No chat of a test may replace the user's last one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _skip_where_exact_mode_refuses():
     """On an older llama-cpp-python. A test that starts it in a child has `needs_new_ggml`."""
     with pytest.MonkeyPatch.context() as patch:

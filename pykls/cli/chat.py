@@ -20,7 +20,8 @@ from pykls.cli.model_flags import ModelChoice, model_flags
 from pykls.cli.sampling import SETTINGS
 from pykls.cli.schemas import as_usage_error, given_schema
 from pykls.cli.terminal import answers
-from pykls.cli.terminal.commands import Commands
+from pykls.cli.terminal.commands import Commands, recap
+from pykls.cli.terminal.history import History, last_chat
 from pykls.cli.terminal.printing import CUT_SHORT, INTERRUPTED, can_erase, note, wrapped_note
 from pykls.cli.terminal.questions import argument_text, single_question
 from pykls.engine.events import Event, finish_reason
@@ -31,6 +32,8 @@ from pykls.sampling.params import SamplingParams
 @click.command(cls=LlamaCommand)
 @click.option("-p", "--prompt", help="Answer this and exit. Piped input is added after it.")
 @click.option("-sys", "--system-prompt", "--system", "system", help="The system prompt.")
+@click.option("--continue", "resumes", is_flag=True, help="Go on with the last chat.")
+@click.option("--no-history", is_flag=True, help="Store neither this chat nor what you type.")
 @click.option("--json", "as_json", is_flag=True, help="Print each answer and its report as JSON.")
 @click.option("--hide-thinking", is_flag=True, help="Show a reasoning model's answers alone.")
 @click.option(
@@ -51,6 +54,8 @@ from pykls.sampling.params import SamplingParams
 def chat(
     prompt: str | None,
     system: str | None,
+    resumes: bool,
+    no_history: bool,
     as_json: bool,
     hide_thinking: bool,
     seed: int,
@@ -83,10 +88,16 @@ def chat(
         flags["reasoning_budget"] = "auto"
     choice = ModelChoice(flags)
     question = single_question(prompt)
-    system = argument_text(system or "", "--system")
+    resumed = last_chat() if resumes else None
+    # A script's question is no chat, and must not take the place of one.
+    history = History(not no_history and (question is None or resumes), resumed)
+    system = (
+        resumed.system if resumed and system is None else argument_text(system or "", "--system")
+    )
     seed = secrets.randbits(31) if seed == -1 else seed
-    if question is None:  # while llama.cpp loads the model, Python has nothing else to do
-        threading.Thread(target=import_module, args=["pykls.cli.terminal.keyboard"]).start()
+    # While llama.cpp loads the model, Python has nothing else to do.
+    slow = ["keyboard"] * (question is None) + ["screen"] * can_erase(sys.stdout)
+    threading.Thread(target=_import_terminal, args=slow).start()
     with choice.loaded() as hosted:
         llm = hosted.llm
         with as_usage_error():
@@ -96,6 +107,7 @@ def chat(
             llm, system, sampling, hosted.max_tokens, wrapped_note, bool(receipt)
         )
         conversation.shows_thought = not hide_thinking
+        conversation.chat.turns += resumed.turns if resumed else []
         show = partial(_show, conversation, as_json, plot, receipt, question is None)
         if question is None:
             names = " + ".join([llm.file.path.name, *(each.path.name for each in llm.adapters)])
@@ -105,6 +117,7 @@ def chat(
             note("[this model has no chat template, and may not be made for chat]")
         if question is not None:
             finished = show(conversation.ask(question))
+            history.store(conversation.chat)
             if not as_json:
                 note(f"[{llm.kernels}, seed {seed}]")
             report = conversation.report
@@ -120,19 +133,32 @@ def chat(
             only_thought = conversation.thought and not conversation.reply
             return 0 if is_whole and not only_thought else CUT_SHORT
 
-        _converse(Commands(llm, conversation, show), conversation, receipt)
+        wrapped_note("Ctrl-C ends an answer, Ctrl-D the chat. /help lists the commands.")
+        if resumed:
+            recap(resumed, "the last chat")
+        _converse(Commands(llm, conversation, show), conversation, history, receipt)
         return 0
 
 
-def _converse(commands: Commands, conversation: Conversation, receipt: Path | None) -> None:
+def _import_terminal(*modules: str) -> None:
+    for name in modules:
+        import_module(f"pykls.cli.terminal.{name}")
+
+
+def _converse(
+    commands: Commands, conversation: Conversation, history: History, receipt: Path | None
+) -> None:
     from pykls.cli.terminal.keyboard import typed_lines
 
-    wrapped_note("Ctrl-C ends an answer, Ctrl-D the chat. /help lists the commands.")
-    for line in typed_lines():
+    for line in typed_lines(history.typed()):
         had_receipt = bool(conversation.receipt)
         try:
-            if not commands.run(line):
-                break
+            history.add_typed(line)
+            try:
+                if not commands.run(line):
+                    break
+            finally:
+                history.store(conversation.chat)
         except (ValueError, OSError) as error:
             wrapped_note(f"pykls: {error}", dim=False)
         except KeyboardInterrupt:
@@ -152,6 +178,7 @@ def _show(
 ) -> bool:
     """Print the answer. False if the user interrupted it."""
     live = not as_json and can_erase(sys.stdout)
+    turns = list(conversation.chat.turns)
     try:
         with closing(events):
             if live:
@@ -164,9 +191,12 @@ def _show(
         finished = True
 
     report = conversation.report
-    if report is None:  # interrupted before the answer began
+    if not finished and not (report and conversation.reply):  # it was still reading or thinking
+        conversation.chat.turns[:] = turns
         if is_chatting:
-            wrapped_note("\n[stopped before the answer began, so the chat is as it was]")
+            gap = "" if report else "\n"  # after the terminal's own ^C
+            wrapped_note(f"{gap}[stopped before the answer began, so the chat is as it was]")
+    if report is None:
         return finished
     try:
         if receipt and conversation.receipt:  # before the summary, which says that all is done

@@ -202,11 +202,13 @@ def test_a_path_or_pasted_text_is_no_command(chatting, line):
         ("/load odd.json", "message 1"),
         ("/read long.txt", "the context holds"),
         ("/read .", "folder"),
+        ("/read red.png", "red.png is not a text file, and pykls reads only text"),
     ],
 )
 def test_a_command_that_fails_loses_nothing(chatting, tmp_path, monkeypatch, line, cause):
     monkeypatch.chdir(tmp_path)
     Path("long.txt").write_text("word " * 999)
+    Path("red.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
     Path("newer.json").write_text(json.dumps({"pykls_chat": 2, "messages": []}))
     Path("odd.json").write_text(json.dumps({"pykls_chat": 1, "messages": [7]}))
     before = list(chatting.type("One"))

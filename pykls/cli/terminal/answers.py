@@ -32,22 +32,20 @@ _ENDINGS = {
 
 
 def show_live(events: Iterable[Event], conversation: Conversation) -> None:
-    from pykls.cli.terminal.screen import Screen  # its tables of widths are slow to load
+    from pykls.cli.terminal.screen import Screen  # rich is slow to load
 
-    # JSON must survive a copy, so it gets no line breaks of ours.
-    wraps = conversation.sampling.grammar is None
+    is_json = conversation.sampling.grammar is not None
     shows_thought = conversation.shows_thought and can_erase(sys.stderr)
     screen, status = None, ""
     try:
         for event in _with_answer_key(events, conversation):
-            screen = screen or Screen(sys.stdout, lambda: terminal_size(sys.stdout), wraps)
+            screen = screen or Screen(sys.stdout, lambda: terminal_size(sys.stdout), is_json)
             if isinstance(event, Alarm) and event.remedy in _RETRIES:
                 erased = event.position - event.rewound_to
                 status = f"[it was repeating itself: erased {erased} tokens, trying again]"
             thought, reply = conversation.thought if shows_thought else "", conversation.reply
             hint = f"[thinking{'; Tab to answer now' * sys.stdin.isatty()}]"
-            text = thought + "\n\n" * bool(thought and reply) + reply
-            screen.become(text, len(thought), status or hint * conversation.is_thinking)
+            screen.become(reply, thought, status or hint * conversation.is_thinking)
     finally:
         if screen:
             screen.finish()

@@ -1,5 +1,6 @@
 """Lines of a chat that begin with a slash."""
 
+import mimetypes
 import os.path
 import re
 from collections.abc import Callable, Generator
@@ -155,7 +156,12 @@ class Commands:
         wrapped_note("[the chat is empty]")
 
     def _read(self, path: Path) -> None:
-        text = as_message(read_text(path, MAX_MESSAGE_BYTES))
+        try:
+            text = as_message(read_text(path, MAX_MESSAGE_BYTES))
+        except ValueError:
+            if path.is_file() and _is_binary(path):
+                raise ValueError(f"{path} is not a text file, and pykls reads only text") from None
+            raise
         if not text:
             raise ValueError(f"{path} is empty")
         self._conversation.check_fits("\n\n".join([*self._attached, text]))
@@ -175,9 +181,21 @@ class Commands:
         chat = load_chat(path)
         self._conversation.resume(chat)
         self._attached.clear()
-        wrapped_note(f"[loaded {counted(len(chat.turns), 'turn')} from {path}]")
-        for question, reply in chat.turns[-1:]:
-            wrapped_note(f"> {_shortened(question)}\n{_shortened(reply)}")
+        recap(chat, str(path))
+
+
+def recap(chat: Chat, origin: str) -> None:
+    wrapped_note(f"[loaded {counted(len(chat.turns), 'turn')} from {origin}]")
+    for question, reply in chat.turns[-1:]:
+        wrapped_note(f"> {_shortened(question)}\n{_shortened(reply)}")
+
+
+def _is_binary(path: Path) -> bool:
+    """As opposed to text in an encoding that we do not read, which its owner can save anew."""
+    with path.open("rb") as file:
+        start = file.read(8192)
+    is_named_as_text = (mimetypes.guess_type(path)[0] or "").startswith("text/")
+    return not is_named_as_text and (b"\0" in start or start.startswith(b"%PDF"))
 
 
 def _refuse_slips(text: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
+from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.input import create_input
 from prompt_toolkit.input.typeahead import store_typeahead
 from prompt_toolkit.key_binding import KeyBindings
@@ -48,12 +49,13 @@ def watching_for_tab(events: Iterable[Event], on_tab: Callable[[], None]) -> Ite
             yield event
 
 
-def typed_lines() -> Iterator[str]:
+def typed_lines(earlier: list[str]) -> Iterator[str]:
     """Pasted text comes whole, however many lines it has."""
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session: PromptSession[str] = PromptSession(
         "> ",
+        history=InMemoryHistory(earlier),
         key_bindings=keys,
         output=create_output(sys.stdout if sys.stdout.isatty() else sys.stderr),
         completer=_CommandCompleter(),

@@ -45,9 +45,9 @@ def note(message: str, dim: bool = True) -> None:
 def wrapped_note(message: str, dim: bool = True) -> None:
     """A note among a chat's answers, whose lines break between words as theirs do."""
     if can_erase(sys.stderr) and 2 * len(message) > (columns := terminal_size(sys.stderr).columns):
-        from pykls.cli.terminal.wrapping import Wrapper  # its tables of widths are slow to load
+        from pykls.cli.terminal.wrapping import filled  # rich is slow to load
 
-        message = Wrapper().wrap(message, 0, columns)[0]
+        message = filled(printable(message), columns)
     note(message, dim)
 
 

@@ -1,100 +1,112 @@
 """Shows an answer in a terminal as it is written, and erases what is retracted."""
 
 import os
-from bisect import bisect_left
+import time
 from collections.abc import Callable
-from os.path import commonprefix
+from functools import lru_cache
 from typing import TextIO
 
-from pykls.cli.terminal.printing import dimmed, printable
-from pykls.cli.terminal.wrapping import Wrapper, advance
+from rich.cells import get_character_cell_size
 
-_ERASE_BELOW = "\x1b[J"
-_SCROLLED_AWAY = "[the text above was rewound; here is what is kept]"
+from pykls.cli.terminal.markdown import JSON, Document, Line, as_markdown, as_thought
+from pykls.cli.terminal.printing import dimmed
+
+# From the second column, because tmux takes an erase from the corner as a page to keep.
+_ERASE_BELOW = "\r\x1b[K\x1b[C\x1b[J\r"
+_SCROLLED_AWAY = "[the text above is out of date; here is what is kept]"
+_TAB_STOP = 8
+_DRAWING_SHARE = 0.05  # of the time, so that a long table cannot slow the model down
+_SAVED_SECONDS = 4  # whose share may be spent at once, as on loading a lexer
 
 
 class Screen:
-    """Follows the rows that the text takes, whether we broke a line or the terminal did.
-
-    A status line under the answer says what is going on.
-    """
+    """Redraws from the first line that changed. A status under the answer says what is going on."""
 
     def __init__(
-        self, stream: TextIO, size: Callable[[], os.terminal_size], wraps: bool = True
+        self, stream: TextIO, size: Callable[[], os.terminal_size], is_json: bool = False
     ) -> None:
         self._stream = stream
         self._size = size
-        self._wrapper = Wrapper() if wraps else None
-        self._text = ""
-        self._drawn = ""  # the same, with our line breaks
-        self._dim_chars = 0
-        self._columns = size().columns
-        self._row_starts = [0]  # where in the text each row begins
-        self._status = ""
-        self._drawn_status = ""
+        self._thought = Document(as_thought)
+        self._reply = Document(as_markdown, JSON if is_json else None)
+        self._wanted = ("", "", "")
+        self._drawn: list[Line] = []
+        self._gone = 0  # how many of them have scrolled out of the cursor's reach
+        self._resting_until = 0.0
 
-    def become(self, text: str, dim_chars: int = 0, status: str = "") -> None:
-        """The first `dim_chars` are reasoning."""
-        unchanged = len(self._text)
-        if not text.startswith(self._text):
-            unchanged = len(commonprefix([self._text, text]))  # noqa: RUF071 (these are not paths)
-        if dim_chars != self._dim_chars:
-            unchanged = min(unchanged, dim_chars, self._dim_chars)
-        self._dim_chars, self._status = dim_chars, status
-        self._show(text, unchanged)
+    def become(self, reply: str, thought: str = "", status: str = "") -> None:
+        """A rewind or a new status shows at once. More text may wait for a later call."""
+        before, self._wanted = self._wanted, (reply, thought, status)
+        has_only_grown = reply.startswith(before[0]) and status == before[2]
+        if not has_only_grown or time.perf_counter() >= self._resting_until:
+            began = time.thread_time()  # which leaves out waits for a terminal that is paused
+            self._draw(*self._wanted)
+            spent = time.thread_time() - began
+            since = max(self._resting_until, time.perf_counter() - _SAVED_SECONDS)
+            self._resting_until = since + spent / _DRAWING_SHARE
 
     def finish(self) -> None:
-        self.become(self._text, self._dim_chars)
-        if not self._text.endswith("\n"):
-            self._stream.write("\n")
-        self._stream.flush()
+        self._draw(*self._wanted[:2], status="", is_final=True)
 
-    def _show(self, text: str, unchanged: int) -> None:
-        columns, lines = self._size()
-        if columns != self._columns:  # the terminal has wrapped each line anew
-            self._columns, self._row_starts = columns, [0]
-            self._lay_out()
-        self._text = text
-        if self._wrapper:
-            text, unchanged = self._wrapper.wrap(text, unchanged, columns)
+    def _draw(self, reply: str, thought: str, status: str, is_final: bool = False) -> None:
+        columns, height = self._size()
+        settled, fresh = self._thought.lines(thought, columns)
+        if reply:
+            above = settled + fresh + [Line("", "")] * bool(thought)
+            settled, fresh = self._reply.lines(reply, columns)
+            settled = above + settled
+        lines = settled + fresh + (as_thought(status, None, columns)[0] if status else [])
 
-        below = len(self._row_starts) - 1 + -(-len(self._drawn_status) // columns)
-        row = self._row_to_redraw(unchanged, highest=below - lines + 1)
-        output = "\r" + (f"\x1b[{below - row}A" if below > row else "") + _ERASE_BELOW
-        if below - row >= lines:
-            # The cursor cannot go back into the scrollback.
+        drawn, output = self._drawn, ""
+        gone = max(self._gone, len(drawn) - _fitting(drawn, columns, height - 1))
+        # The cursor cannot go back into the scrollback.
+        is_stale = lines[:gone] != drawn[:gone]
+        if not is_final:
+            # So a table whose columns may yet widen shows only as much as the window holds.
+            start = max(len(settled), 0 if is_stale else gone)
+            lines[start:] = _last_rows(lines[start:], columns, height - 1)
+        same, most = gone, 0 if is_stale else min(len(lines), len(drawn))
+        while same < most and lines[same] == drawn[same]:
+            same += 1
+        if up := sum(len(_rows(line.plain, columns)) for line in drawn[same:]):
+            output += f"\x1b[{up}A"
+        output += _ERASE_BELOW
+        if is_stale:
             output += dimmed(_SCROLLED_AWAY) + "\n"
-            row = 0
-        del self._row_starts[row + 1 :]
-        start = self._row_starts[row]
-        if reasoning := text[start : self._dim_chars]:
-            output += dimmed(printable(reasoning))
-        output += printable(text[start + len(reasoning) :])
-        self._drawn, self._drawn_status = text, self._status[: columns - 1]
-        self._lay_out()
-        if self._drawn_status:
-            output += "\n" + dimmed(self._drawn_status)
+            same = gone = 0
+        output += "".join(line.styled + "\n" for line in lines[same:])
+        self._drawn, self._gone = lines, gone
         self._stream.write(output)
         self._stream.flush()
 
-    def _row_to_redraw(self, unchanged: int, highest: int) -> int:
-        """The first row of the line that changes, or else the row itself.
 
-        A terminal forgets that two rows are one line when the second is erased.
-        """
-        starts = self._row_starts
-        line_start = self._drawn.rfind("\n", 0, unchanged) + 1
-        first = bisect_left(starts, line_start)
-        # A wrapped row exists only while it holds something.
-        return first if first >= highest else max(first, bisect_left(starts, unchanged) - 1)
+def _fitting(lines: list[Line], columns: int, room: int) -> int:
+    """How many of the last lines fit into this many rows."""
+    for count, line in enumerate(reversed(lines)):
+        room -= len(_rows(line.plain, columns))
+        if room < 0:
+            return count
+    return len(lines)
 
-    def _lay_out(self) -> None:
-        column = 0
-        for index in range(self._row_starts[-1], len(self._drawn)):
-            if self._drawn[index] == "\n":
-                self._row_starts.append(index + 1)
-                column = 0
-                continue
-            column, begins_row = advance(column, self._drawn[index], self._columns)
-            if begins_row:
-                self._row_starts.append(index)
+
+def _last_rows(lines: list[Line], columns: int, room: int) -> list[Line]:
+    first = len(lines) - _fitting(lines, columns, room)
+    if first == 0:
+        return lines
+    room -= sum(len(_rows(line.plain, columns)) for line in lines[first:])
+    part = _rows(lines[first - 1].plain, columns)[-room:] if room > 0 else []
+    return [Line(row, row) for row in part] + lines[first:]
+
+
+@lru_cache(512)
+def _rows(line: str, columns: int) -> list[str]:
+    """As the terminal wraps it."""
+    rows, column = [""], 0
+    for char in line:
+        if char == "\t":  # a tab stops at the last column, and never wraps
+            column = max(column, min(column + _TAB_STOP - column % _TAB_STOP, columns - 1))
+        elif (column := column + get_character_cell_size(char)) > columns:
+            rows.append("")
+            column = get_character_cell_size(char)
+        rows[-1] += char
+    return rows

@@ -305,7 +305,9 @@ def test_a_chat_refuses_before_it_answers(tiny_path, tmp_path):
 
 def test_a_chat_says_when_its_receipt_is_of_an_answer_taken_back(tiny_path, tmp_path, monkeypatch):
     monkeypatch.setattr("pykls.cli.chat.single_question", lambda _: None)
-    monkeypatch.setattr("pykls.cli.terminal.keyboard.typed_lines", lambda _: ["Hi", "/set", "/undo"])
+    monkeypatch.setattr(
+        "pykls.cli.terminal.keyboard.typed_lines", lambda _: ["Hi", "/set", "/undo"]
+    )
     said = run("chat", tiny_path, "--exact", "--receipt", tmp_path / "r", "-n", 3).stderr
     assert said.index("took back") < said.index("still holds the last receipt")
 

@@ -13,7 +13,7 @@ import regex
 from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline, emphasis
 from pygments.lexer import Lexer
-from pygments.token import Comment, Error, String
+from pygments.token import Comment, Error, String, is_token_subtype
 from rich import box
 from rich.color import ColorSystem
 from rich.console import JustifyMethod
@@ -121,9 +121,9 @@ def _code(source: str, code: Code) -> tuple[list[Line], Code]:
     if lexer := _lexer(code.language):
         for at, kind, value in lexer.get_tokens_unprocessed(f"{code.opener}{source}\n"):
             start = at - len(code.opener)
-            if kind not in Error and (end := start + len(value)) > 0:
+            if kind is not Error and (end := start + len(value)) > 0:
                 text.stylize(_CODE_THEME.get_style_for_token(kind), max(start, 0), end)
-            is_open = kind in String or kind in Comment.Multiline
+            is_open = is_token_subtype(kind, String) or kind is Comment.Multiline
     return [_line(text)], code._replace(opener=(code.opener or source + "\n") * is_open)
 
 

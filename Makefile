@@ -63,7 +63,7 @@ lint: dev-environment
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES) tools/dev/*.c
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES) tools/*/*.c
 
 test-c: build/c-tests build/c-tests-sanitized
 	build/c-tests
@@ -108,6 +108,9 @@ $(eval $(call C_TEST_PROGRAM,c-tests,$(CC),-O3))
 $(eval $(call C_TEST_PROGRAM,c-tests-sanitized,$(CC),-O1 -g $$(SANITIZERS)))
 $(eval $(call C_TEST_PROGRAM,c-tests-aarch64,aarch64-linux-gnu-gcc,-O3 -static))
 -include $(wildcard build/objects/*/*/*/*.d build/objects/*/*/*/*/*.d)
+
+build/bench-kernels: tools/bench/kernels.c $(EXACT_SOURCES:%.c=build/objects/c-tests/%.o)
+	$(CC) $(STRICT) -Wno-unused-function -O2 $^ -lm -o $@
 
 build/remote-engine-aarch64: tools/dev/remote_engine.c \
 		$(EXACT_SOURCES:%.c=build/objects/c-tests-aarch64/%.o)

@@ -62,6 +62,10 @@ class _Chart:
         path = f"M{x:.1f} {top - _LINE // 2}V{self.y - _LINE // 2}"
         self._shapes.insert(0, f'<path d="{path}" stroke="{colour}"/>')
 
+    def curve(self, points: list[tuple[float, int]], colour: str) -> None:
+        path = "M" + "L".join(f"{x:.1f} {y}" for x, y in points)
+        self._shapes.insert(0, f'<path d="{path}" stroke="{colour}" fill="none"/>')
+
     def lines(self, rows: list[_Row], label: str) -> Iterator[_Row]:
         """Moves to each row's line in turn, and then past the last."""
         for model, group in groupby(rows, lambda row: row["Model"]):
@@ -134,6 +138,40 @@ def quantize_plot() -> str:
     return chart.svg()
 
 
+def sizes_plot() -> str:
+    """KL is on a logarithmic axis."""
+    rows = read_table(DOCS / "results/quantize.md", "Saved at equal KL")
+    title = "SmolLM2-1.7B: KL divergence to F16 on WikiText-2, against the file's size"
+    chart, left, width, top, height = _Chart(title), 64, 640, 3 * _LINE, 300
+    chart.text(_MARGIN, title)
+
+    def place(megabytes: float, kl: float) -> float:
+        chart.y = round(top + height * math.log(0.2 / kl, 20))
+        return left + width * (megabytes - 700) / 600
+
+    for kl in (0.2, 0.1, 0.05, 0.02, 0.01):
+        chart.bar(place(700, kl), width, _FAINT, height=1)
+        chart.text(left - 6, f"{kl:g}", "end")
+    peers = []
+    for row in rows:
+        x = place(*_numbers(row["MB"]), *_numbers(row["KL"]))
+        is_ours = row["Made by"] == "pykls"
+        chart.bar(x - 4, 8, _OURS if is_ours else _PEER, height=8)
+        if is_ours:
+            chart.y += _LINE - 4
+            chart.text(x, f"pykls saves {row['Saved at equal KL']}", "middle", bold=True)
+        else:
+            peers.append((x, chart.y))
+            chart.y -= _BAR // 2
+            chart.text(x + 8, f"llama-quantize's {row['Type']}")
+    chart.curve(peers, _PEER)
+    for megabytes in range(700, 1301, 100):
+        x = place(megabytes, 0.01)
+        chart.y += _LINE
+        chart.text(x, f"{megabytes:,} MB", "middle")
+    return chart.svg()
+
+
 def reasoning_plot() -> str:
     """Methods that coincide share a mark."""
     rows, width, height = read_table(DOCS / "results/reasoning.md", "Tokens"), 250, 300
@@ -175,6 +213,7 @@ def reasoning_plot() -> str:
 PLOTS = {
     DOCS / "images/guard.svg": guard_plot,
     DOCS / "images/quantize.svg": quantize_plot,
+    DOCS / "images/sizes.svg": sizes_plot,
     DOCS / "images/reasoning.svg": reasoning_plot,
 }
 

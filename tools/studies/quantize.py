@@ -179,6 +179,17 @@ def compare_perplexity(path: Path, wiki: Path) -> str:
     )
 
 
+def compare_sizes(ours: tuple[int, float], peers: dict[str, tuple[int, float]]) -> str:
+    """Each file has a size and a KL. Between two of the peer's, the KL is taken to fall by a
+    constant factor for each byte."""
+    lines = [
+        f"The peer's {kind}: {size / 1e6:.0f} MB, KL {kl:.4f}" for kind, (size, kl) in peers.items()
+    ]
+    kls, sizes = zip(*sorted((kl, size) for size, kl in peers.values()), strict=True)
+    equal = np.interp(np.log(ours[1]), np.log(kls), sizes, left=np.nan, right=np.nan)
+    return "\n".join([*lines, f"At equal KL, ours is {(equal - ours[0]) / 1e6:.0f} MB smaller"])
+
+
 def compare_speed(ours: Path, peer: Path) -> str:
     """In llama-cpp-python's own build of llama.cpp, taking turns."""
     cores = usable_cores()
@@ -255,9 +266,16 @@ def main() -> None:
             f"perplexity {np.exp(surprise.mean()):.2f}, ratio {interval(perplexity, '.3f')}",
             flush=True,
         )
-    for kind, path in zip(options.others, others, strict=True):
-        kl = measure(path, _WIKI, texts[_WIKI], logits[_WIKI], work)[2].mean()
-        print(f"The peer's {kind}: {path.stat().st_size / 1e6:.0f} MB, KL {kl:.4f}", flush=True)
+    if others:
+        files = {"ours": ours, options.type: peer} | dict(zip(options.others, others, strict=True))
+        points = {
+            kind: (
+                path.stat().st_size,
+                measure(path, _WIKI, texts[_WIKI], logits[_WIKI], work)[2].mean(),
+            )
+            for kind, path in files.items()
+        }
+        print(compare_sizes(points.pop("ours"), points))
     if options.speed:
         print(compare_speed(ours, peer))
     if options.llama_perplexity:

@@ -48,7 +48,7 @@ from pykls.sampling.params import SamplingParams
     "--receipt",
     type=Path,
     metavar="FILE",
-    help="Write a record of the latest answer, for `pykls verify`. It needs --exact.",
+    help="Write a record of the latest answer, for `pykls verify`. It implies --exact.",
 )
 @model_flags
 def chat(
@@ -76,8 +76,9 @@ def chat(
         from pykls.evaluation.plot import check_can_plot
 
         check_can_plot(plot)
-    if receipt and not flags["exact"]:
-        raise click.UsageError("--receipt needs --exact, or nobody could get the same answer.")
+    if receipt and flags["exact"] is False:
+        raise click.UsageError("--receipt needs exact mode, so it cannot go with --no-exact.")
+    flags["exact"] = True if receipt else flags["exact"]
     schema = given_schema(json_schema, json_schema_file)
     if receipt and (schema is not None or flags["lora"] or flags["lora_scaled"]):
         other = "a JSON schema, whose allowed tokens depend on the version of llguidance"
@@ -119,8 +120,7 @@ def chat(
         if question is not None:
             finished = show(conversation.ask(question))
             history.store(conversation.chat)
-            if not as_json:
-                note(f"[{llm.kernels}, seed {seed}]")
+            note(f"[{llm.kernels}, seed {seed}]")
             report = conversation.report
             if not (finished and report):
                 return INTERRUPTED

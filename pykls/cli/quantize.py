@@ -18,6 +18,11 @@ from pykls.quantize.quantizer import Forecast, Product, Recipe
 from pykls.quantize.text import FEWEST_TOKENS
 
 
+def _refuse_imatrix(_: click.Context, __: click.Parameter, given: str | None) -> None:
+    if given:
+        raise click.UsageError("an imatrix says too little to compensate with; give its --text.")
+
+
 @click.command(epilog=f"Types: {', '.join(TYPES)}.")
 @click.argument("source")
 @click.option("--type", "types", multiple=True, metavar="TYPE", help="As in llama-quantize.")
@@ -57,6 +62,7 @@ from pykls.quantize.text import FEWEST_TOKENS
 @click.option(
     "--save-imatrix", type=Path, metavar="FILE", help="Also write the importance matrix, as GGUF."
 )
+@click.option("--imatrix", hidden=True, expose_value=False, callback=_refuse_imatrix)
 @click.option("--dry-run", is_flag=True, help="Show the sizes, memory and time, and write nothing.")
 @options.threads
 @options.as_json
@@ -90,7 +96,7 @@ def quantize(
         raise click.UsageError("Missing option '-o' / '--output'.")
     pinned = TensorTypes(tensor_type, output_tensor_type, token_embedding_type)
     recipe = Recipe(tokens=tokens, pow2=pow2, tensor_types=pinned, keep_split=keep_split, say=note)
-    job = Job(source, goals, out or Path(), recipe, text, threads, save_imatrix)
+    job = Job(source, goals, out, recipe, text, threads, save_imatrix)
     if dry_run:
         forecast = job.forecast()
         print(json.dumps(asdict(forecast)) if as_json else _foretell(forecast, threads))

@@ -21,13 +21,15 @@ _TYPE_AND_OFFSET = struct.Struct("<IQ")  # the end of a tensor's entry
 _TYPES_BY_DTYPE = {np.dtype(layout): kind for kind, layout in SCALAR_FORMATS.items()}
 
 
+def shard_paths(output: Path, count: int) -> list[Path]:
+    stem = model_stem(output.name) if output.name.endswith(".gguf") else output.name
+    names = shard_names(f"{stem}-00001-of-{count:05}.gguf")
+    return [output.with_name(name) for name in names] if count > 1 else [output]
+
+
 def output_paths(model: ModelFile, output: Path, other_inputs: Sequence[Path] = ()) -> list[Path]:
     """One for each shard. Refuses places that cannot take them, before any long work."""
-    count = len(model.shards)
-    paths = [output]
-    if count > 1:
-        stem = model_stem(output.name) if output.name.endswith(".gguf") else output.name
-        paths = [output.with_name(name) for name in shard_names(f"{stem}-00001-of-{count:05}.gguf")]
+    paths = shard_paths(output, len(model.shards))
     for path in [output, *paths]:
         check_not_input(path, [*(shard.path for shard in model.shards), *other_inputs])
         check_replaceable(path)
@@ -71,7 +73,9 @@ def rewrite(model: ModelFile, output: Path, prefix: str, entries: Mapping[str, N
     return paths[0]
 
 
-def replace_tensors(model: ModelFile, output: Path, tensors: Mapping[str, TensorRef]) -> Path:
+def replace_tensors(
+    model: ModelFile, output: Path, tensors: Mapping[str, TensorRef], added: Mapping[str, NewValue]
+) -> Path:
     """As `rewrite`, but with these tensors, whose types may differ. All types must be known."""
     paths = output_paths(model, output)
     with atomic_outputs(paths) as pending_paths:
@@ -82,7 +86,8 @@ def replace_tensors(model: ModelFile, output: Path, tensors: Mapping[str, Tensor
                 place_tensor(shard, entries, ref.name, ref.tensor.ggml_type, offset)
                 offset += ref.tensor.known_bytes + -ref.tensor.known_bytes % shard.alignment
             with shard.path.open("rb") as source, pending.open("wb") as target:
-                write_header(shard, source, target, None, {}, bytes(entries))
+                own = added if pending == pending_paths[0] else {}
+                write_header(shard, source, target, None, own, bytes(entries))
                 for ref in refs:
                     with ref.path.open("rb") as data:
                         copy_span(

@@ -3,7 +3,10 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from io import BytesIO
 from pathlib import Path
+
+from gguf import GGUFValueType
 
 from pykls.gguf.header import Array, Header, Tensor, Value, data_bytes, read_header
 
@@ -82,6 +85,15 @@ class ModelFile:
             for shard in self.shards
             for name, tensor in shard.tensors.items()
         }
+
+    def strings(self, key: str) -> list[str]:
+        """Those of an array, or none if the key holds anything else."""
+        array, found = self.metadata.get(key), []
+        if isinstance(array, Array) and array.element_type == GGUFValueType.STRING:
+            data = BytesIO(self.shards[0].read(array.span))
+            for _ in range(array.length):
+                found.append(data.read(int.from_bytes(data.read(8), "little")))
+        return [each.decode(errors="replace") for each in found]
 
     def setting(self, name: str) -> Value | None:
         """One of the keys that are named after the architecture."""

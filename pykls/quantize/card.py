@@ -16,7 +16,7 @@ from pykls.evaluation.runner import count_targets
 from pykls.gguf.atomic import atomic_output
 from pykls.gguf.digest import sha256_of
 from pykls.gguf.shards import ModelFile, model_stem, shard_names
-from pykls.quantize.quantizer import Product, Recipe
+from pykls.quantize.quantizer import Product, Recipe, tags_for
 from pykls.quantize.text import Calibration
 
 TABLE, PLOT = "quantization.md", "quantization.png"
@@ -84,22 +84,28 @@ def _numbers(cell: str) -> list[float]:
 def _front_matter(source: ModelFile) -> str:
     """In JSON's spelling, which is YAML too, and in which any text stays text."""
     base = repository_of(source)
-    fields = {"base_model": base, "base_model_relation": base and "quantized"}
+    fields: dict[str, object] = {"base_model": base, "base_model_relation": base and "quantized"}
+    fields |= {
+        "language": source.strings(Keys.General.LANGUAGES),
+        "tags": ["gguf", *tags_for(source)],
+    }
     fields["license"] = str(source.metadata.get(Keys.General.LICENSE, ""))
     lines = (f"{name}: {json.dumps(value)}" for name, value in fields.items() if value)
-    return "\n".join(["---", *lines, "tags: [gguf, imatrix, pykls]", "---"])
+    return "\n".join(["---", *lines, "---"])
 
 
 def _advice(rows: dict[Path, _Row]) -> str:
     near = [escaped(path.name) for path, row in rows.items() if _numbers(row[3])[0] < _NEAR_KL]
-    enough = f" A file larger than {near[0]} gains little." if len(near) > 1 else ""
+    enough = f" Even {near[0]} is hard to tell from the source." if len(near) > 1 else ""
     return f"Take the file of the lowest KL that leaves a gigabyte of your memory free.{enough}"
 
 
 def _method(source: ModelFile, text: Calibration, recipe: Recipe) -> str:
     flag, then = (" --pow2", ", followed by `pykls requantize`") if recipe.pow2 else ("", "")
+    pins = escaped(" ".join(recipe.tensor_types.flags()))
     return (
         f"`pykls quantize{flag}` made these files from {escaped(_describe(source))}, "
+        f"{f'with {pins}, ' if pins else ''}"
         f"on {text.tokens:,} tokens of {escaped(recipe.dataset)}. "
         "KL is the mean KL divergence from that source, in nats, on "
         f"{count_targets(text.judge):,} other tokens of the same text; lower is better. "

@@ -1,6 +1,7 @@
 """What the user asks of each file: a type or a size, and types for particular tensors."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -71,14 +72,26 @@ class TensorTypes:
             except re.error as error:
                 raise ValueError(f"--tensor-type {given} has a bad pattern: {error}") from None
             if not found:
-                example = "a pattern and a type, such as attn_v=Q6_K"
-                raise ValueError(f"--tensor-type {given} matches no matrix; it takes {example}")
+                fault = "matches no matrix" if pattern else "must be like attn_v=Q6_K"
+                raise ValueError(f"--tensor-type {given} {fault}")
             types |= dict.fromkeys(found, _number(kind))
+        ends = {}
         if self.output_tensor_type and source.output_matrix:
-            types[source.output_matrix.name] = _number(self.output_tensor_type)
+            ends[source.output_matrix.name] = _number(self.output_tensor_type)
         if self.token_embedding_type:
-            types["token_embd.weight"] = _number(self.token_embedding_type)
-        return types
+            number = _number(self.token_embedding_type)
+            if ends.setdefault("token_embd.weight", number) != number:
+                raise ValueError(
+                    "this model's output matrix is its embedding, so --output-tensor-type and "
+                    "--token-embedding-type cannot differ"
+                )
+        return types | ends
+
+    def flags(self) -> list[str]:
+        given = [("--tensor-type", each) for each in self.tensor_type]
+        given += [("--output-tensor-type", self.output_tensor_type or "")]
+        given += [("--token-embedding-type", self.token_embedding_type or "")]
+        return [f"{flag} {shlex.quote(value)}" for flag, value in given if value]
 
 
 def _number(name: str) -> int:

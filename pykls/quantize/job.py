@@ -18,7 +18,7 @@ from pykls.convert.fetching import checkpoint_folder, unquantized_in
 from pykls.convert.resolve import open_named, repository_name
 from pykls.evaluation.documents import split_documents
 from pykls.gguf.atomic import check_output
-from pykls.gguf.rewrite import check_not_input, check_replaceable
+from pykls.gguf.rewrite import check_not_input, check_replaceable, shard_paths
 from pykls.gguf.shards import ModelFile, open_model
 from pykls.hub.quants import as_repository
 from pykls.quantize import card
@@ -83,29 +83,26 @@ def goals_of(*given: Sequence[object], pow2: bool) -> list[Goal]:
 class Job:
     source: AnyPath
     goals: Sequence[Goal]
-    out: Path
+    out: Path | None  # which a forecast may lack
     recipe: Recipe
     text: Path | None = None
     threads: int | None = None
     imatrix: Path | None = None
 
     def forecast(self) -> Forecast:
-        with self._started(False, is_dry=True) as (_, _, quantizer):
+        with self._started(is_dry=True) as (_, _, quantizer):
             return quantizer.forecast()
 
     def run(self, made: Callable[[Product], None] = lambda _: None) -> tuple[int, list[Product]]:
         """The number of tokens that it fitted on, and the files."""
         out, imatrix, is_release = self.out, self.imatrix, self._is_release()
-        if imatrix and (
-            out.exists() or not is_release or imatrix.parent.resolve() != out.resolve()
-        ):
-            check_output(imatrix)
-        with self._started(is_release) as (source, recipe, quantizer):
+        assert out
+        with self._started() as (source, recipe, quantizer):
             quantizer.prepare(out / card.TABLE if out.is_dir() else out)
             if is_release:
                 out.mkdir(exist_ok=True)
             products = []
-            for goal, path in self._paths(source, is_release).items():
+            for goal, path in self._paths(out, source, is_release).items():
                 products.append(quantizer.make(goal, path))
                 made(products[-1])
             if imatrix:
@@ -115,8 +112,8 @@ class Job:
             return quantizer.text.tokens, products
 
     def _is_release(self) -> bool:
-        if (out := self.out).is_dir():
-            return True
+        if (out := self.out) is None or out.is_dir():
+            return out is not None
         check_output(out)
         is_file = out.exists() or out.suffix.lower() == ".gguf"
         if is_file and len(self.goals) > 1:
@@ -124,9 +121,11 @@ class Job:
         return not is_file
 
     @contextmanager
-    def _started(
-        self, is_release: bool, is_dry: bool = False
-    ) -> Iterator[tuple[ModelFile, Recipe, Quantizer]]:
+    def _started(self, is_dry: bool = False) -> Iterator[tuple[ModelFile, Recipe, Quantizer]]:
+        out, imatrix, is_release = self.out, self.imatrix, self._is_release()
+        will_make = out.resolve() if out and is_release and not out.exists() else None
+        if imatrix and imatrix.parent.resolve() != will_make:
+            check_output(imatrix)
         text, recipe = self.text, replace(self.recipe, threads=self.threads or usable_cores())
         check_integer("threads", recipe.threads, 1, _MOST_THREADS)
         if recipe.tokens is not None:
@@ -146,24 +145,26 @@ class Job:
         identity = sorted(goal.name for goal in self.goals), settings, is_release, is_dry
         with quiet_log(), work_folder(inputs, identity, recipe.say) as work:
             source = found if isinstance(found, ModelFile) else _converted(found, name, work)
-            if not is_dry:
-                self._check_outputs(source, is_release, [*inputs, *filter(None, [text])])
+            if out:
+                self._check_outputs(out, source, is_release, [*inputs, *filter(None, [text])])
             with closing(Quantizer(source, self.goals, recipe, work)) as quantizer:
                 yield source, recipe, quantizer
 
-    def _paths(self, source: ModelFile, is_release: bool) -> dict[Goal, Path]:
+    def _paths(self, out: Path, source: ModelFile, is_release: bool) -> dict[Goal, Path]:
         """As in Llama-3.2-1B-Instruct-Q4_K_M.gguf. A name from the file must be no path."""
         name = str(source.metadata.get(Keys.General.NAME) or source.path.stem).rpartition("/")[2]
         name = re.sub(r"(?i)[-. ](B?FP?16|FP?32|Q8_0)$", "", name)
         name = re.sub(r"[^\w.]+", "-", name)[:_LONGEST_NAME].strip("-.") or "model"
         name += "-pow2" * self.recipe.pow2
-        return {
-            g: self.out / f"{name}-{g.name}.gguf" if is_release else self.out for g in self.goals
-        }
+        return {g: out / f"{name}-{g.name}.gguf" if is_release else out for g in self.goals}
 
-    def _check_outputs(self, source: ModelFile, is_release: bool, inputs: list[Path]) -> None:
-        kinds = dict.fromkeys(self._paths(source, is_release).values(), "model")
-        extras = [self.out / card.TABLE, self.out / card.PLOT] * is_release
+    def _check_outputs(
+        self, out: Path, source: ModelFile, is_release: bool, inputs: list[Path]
+    ) -> None:
+        models = self._paths(out, source, is_release).values()
+        count = len(source.shards) if self.recipe.keep_split else 1
+        kinds = {each: "model" for path in models for each in (path, *shard_paths(path, count))}
+        extras = [out / card.TABLE, out / card.PLOT] * is_release
         if imatrix := self.imatrix:
             if imatrix.resolve() in {path.resolve() for path in [*kinds, *extras]}:
                 raise ValueError(

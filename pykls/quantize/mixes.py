@@ -1,5 +1,7 @@
 """Each goal's tensor types, and the mix of llama.cpp's that its file has to beat."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -40,6 +42,23 @@ class Mixes:
         if goal.bits_per_weight:
             return int(goal.bits_per_weight * self.weights / 8)
         return self.size(self.planned(goal.name))
+
+    def file_size(self, goal: Goal) -> int:
+        """At most."""
+        useful = self.size(self.planned(LADDER[0] if goal.is_sized else goal.name))
+        return self.overhead + min(self.budget(goal), useful)
+
+    def label(self, types: Mapping[str, int], peer: Mix) -> str:
+        """For `general.file_type`: the peer's name, unless most weights have another type."""
+
+        def commonest(chosen: Mapping[str, int]) -> int:
+            counts = Counter[int]()
+            for name, kind in chosen.items():
+                counts[kind] += self._source.tensors[name].tensor.elements
+            return max(counts, key=counts.__getitem__, default=0)
+
+        is_alike = (kind := commonest(types)) == commonest(self.planned(peer.name))
+        return peer.name if is_alike else re.sub("^Q[345]_K$", r"\g<0>_M", type_name(kind).upper())
 
     def peer(self, goal: Goal) -> Mix:
         """For a size, the best that fits."""

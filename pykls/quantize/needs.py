@@ -18,7 +18,8 @@ MOST_TOKENS = 2**22
 _TOKENS_FOR_A_COLUMN = 3
 _LEAST_USUAL_TOKENS = 16384
 _PROGRAM_BYTES = 400e6
-_SECONDS, _SECONDS_IN_BF16 = 1e-10, 4.5e-11  # for each weight and token of one file
+_SECONDS, _SECONDS_IN_BF16 = 9e-11, 3.3e-11  # for each weight and token of one file
+_ROUNDING_SECONDS = 3e-7  # for each weight of one file
 _WRITING_SHARE, _PROBING_SHARE = 0.35, 0.3  # of that
 _SQUARE_MATRICES = 3  # two factors of H, and the drift
 
@@ -28,7 +29,7 @@ def cpu_seconds(weights: int, tokens: int, files: int, measured: int, writes: bo
     passes = files + _WRITING_SHARE * writes
     probed = measured / 2 * WINDOWS * LENGTH * _PROBING_SHARE
     seconds = _SECONDS_IN_BF16 if lib.pykls_has_bf16() else _SECONDS
-    return round(seconds * weights * (passes * tokens + probed))
+    return round(weights * (seconds * (passes * tokens + probed) + files * _ROUNDING_SECONDS))
 
 
 def usual_tokens(stages: Stages) -> int:

@@ -15,7 +15,7 @@ from gguf import Keys
 from pykls.backend.graph import trace
 from pykls.backend.hparams import check_hparams
 from pykls.backend.limits import trained_context
-from pykls.backend.llama_quantize import Mix, quantize
+from pykls.backend.llama_quantize import Mix, file_type, quantize
 from pykls.backend.stages import Stages
 from pykls.convert.resolve import repository_of
 from pykls.evaluation.documents import Document
@@ -26,12 +26,11 @@ from pykls.gguf.rewrite import NewValue, output_paths, replace_tensors, rewrite
 from pykls.gguf.shards import ModelFile, model_stem, open_model
 from pykls.gguf.tables import PREFIX
 from pykls.quantize import needs
-from pykls.quantize.allocation.choice import LADDER
 from pykls.quantize.allocation.costs import Costs, measure_costs
 from pykls.quantize.allocation.speed import DecodingTime
 from pykls.quantize.check import Closeness, Judge, closeness, kl_of, new_judge
 from pykls.quantize.goals import Goal, TensorTypes
-from pykls.quantize.gptq.feedback import COMPENSATED_TYPES
+from pykls.quantize.gptq.feedback import CODEBOOK_TYPES, COMPENSATED_TYPES
 from pykls.quantize.gptq.matrices import check_weights
 from pykls.quantize.gptq.store import Store
 from pykls.quantize.gptq.threads import Threads
@@ -99,20 +98,20 @@ class Quantizer:
         self._stack = ExitStack()
         self._moments: dict[str, InputSums] = {}
         self._tell_of_fallbacks([goal.name for goal in goals if not goal.is_sized])
+        for goal in goals:
+            if self._mixes.budget(goal) > self._mixes.file_size(goal):
+                recipe.say(f"{goal.name} is more than this model needs in Q8_0, which it gets.")
 
     def close(self) -> None:
         self._stack.close()
 
     def forecast(self) -> Forecast:
-        tokens, mixes, goals = self._wanted, self._mixes, self._goals
+        given = self._recipe.documents is not None
+        tokens = self._gather(self._wanted).tokens if given else self._wanted
+        mixes, goals = self._mixes, self._goals
         measured = len(mixes.choices(goals)) * any(goal.is_sized for goal in goals)
-        writes = self._recipe.documents is None
-        seconds = needs.cpu_seconds(mixes.weights, tokens, len(goals), measured, writes)
-        most = mixes.size(mixes.planned(LADDER[0]))
-        sizes = {
-            goal.name: mixes.overhead + min(mixes.budget(goal), most if goal.is_sized else 2**62)
-            for goal in goals
-        }
+        seconds = needs.cpu_seconds(mixes.weights, tokens, len(goals), measured, not given)
+        sizes = {goal.name: mixes.file_size(goal) for goal in goals}
         return Forecast(tokens, int(self._memory.needed(tokens)), seconds, sizes)
 
     def prepare(self, output: Path) -> None:
@@ -142,7 +141,7 @@ class Quantizer:
                 )
 
     def _check_disk(self, output: Path, tokens: int) -> None:
-        sizes = self.forecast().size_bytes.values()
+        sizes = [self._mixes.file_size(goal) for goal in self._goals]
         cached = sum(sizes) + 2 * max(sizes) + int(self._memory.each_token * tokens)
         cached -= sum(path.stat().st_size for path in self._work.glob("*/*"))
         is_shared = output.parent.stat().st_dev == self._work.stat().st_dev
@@ -209,11 +208,14 @@ class Quantizer:
             scores = plain_scores = self._judge.scores(plain)
             if compensated or goal.is_sized:
                 rounded = {ref.name: store.tensor(ref, types[ref.name]) for ref in refs}
-                chosen = open_model(replace_tensors(plain, Path(scratch, "ours.gguf"), rounded))
+                label = {Keys.General.FILE_TYPE: int(file_type(self._mixes.label(types, peer)))}
+                chosen = open_model(
+                    replace_tensors(plain, Path(scratch, "ours.gguf"), rounded, label)
+                )
                 scores = self._judge.scores(chosen)
             if kl_of(scores).mean() >= kl_of(plain_scores).mean():
                 chosen, scores, compensated = plain, plain_scores, 0
-            paths = output_paths(chosen, output)
+            paths = output_paths(chosen, output, [each.path for each in self._source.shards])
             with atomic_outputs(paths) as pending:
                 for shard, path in zip(chosen.shards, pending, strict=True):
                     shutil.move(shard.path, path)
@@ -235,11 +237,11 @@ class Quantizer:
         recipe, source = self._recipe, self._source
         folder.mkdir()
         means = {name: moments.means() for name, moments in self._moments.items()}
-        # The smallest types need some for every layer, though a draft head never runs.
+        # The smallest types need some, though a draft head never runs, nor an embedding multiplies.
         unused = {
             name: np.ones((ref.tensor.matrices, ref.tensor.shape[0]), np.float32)
             for name, ref in source.tensors.items()
-            if name.startswith("blk.")
+            if (name.startswith("blk.") or mix.types.get(name) in CODEBOOK_TYPES)
             and name in self._mixes.planned(mix.name)
             and name not in means
         }
@@ -270,12 +272,16 @@ def _lineage(source: ModelFile) -> dict[str, NewValue]:
     """What the hub shows of a file's origin, where the source does not say it."""
     entries: dict[str, NewValue] = {
         Keys.General.NAME: model_stem(source.path.with_suffix(".gguf").name),
-        Keys.General.TAGS: ["imatrix", "pykls"],
     }
     if Keys.General.BASE_MODEL_COUNT not in source.metadata and (base := repository_of(source)):
         entries[Keys.General.BASE_MODEL_COUNT] = 1
         entries[Keys.General.BASE_MODEL_REPO_URL.format(id=0)] = f"https://huggingface.co/{base}"
-    return {key: value for key, value in entries.items() if key not in source.metadata}
+    new = {key: value for key, value in entries.items() if key not in source.metadata}
+    return new | {Keys.General.TAGS: tags_for(source)}
+
+
+def tags_for(source: ModelFile) -> list[str]:
+    return list(dict.fromkeys([*source.strings(Keys.General.TAGS), "imatrix", "pykls"]))
 
 
 def _check_source(source: ModelFile) -> None:

@@ -33,6 +33,7 @@ class Audit:
     receipt: Receipt
     steered: list[str]  # the fields with which the sender may have chosen the answer
     upsets: int  # tokens that the seed drew over a likelier one
+    spelled: str  # the answer, with control tokens
     passages: list[AnswerPart]
     erased: list[str]  # by each of the guard's actions
     checked_tokens: int
@@ -63,6 +64,8 @@ def audit(
         )
     stretches = _stretches(receipt)
     length, count = _context_needed(model, receipt), sum(map(len, stretches))
+    if not count:
+        raise ValueError("the receipt's answer has no tokens, so there is nothing to check")
     check_hparams(model)
     check_covered(model, {})
     with closing(Model(model.path, 0, choose_device(0, model))) as loaded:
@@ -83,7 +86,16 @@ def audit(
         biases = [(vocab.verbatim([token]), bias) for token, bias in ranked]
     if receipt.checksum != checksum(record):
         raise Discrepancy("checksum", "every draw holds, but a field has been edited")
-    return Audit(receipt, alone.steered, alone.upsets, replay.passages(), erased, count, biases)
+    return Audit(
+        receipt,
+        alone.steered,
+        alone.upsets,
+        replay.spelled(),
+        replay.passages(),
+        erased,
+        count,
+        biases,
+    )
 
 
 def _stretches(receipt: Receipt) -> list[list[int]]:

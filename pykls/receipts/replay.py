@@ -3,7 +3,7 @@
 It uses nothing of the guard's, so that a receipt outlives the guard that it describes.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -88,6 +88,13 @@ class Replay:
             found.append(AnswerPart(origin, start, end - start, data.decode(errors="replace")))
             start = end
         return found
+
+    def spelled(self) -> str:
+        """The answer with its control tokens, so that a new turn does not pass for more of it."""
+        answer, cut = self._answer, self._answer.final_bytes
+        whole = bisect_right(range(answer.n_tokens + 1), cut, key=answer.offset) - 1
+        text = answer.text[: answer.text_offset(whole)] + answer.data[answer.offset(whole) : cut]
+        return text.decode(errors="ignore")
 
     def _rows(self, tokens: Tokens, first: int) -> Iterator[Logits]:
         """The logits that follow `first` tokens, and each later one."""
@@ -185,9 +192,9 @@ class Replay:
             raise Discrepancy("ended_by", f"the answer is said to end by {claimed}, but {found}")
 
     def _check_cut(self) -> None:
-        """Any answer may be cut short, but the token "Nothing" must not pass for "No"."""
+        """Any answer may be cut short, but "Nothing" must not pass for "No", nor 100 for 1."""
         answer, cut = self._answer, self._answer.final_bytes
-        last = bisect_left(range(len(answer)), cut, key=answer.offset)
-        seam = answer.final_text[-1:] + answer.data[cut:].decode(errors="ignore")[:1]
-        if answer.offset(last) > cut and seam.isalnum():
+        before, after = answer.final_text[-1:], answer.data[cut:].decode(errors="ignore")[:1]
+        if before.isalnum() and after.isalnum():
+            last = bisect_left(range(len(answer)), cut, key=answer.offset)
             self._alone.depart(last - 1, "stop")

@@ -55,7 +55,7 @@ def as_lines(audit: Audit) -> Iterator[str]:
     yield from _quoted("Prompt", receipt.prompt)
     is_forced = receipt.ended_by == "eos" and audit.steered
     ending = "it was steered to its end" if is_forced else _ENDINGS[receipt.ended_by]
-    yield from _quoted(f"Answer ({ending})", receipt.text)
+    yield from _quoted(f"Answer ({ending})", audit.spelled)
     yield f"Settings: {', '.join(_settings(receipt))}"
     if biases := audit.biases:
         shown = [f"{text!a} {bias:+g}" for text, bias in biases[:_SHOWN_BIASES]]

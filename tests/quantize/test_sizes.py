@@ -5,6 +5,7 @@ import itertools
 import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 from huggingface_hub import RepoCard
@@ -18,7 +19,16 @@ from pykls.quantize.allocation.choice import choose, choose_in_time
 from pykls.quantize.goals import Goal
 from pykls.quantize.gptq import walk
 from tests.helpers.checkpoints import write_checkpoint
-from tests.helpers.tiny_models import HIDDEN, WIDTH, write_model
+from tests.helpers.tiny_models import (
+    ATTENTION,
+    FEED_FORWARD,
+    HIDDEN,
+    N_VOCAB,
+    TEMPLATE,
+    WIDTH,
+    add_vocabulary,
+    write_model,
+)
 from tests.quantize.helpers import (
     files_of,
     invoke,
@@ -142,6 +152,39 @@ def test_shards_are_kept_if_asked(tmp_path, run, flags):
         for path in (tmp_path / "whole.gguf", tmp_path / made["path"])
     )
     assert whole == split
+    before = source.read_bytes()
+    for dry in ([], ["--dry-run"]):
+        with pytest.raises(ValueError, match="is the input"):
+            run(source, *flags, "-o", tmp_path / "m.gguf", "--keep-split", *dry)
+    assert source.read_bytes() == before
+
+
+def test_the_embedding_and_the_output_can_have_the_smallest_types(tmp_path, run):
+    writer = gguf.GGUFWriter(source := tmp_path / "m.gguf", "llama")
+    counts = {"context_length": 512, "block_count": 1, "attention.head_count": 4}
+    for name, value in (counts | {"embedding_length": 256, "feed_forward_length": 256}).items():
+        writer.add_uint32(f"llama.{name}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tags(["story"])
+    add_vocabulary(writer, N_VOCAB, TEMPLATE, ())
+    shapes = dict.fromkeys(("token_embd.weight", "output.weight"), (N_VOCAB, 256))
+    shapes |= {
+        f"blk.0.{name}": (256,) * len(shape) for name, shape in (ATTENTION | FEED_FORWARD).items()
+    }
+    shapes |= dict.fromkeys(("blk.0.attn_norm.weight", "output_norm.weight"), (256,))
+    for name, shape in shapes.items():
+        writer.add_tensor(name, np.random.default_rng(0).normal(0, 0.1, shape).astype("f4"))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    flags = ("--output-tensor-type", "IQ2_XS", "--token-embedding-type", "IQ2_XXS")
+    run(source, "--type", "Q4_0", *flags, "-o", tmp_path / "out.gguf")
+    types = types_of(tmp_path / "out.gguf")
+    assert (types["output.weight"], types["token_embd.weight"]) == ("IQ2_XS", "IQ2_XXS")
+    assert open_model(tmp_path / "out.gguf").strings("general.tags") == [
+        "story",
+        "imatrix",
+        "pykls",
+    ]
 
 
 def test_a_dry_run_foretells_the_size_and_writes_nothing(tmp_path, tiny_path, run):
@@ -174,6 +217,8 @@ def test_sizes_are_read_with_their_units(given, size):
         (("--bpw", "nan"), "bits per weight must be"),
         (("--bpw", 5, "--pow2"), "needs a --type"),
         (("--bpw", 9, "--tensor-type", "attn_x=Q8_0"), "matches no matrix"),
+        (("--bpw", 9, "--tensor-type", "attn_v"), "must be like"),
+        (("--bpw", 9, "--bpw", 10, "--dry-run"), "a release needs a folder"),
         (("--bpw", 9, "--tensor-type", "(=Q8_0"), "bad pattern"),
         (("--bpw", 9, "--tensor-type", "attn_v=Q4_K_M"), "no tensor can have"),
         (("--bpw", 9, "--tensor-type", "attn_v=Q6_K"), "do not fill its rows of 32"),

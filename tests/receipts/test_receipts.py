@@ -292,8 +292,8 @@ def test_a_real_chat_is_verified_with_other_kernels(smollm_path, tmp_path):
 
 
 def test_a_chat_refuses_before_it_answers(tiny_path, tmp_path):
-    with pytest.raises(UsageError, match="needs --exact"):
-        run("chat", tiny_path, "--receipt", tmp_path / "r", "-p", "Hi")
+    with pytest.raises(UsageError, match="needs exact mode"):
+        run("chat", tiny_path, "--no-exact", "--receipt", tmp_path / "r", "-p", "Hi")
     (notes := tmp_path / "notes.json").write_text("{}")
     for path, cause in ((notes, "not a receipt"), (tiny_path, "not a"), (notes / "r", "folder")):
         with pytest.raises(ValueError, match=cause):

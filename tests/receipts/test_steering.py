@@ -112,6 +112,20 @@ def test_a_stop_string_may_cut_an_answer_but_not_a_word(smollm_path):
         llm("one, two, three,", temperature=0, max_tokens=3, stop=[stop], receipt=True)
         assert llm.last_receipt["text"] == text
         assert check(llm.last_receipt, smollm_path).steered == steered
+    llm("98, 99, ", temperature=0, max_tokens=3, stop=["00"], receipt=True)  # a token a digit
+    assert (llm.last_receipt["text"], check(llm.last_receipt, smollm_path).steered) == (
+        "1",
+        ["stop"],
+    )
+
+
+def test_control_tokens_in_an_answer_are_shown(smollm_path):
+    llm = Llama(smollm_path, exact=True, **REAL)
+    llm("Hi", logit_bias={1: 99}, temperature=0, max_tokens=2, receipt=True)
+    assert llm.last_receipt["text"] == ""
+    assert check(llm.last_receipt, smollm_path).spelled == "<|im_start|>" * 2
+    with pytest.raises(ValueError, match="nothing to check"):
+        check(llm.last_receipt | {"tokens": [], "ended_by": "caller"}, smollm_path)
 
 
 def test_a_real_answer_is_told_from_those_that_its_sender_chose(smollm_path):
@@ -136,7 +150,7 @@ def test_what_the_publisher_advises_is_the_models_own(tmp_path):
     advice = {"min_p": 0.0, "top_k": 0, "temp": 2.0, "penalty_repeat": 9.0}
     keys = {f"general.sampling.{name}": value for name, value in advice.items()}
     path = write_model(tmp_path / "m.gguf", keys=keys)
-    run("chat", path, "--exact", "--receipt", tmp_path / "r.json", "-p", "Hi", "-n", 40, "-s", 1)
+    run("chat", path, "--receipt", tmp_path / "r.json", "-p", "Hi", "-n", 40, "-s", 1)
     record = json.loads((tmp_path / "r.json").read_text())
     assert (record["sampling"]["repeat_penalty"], check(record, path).steered) == (9, [])
     with closing(chat_model(path, exact=True, guard=False)) as model:

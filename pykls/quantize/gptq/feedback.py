@@ -19,17 +19,17 @@ _SEARCHED_TYPES = (
     *(Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.IQ4_NL, Type.IQ4_XS),
     *(Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K),
 )
-_CODEBOOK_TYPES = (
+CODEBOOK_TYPES = (
     *(Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S),
     *(Type.IQ3_XXS, Type.IQ3_S),
 )
-COMPENSATED_TYPES = (*_SEARCHED_TYPES, *_CODEBOOK_TYPES)
+COMPENSATED_TYPES = (*_SEARCHED_TYPES, *CODEBOOK_TYPES)
 
 _PANEL = 256  # columns that take the errors of all earlier ones in one product
 
 
 def group_length(ggml_type: int) -> int:
-    return QK_K if ggml_type in _CODEBOOK_TYPES else int(lib.pykls_group_length(ggml_type))
+    return QK_K if ggml_type in CODEBOOK_TYPES else int(lib.pykls_group_length(ggml_type))
 
 
 def _floats(array: Floats) -> Any:
@@ -49,7 +49,7 @@ class Rounder:
     def __call__(self, rows: range, weights: Floats) -> bytes:
         order, factor, length = self._fit.order, self._fit.factor, self._length
         encoder: _Codebook | _Search
-        if self._type in _CODEBOOK_TYPES:
+        if self._type in CODEBOOK_TYPES:
             encoder = _Codebook(self._type, weights)
         else:
             encoder = _Search(self._type, weights, self._pow2)

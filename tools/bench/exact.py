@@ -55,12 +55,15 @@ def compare(path: Path, options: argparse.Namespace) -> None:
     # A way of stock's that prefills far more slowly than the other is not timed at that again.
     stock = [times[0] for times in rounds[0][:2]]
     known = [each if each > _FAR_SLOWER * min(stock) else None for each in stock] + [None]
-    for _ in range(options.rounds - 1):
+    for number in range(1, options.rounds):
+        if number == options.prefills:
+            known = [times[0] for times in rounds[0]]
         rounds.append([seconds(llm, options, at) for llm, at in zip(models, known, strict=True)])
     parts = [(f"prompt of {options.prompt}", options.prompt), ("decode", options.decode)]
     parts += [(f"batches of {size}", options.decode) for size in options.batches]
     for part, (name, count) in enumerate(parts):
-        off, on, exact = ([times[model][part] for times in rounds] for model in range(3))
+        timed = rounds if part else rounds[: options.prefills]
+        off, on, exact = ([times[model][part] for times in timed] for model in range(3))
         best, other, flash = (on, off, "on") if sum(on) < sum(off) else (off, on, "off")
         ratio = speed_ratio([(count, *pair) for pair in zip(best, exact, strict=True)])
         print(
@@ -76,6 +79,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--gpu-layers", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--prefills", type=int, help="read the prompt in only so many rounds")
     parser.add_argument("--prompt", type=int, default=512, help="its length; decoding follows it")
     parser.add_argument("--decode", type=int, default=64, help="the number of tokens")
     parser.add_argument("--batches", type=int, nargs="+", default=[], help="more sizes than 1")

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 import warnings
 from functools import cache
 from pathlib import Path
@@ -68,7 +70,22 @@ def physical_cores() -> int:
     """llama.cpp's default for decoding. Where the system does not tell, half of the cores."""
     try:
         lists = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings")
-        count = len({each.read_text() for each in lists})
+        count = _performance_cores("physical") or len({each.read_text() for each in lists})
     except OSError:
         count = 0
     return min(count or max(usable_cores() // 2, 1), usable_cores())
+
+
+def prompt_cores() -> int:
+    return _performance_cores("logical") or usable_cores()
+
+
+@cache
+def _performance_cores(kind: str) -> int:
+    """Of a Mac, where every step would wait for a thread on an efficiency core. Elsewhere 0."""
+    if sys.platform == "darwin":
+        for name in (f"hw.perflevel0.{kind}cpu", f"hw.{kind}cpu"):
+            told = subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True).stdout
+            if told.strip().isdigit():
+                return int(told)
+    return 0

@@ -6,7 +6,7 @@ Importing it refuses a build that does not fit, whatever its version number.
 import ctypes
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from gguf import GGMLQuantizationType
 
@@ -20,7 +20,6 @@ REINSTALL = (
     f"llama-cpp-python=={TESTED_VERSION}`, with your CMAKE_ARGS if it is a GPU build"
 )
 _NAMES_SHOWN = 5
-_CARD, _INTEGRATED = 1, 2  # of ggml_backend_dev_type
 
 try:
     import llama_cpp
@@ -86,27 +85,6 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
     address = ggml_address(name)
     refuse([] if address else [f"ggml_{name}"])
     return ctypes.CFUNCTYPE(result, *arguments)(address)
-
-
-class Gpu(NamedTuple):
-    name: str
-    free_bytes: int
-
-
-def gpus() -> list[Gpu]:
-    """Those that llama.cpp would use: the cards, or else the integrated ones."""
-    llama_cpp.llama_backend_init()
-    pointer, size = ctypes.c_void_p, ctypes.c_size_t
-    found: dict[int, list[Gpu]] = {_CARD: [], _INTEGRATED: []}
-    for index in range(ggml("backend_dev_count", size)()):
-        device = ggml("backend_dev_get", pointer, size)(index)
-        if (kind := ggml("backend_dev_type", ctypes.c_int, pointer)(device)) in found:
-            free, total = size(), size()
-            memory = ggml("backend_dev_memory", None, pointer, pointer, pointer)
-            memory(device, ctypes.byref(free), ctypes.byref(total))
-            name = ggml("backend_dev_description", ctypes.c_char_p, pointer)(device)
-            found[kind].append(Gpu(name.decode(errors="replace"), free.value))
-    return found[_CARD] or found[_INTEGRATED]
 
 
 class _TypeTraits(ctypes.Structure):

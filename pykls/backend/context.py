@@ -1,7 +1,7 @@
 """A llama.cpp context: its batches, and the memory of each sequence."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import llama_cpp
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pykls._checks import INT32_MAX
 from pykls._native.cpu import usable_cores
+from pykls.backend import rpc
 from pykls.backend.arrays import Logits
 from pykls.backend.log import quiet_log
 from pykls.backend.vocab import Vocab
@@ -37,6 +38,7 @@ def is_recurrent(model: Any) -> bool:
 
 class Context:
     max_outputs = 128  # rows of logits in a batch, to keep memory low at any vocabulary size
+    _last_used: ClassVar[Any] = None  # the pointer of one
 
     def __init__(self, pointer: Any, params: Any, vocab: Vocab, device: Device | None) -> None:
         self.pointer, self.vocab, self._device = pointer, vocab, device
@@ -84,6 +86,7 @@ class Context:
     def close(self) -> None:
         pointer, self.pointer = self.pointer, None
         if pointer:
+            Context._last_used = None
             llama_cpp.llama_free(pointer)
             self.free_batch()
 
@@ -116,6 +119,16 @@ class Context:
         count = llama_cpp.llama_model_n_cls_out if is_ranking else llama_cpp.llama_model_n_embd_out
         return np.array(pointer[: count(self._model)], dtype=np.float32)
 
+    def _take_turn(self) -> None:
+        """An RPC server forgets every context's graph when any of them frees a buffer.
+
+        llama.cpp would still ask for it, and abort. A change of mode makes it send a new one.
+        """
+        if rpc.added and Context._last_used != self.pointer:
+            Context._last_used = self.pointer
+            for embeddings in (not self._params.embeddings, self._params.embeddings):
+                llama_cpp.llama_set_embeddings(self.pointer, embeddings)
+
     def _run(self, entries: Sequence[Entry]) -> None:
         if len(entries) > self.n_batch:
             raise ValueError(f"a batch holds {self.n_batch:,} tokens, got {len(entries):,}")
@@ -124,6 +137,7 @@ class Context:
         for index, (token, position, sequence, wanted) in enumerate(entries):
             batch.token[index], batch.pos[index], batch.logits[index] = token, position, wanted
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+        self._take_turn()
         status = llama_cpp.llama_decode(self.pointer, batch)
         if self._device:
             self._device.raise_any_refusal()

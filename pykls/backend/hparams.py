@@ -110,6 +110,15 @@ def _check_heads(settings: _Settings) -> None:
             raise ValueError(f"{settings.key(name)} must be even, got {settings.values[name]}")
 
 
+def head_sizes(model: ModelFile, part: str, kv_overrides: Mapping[str, Any] | None) -> list[int]:
+    """`part` is "key" or "value". The layers with a sliding window may have a size of their own."""
+    settings = _Settings(model, kv_overrides or {})
+    heads = settings.count("attention.head_count", 0, INT32_MAX)
+    usual = settings.count("embedding_length", 0, INT32_MAX) // heads if heads else 0
+    size = settings.count(f"attention.{part}_length", 0, INT32_MAX, usual)
+    return [size, settings.count(f"attention.{part}_length_swa", 0, INT32_MAX, size)]
+
+
 def check_tokens_differ(model: ModelFile) -> None:
     if not model.vocabulary or model.vocabulary.element_type != GGUFValueType.STRING:
         return

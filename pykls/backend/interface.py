@@ -18,7 +18,7 @@ FUNCTIONS = {
     "p(f)": "sampler_init_temp sampler_init_top_n_sigma",
     "v(s)": "batch_free",
     "p(s)": "sampler_chain_init",
-    "v(pb)": "memory_clear",
+    "v(pb)": "memory_clear set_embeddings",
     "v(pi)": "sampler_accept",
     "v(pii)": "set_n_threads",
     "v(pp)": "log_get log_set sampler_apply sampler_chain_add",
@@ -54,7 +54,7 @@ STRUCTS = {
     "llama_batch": "logits n_seq_id n_tokens pos seq_id token",
     "llama_context_params": """cb_eval cb_eval_user_data embeddings flash_attn_type kv_unified
         n_batch n_ctx n_seq_max n_threads n_threads_batch n_ubatch op_offload pooling_type
-        swa_full""",
+        swa_full type_k type_v""",
     "llama_logit_bias": "bias token",
     "llama_model_imatrix_data": "data name size",
     "llama_model_params": """devices load_mode n_gpu_layers no_alloc tensor_buft_overrides
@@ -67,7 +67,7 @@ STRUCTS = {
 OTHER_NAMES = """
     GGML_TYPE_COUNT LLAMA_ATTENTION_TYPE_CAUSAL LLAMA_ATTENTION_TYPE_UNSPECIFIED LLAMA_DEFAULT_SEED
     LLAMA_FLASH_ATTN_TYPE_AUTO LLAMA_FLASH_ATTN_TYPE_DISABLED LLAMA_FLASH_ATTN_TYPE_ENABLED
-    LLAMA_LOAD_MODE_MMAP LLAMA_LOAD_MODE_NONE LLAMA_POOLING_TYPE_MEAN LLAMA_POOLING_TYPE_NONE
+    LLAMA_LOAD_MODE_NONE LLAMA_POOLING_TYPE_CLS LLAMA_POOLING_TYPE_MEAN LLAMA_POOLING_TYPE_NONE
     LLAMA_POOLING_TYPE_RANK LLAMA_SPLIT_MODE_LAYER LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
     LLAMA_TOKEN_ATTR_CONTROL LLAMA_TOKEN_ATTR_UNKNOWN LLAMA_TOKEN_ATTR_USER_DEFINED
     ChatCompletionRequestMessage Llama LlamaState MinTokensLogitsProcessor

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import llama_cpp
-from gguf import GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from pykls._checks import check_integer
 from pykls._native.cpu import check_build
-from pykls.backend.hparams import check_hparams, check_tokens_differ
+from pykls.backend.hparams import check_hparams, check_tokens_differ, head_sizes
 from pykls.gguf.shards import ModelFile
 
 MAX_CONTEXT = 2**24
@@ -19,7 +19,15 @@ MAX_THREADS = 512  # ggml's own limit
 # and it redirects stdout and stderr, restoring whatever it found there.
 loading_lock = threading.RLock()
 
-_CACHE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL")
+CACHE_TYPES = {
+    name.lower(): GGMLQuantizationType[name]
+    for name in ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL")
+}
+_WHOLE_TEXT_POOLING = (
+    llama_cpp.LLAMA_POOLING_TYPE_MEAN,
+    llama_cpp.LLAMA_POOLING_TYPE_CLS,
+    llama_cpp.LLAMA_POOLING_TYPE_RANK,
+)
 
 
 def check_settings(arguments: Mapping[str, Any], model: ModelFile) -> None:
@@ -34,11 +42,36 @@ def check_settings(arguments: Mapping[str, Any], model: ModelFile) -> None:
         check_tokens_differ(model)
     else:
         check_hparams(model, arguments["kv_overrides"])
-    cache_types = {int(GGMLQuantizationType[name]): name for name in _CACHE_TYPES}
-    for name in ("type_k", "type_v"):
-        if arguments[name] is not None and arguments[name] not in cache_types:
-            choices = ", ".join(f"{number} ({label})" for number, label in cache_types.items())
-            raise ValueError(f"{name} must be one of {choices}, got {arguments[name]!r}")
+    check_cache_types(arguments, model)
+
+
+def check_cache_types(arguments: Mapping[str, Any], model: ModelFile) -> None:
+    """llama.cpp checks that blocks fill a head, but only under flash attention."""
+    known = {int(kind): kind.name for kind in CACHE_TYPES.values()}
+    for name, part in (("type_k", "key"), ("type_v", "value")):
+        if (kind := arguments[name]) is None:
+            continue
+        if kind not in known:
+            choices = ", ".join(f"{number} ({label})" for number, label in known.items())
+            raise ValueError(f"{name} must be one of {choices}, got {kind!r}")
+        if is_quantized(kind):
+            block = GGML_QUANT_SIZES[kind][0]
+            for size in head_sizes(model, part, arguments.get("kv_overrides")):
+                if size % block:
+                    raise ValueError(
+                        f"the cache cannot hold this model's {part}s in {known[kind]}, whose "
+                        f"blocks of {block} do not divide a head of {size}; take F16"
+                    )
+
+
+def is_quantized(kind: GGMLQuantizationType) -> bool:
+    return GGML_QUANT_SIZES[kind][0] > 1
+
+
+def pools_whole_texts(arguments: Mapping[str, Any], model: ModelFile) -> bool:
+    """Whether an embedding needs more than the last token's state."""
+    kind = arguments["pooling_type"]
+    return (model.setting("pooling_type") if kind < 0 else kind) in _WHOLE_TEXT_POOLING
 
 
 def reads_both_ways(arguments: Mapping[str, Any], model: ModelFile) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import llama_cpp
 
-from pykls._native.cpu import physical_cores, usable_cores
+from pykls._native.cpu import physical_cores, prompt_cores
 from pykls.backend.adapters import Adapter
 from pykls.backend.binding import ggml
 from pykls.backend.context import Context, Device, is_recurrent
@@ -34,12 +34,16 @@ _NO_DEVICES = (ctypes.c_void_p * 1)()
 class Placement:
     """Of the layers that go to GPUs."""
 
-    split: tuple[int, ...] = ()  # each GPU's share; by default, that of its free memory
+    split: tuple[float, ...] = ()  # each GPU's share; by default, that of its free memory
     cpu_experts: tuple[int, ...] = ()  # layers whose experts stay on the CPU
+    devices: tuple[int, ...] = ()  # their addresses; by default, llama.cpp chooses
 
     def apply(self, params: Any) -> list[Any]:
         """Returns what `params` now points to, which must outlive the model."""
         held: list[Any] = []
+        if self.devices:
+            held.append((ctypes.c_void_p * (len(self.devices) + 1))(*self.devices))
+            params.devices = ctypes.addressof(held[-1])
         if self.split:
             params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*self.split)
         if self.cpu_experts:
@@ -48,7 +52,7 @@ class Placement:
             on_cpu = ggml("backend_cpu_buffer_type", ctypes.c_void_p)()
             overrides = (ctypes.c_void_p * 4)(ctypes.addressof(pattern), on_cpu)
             params.tensor_buft_overrides = ctypes.addressof(overrides)
-            held = [pattern, overrides]
+            held += [pattern, overrides]
         return [params, *held]
 
 
@@ -67,7 +71,6 @@ class Model:
         llama_cpp.llama_backend_init()
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = -1 if device else n_gpu_layers
-        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
         params.use_extra_bufts = others.pop("use_extra_bufts", True) and not must_avoid_amx()
         for name, value in others.items():
             setattr(params, name, value)
@@ -113,7 +116,7 @@ class Model:
         params.n_ctx = n_ctx + -n_ctx % _CELL_PADDING
         params.n_batch = params.n_ubatch = n_batch
         params.n_threads = n_threads or physical_cores()
-        params.n_threads_batch = n_threads or usable_cores()
+        params.n_threads_batch = n_threads or prompt_cores()
         # Fused attention shows a device the mask, and so which cells count.
         params.flash_attn_type = FLASH_ATTN["on" if self._device else flash_attn]
         params.op_offload = not self._is_cpu_only

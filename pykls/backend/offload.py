@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from pykls.backend.binding import Gpu
+from pykls.backend.devices import Gpu
 from pykls.backend.footprint import Footprint
 from pykls.backend.model import EXPERTS, Placement
 from pykls.gguf.shards import ModelFile, TensorRef
@@ -25,6 +25,10 @@ class Offload:
 def layer_count(model: ModelFile) -> int:
     """llama.cpp counts the output as a layer."""
     return _count(model, "block_count") + 1
+
+
+def expert_layers(model: ModelFile) -> list[int]:
+    return sorted(_layer_bytes(model, Footprint({}, 0))[1])
 
 
 def fit(model: ModelFile, footprint: Footprint, gpus: Sequence[Gpu]) -> Offload:

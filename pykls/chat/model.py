@@ -8,7 +8,14 @@ from typing import Any
 from pykls.backend.adapters import Adapter
 from pykls.backend.devices import arithmetic_of
 from pykls.backend.hparams import check_hparams
-from pykls.backend.limits import position_limit, trained_context
+from pykls.backend.limits import (
+    CACHE_TYPES,
+    check_cache_types,
+    is_quantized,
+    position_limit,
+    reads_both_ways,
+    trained_context,
+)
 from pykls.backend.model import MEAN_POOLING, Model, Placement
 from pykls.chat.adapters import active_adapters
 from pykls.chat.assembly import assemble
@@ -37,7 +44,7 @@ from pykls.sampling.params import SamplingParams
 # No vocabulary packs ordinary text this tightly, so a longer message is refused untokenized.
 MOST_CHARS_PER_TOKEN = 32
 
-BATCH = 512
+BATCH, CACHE_TYPE = 512, "f16"
 # A CPU is hardly faster with more prompt tokens in a step, and everyone waits for that step.
 _CPU_PREFILL_TOKENS = (128, 32)
 
@@ -46,7 +53,15 @@ _CPU_PREFILL_TOKENS = (128, 32)
 class ModelSettings:
     n_ctx: int | None = None  # 0 for the model's own
     n_gpu_layers: int | None = None  # as many as fit
-    placement: Placement = field(default_factory=Placement)
+    rpc: Sequence[str] = ()
+    devices: Sequence[str] = ()  # by default, llama.cpp's choice
+    tensor_split: tuple[float, ...] = ()
+    n_cpu_moe: int = 0
+    placement: Placement = field(default_factory=Placement)  # which `load` derives
+    n_batch: int | None = None
+    n_ubatch: int = BATCH
+    type_k: str = CACHE_TYPE
+    type_v: str = CACHE_TYPE
     n_threads: int | None = None
     n_parallel: int = 1
     cache_mib: int = CACHE_MIB
@@ -65,12 +80,29 @@ class ModelSettings:
         """Or 0, if the file does not tell its own."""
         return min(CONTEXT, trained_context(file)) if self.n_ctx is None else self.n_ctx
 
+    @property
+    def cache_types(self) -> dict[str, Any]:
+        return {"type_k": CACHE_TYPES[self.type_k], "type_v": CACHE_TYPES[self.type_v]}
+
+    def chat_context(self, file: ModelFile, n_ctx: int, sequences: int) -> dict[str, Any]:
+        """Arguments of `Model.new_context`."""
+        check_cache_types(self.cache_types, file)
+        batch = self.n_batch or max(BATCH, self.n_ubatch)
+        at_once = min(batch, self.n_ubatch)
+        if reads_both_ways({}, file):  # llama.cpp can neither split such a batch nor bound it
+            batch = at_once = max(min(at_once, n_ctx or BATCH), sequences)
+        batch = max(batch, sequences)  # llama.cpp aborts unless each has room for one output
+        sizes = {"n_ctx": n_ctx, "n_batch": batch, "n_ubatch": at_once, "n_seq_max": sequences}
+        # Checkpoints stand in for the full cache of a sliding window.
+        return sizes | self.cache_types | {"kv_unified": True, "swa_full": False}
+
     def embedding_context(self, file: ModelFile) -> dict[str, Any] | None:
         if not self.embeddings:
             return None
         batch = min(self.n_ctx or CONTEXT, trained_context(file), position_limit(file))
         pooling = file.setting("pooling_type") or MEAN_POOLING  # which needs a text in one batch
-        return {"n_ctx": batch, "n_batch": batch, "embeddings": True, "pooling_type": pooling}
+        pooled = {"n_ctx": batch, "n_batch": batch, "embeddings": True, "pooling_type": pooling}
+        return pooled | self.cache_types
 
 
 class ChatModel:
@@ -81,7 +113,7 @@ class ChatModel:
         self.adapters = active_adapters(file, settings.adapters, self.is_exact)
         check_hparams(file)
         if self.is_exact:
-            check_covered(file, {"embedding": settings.embeddings})
+            check_covered(file, {"embedding": settings.embeddings} | settings.cache_types)
         layers = settings.n_gpu_layers or 0
         device = choose_device(layers, file) if self.is_exact else None
         self._model = Model(file.path, layers, device, settings.placement)
@@ -111,14 +143,16 @@ class ChatModel:
 
         n_ctx = settings.context_for(file) or model.n_ctx_train
         n_slots, flash_attn = settings.n_parallel, settings.flash_attn
-        # Without it, a hybrid model's slots are too costly to park.
-        if flash_attn == "auto" and not on_gpu and not (model.is_recurrent and n_slots > 1):
+        # Without it, a hybrid model's slots are too costly to park, and values cannot be quantized.
+        needs_it = (model.is_recurrent and n_slots > 1) or is_quantized(
+            CACHE_TYPES[settings.type_v]
+        )
+        if flash_attn == "auto" and not on_gpu and not needs_it:
             flash_attn = "off"  # with which a CPU decodes faster
         shared: dict[str, Any] = {"n_threads": settings.n_threads, "flash_attn": flash_attn}
         has_spare = n_slots > 1 and not model.is_recurrent
-        # Checkpoints stand in for the full cache of a sliding window.
         context = model.new_context(
-            n_ctx, BATCH, **shared, n_seq_max=n_slots + has_spare, kv_unified=True, swa_full=False
+            **settings.chat_context(file, n_ctx, n_slots + has_spare), **shared
         )
         context.spare_sequence = n_slots if has_spare else None
         self.n_ctx = context.n_ctx = min(context.n_ctx, position_limit(file))

@@ -17,6 +17,7 @@ from pykls.chat.model import ChatModel, ModelSettings
 from pykls.cli import options
 from pykls.cli.adapters import plain_adapters, scaled_adapters
 from pykls.cli.budget_flags import budget_flags
+from pykls.cli.hardware_flags import HARDWARE_FLAGS, hardware_settings
 from pykls.cli.sampling import SETTINGS
 from pykls.cli.templates import given_variables, read_template
 from pykls.cli.terminal.printing import note
@@ -91,6 +92,7 @@ _FLAGS: tuple[Callable[..., Any], ...] = (
         metavar="N",
         help="Layers to put on the GPU, or all.  [default: auto, as many as fit]",
     ),
+    *HARDWARE_FLAGS,
     click.option(
         "--temp",
         "temperature",
@@ -181,6 +183,7 @@ class ModelChoice:
             adapters=self._adapters,
             chat_template_kwargs=self._variables,
             budget=self._budget,
+            **hardware_settings(flags),
             **others,
         )
         with (

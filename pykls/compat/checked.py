@@ -79,7 +79,8 @@ class CheckedLlama(ConstructorHooks):
         limits.check_settings(arguments, model)
         reads_both_ways = limits.reads_both_ways(arguments, model)
         # llama.cpp cannot split such a batch, and would pool only the last part of a text.
-        if reads_both_ways or (exact and arguments["embedding"]):
+        pools = arguments["embedding"] and (exact or limits.pools_whole_texts(arguments, model))
+        if reads_both_ways or pools:
             given = given | {"n_ubatch": arguments["n_batch"]}
         self._only_embeds = exact and reads_both_ways
         self._overruled: dict[str, Any] = {}

@@ -26,6 +26,7 @@ class StockContext(Context):
         llm, rows = self._llm, sum(entry[3] for entry in entries)
         llm._requires_eval = True  # Ctrl-C may come after the batch, but before its count
         if rows == 1 or llm._logits_all:
+            self._take_turn()
             llm.eval([entry[0] for entry in entries])
         else:
             try:

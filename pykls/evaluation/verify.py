@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from pykls._native import lib, use_kernels
 from pykls._native.cpu import usable_cores
-from pykls.backend.binding import gpus
+from pykls.backend.devices import gpus
 from pykls.backend.limits import position_limit
 from pykls.evaluation.readings import CACHES, Reading, Way, fixed_tokens, read
 from pykls.evaluation.runner import Machine, Runner

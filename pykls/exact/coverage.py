@@ -55,7 +55,7 @@ def check_covered(model: ModelFile, arguments: Mapping[str, Any]) -> None:
             )
     for name in ("type_k", "type_v"):
         if arguments.get(name) not in (None, GGMLQuantizationType.F16):
-            raise ValueError(f"exact mode needs an F16 cache; leave {name} out")
+            raise ValueError(f"exact mode needs an F16 cache; leave {name} (-ct{name[-1]}) out")
     if arguments.get("lora_path"):
         _check_adapter(Path(arguments["lora_path"]))
 

@@ -7,7 +7,8 @@ from contextlib import closing
 import llama_cpp
 import pytest
 
-from pykls.backend.binding import Gpu
+from pykls.backend import devices
+from pykls.backend.devices import INTEGRATED, Gpu
 from pykls.backend.footprint import Footprint, read_footprint
 from pykls.backend.log import recorded_log
 from pykls.backend.model import Model, Placement
@@ -151,3 +152,45 @@ def test_a_load_that_fails_is_tried_with_fewer_layers(smollm_path, monkeypatch):
     assert notices[0].startswith("[7 of 31 layers on card")
     with pytest.raises(ValueError, match="out of memory"):
         loading.load(file, ModelSettings(n_gpu_layers=20), notices.append)
+
+
+def test_llama_cpp_chooses_whether_to_map_the_file(tiny_path, handed):
+    Model(tiny_path, 3).close()
+    assert handed[0].load_mode == llama_cpp.llama_model_default_params().load_mode
+
+
+@pytest.mark.parametrize(
+    ("present", "used"),
+    [
+        ("CUDA0 CUDA1 Vulkan0 Vulkan1 RPC0 RPC1", "RPC0 RPC1 CUDA0 CUDA1"),
+        ("Vulkan1 SYCL0 RPC0", "RPC0 Vulkan1"),
+    ],
+)
+def test_each_gpu_counts_once_in_llama_cpps_order(monkeypatch, present, used):
+    others = {
+        "CUDA0": {"bus_id": b"01"},
+        "Vulkan0": {"bus_id": b"01"},
+        "Vulkan1": {"kind": INTEGRATED},
+        "SYCL0": {"kind": INTEGRATED},
+    }
+    found = [Gpu("card", GIB, id_, id_[:-1], **others.get(id_, {})) for id_ in present.split()]
+    monkeypatch.setattr(devices, "devices", lambda: found)
+    assert [each.id for each in devices.gpus()] == used.split()
+
+
+def test_the_user_places_the_first_experts_and_the_layers(mixture, monkeypatch):
+    monkeypatch.setattr(loading, "gpus", lambda: cards(0, 0))
+    monkeypatch.setattr(loading, "ChatModel", lambda _, settings: settings)
+    chosen = loading.load(mixture, ModelSettings(n_cpu_moe=2, tensor_split=(3, 1)), print)
+    assert (chosen.n_gpu_layers, chosen.placement) == (5, Placement((3, 1), (0, 1)))
+    with pytest.raises(ValueError, match="has 3 shares"):
+        loading.load(mixture, ModelSettings(tensor_split=(1, 1, 1)), print)
+
+
+def test_a_smaller_cache_or_batch_is_measured(tiny_path):
+    usual, wide, small = (
+        loading.footprint_of(open_model(tiny_path), ModelSettings(n_ctx=32768, **each))
+        for each in ({}, {"type_k": "f32", "type_v": "f32"}, {"n_ubatch": 8})
+    )
+    assert wide.cache_bytes[0] == 2 * usual.cache_bytes[0]
+    assert small.compute_bytes < usual.compute_bytes / 4

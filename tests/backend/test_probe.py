@@ -54,7 +54,7 @@ def test_a_function_with_other_arguments_is_named(arguments):
 
 
 def test_a_missing_constant_or_field_is_named():
-    assert probe.differences(changed(LLAMA_LOAD_MODE_MMAP=None)) == ["LLAMA_LOAD_MODE_MMAP"]
+    assert probe.differences(changed(LLAMA_LOAD_MODE_NONE=None)) == ["LLAMA_LOAD_MODE_NONE"]
     other = with_fields("llama_context_params", lambda old: [f for f in old if f[0] != "swa_full"])
     assert probe.differences(other) == ["llama_context_params.swa_full"]
 

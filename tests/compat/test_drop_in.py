@@ -211,6 +211,17 @@ def test_embeddings_are_the_same(smollm_path):
     assert ours == stock
 
 
+def test_a_long_texts_embedding_is_the_mean_of_all_its_tokens(tiny_path):
+    options = {"n_ctx": 1024, "n_batch": 1024, "n_threads": 1, "n_threads_batch": 1}
+    pooled, rows = (
+        Llama(tiny_path, embedding=True, pooling_type=kind, verbose=False, **options).embed(
+            "a" * 512 + "b" * 99
+        )
+        for kind in (llama_cpp.LLAMA_POOLING_TYPE_MEAN, llama_cpp.LLAMA_POOLING_TYPE_NONE)
+    )
+    assert pooled == pytest.approx(np.mean(rows, axis=0), abs=1e-3)
+
+
 def test_a_prompt_longer_than_the_context_raises_as_upstream_does(smollm, stock):
     for llm in (smollm, stock):
         with pytest.raises(ValueError, match=r"Requested tokens .* exceed context window"):

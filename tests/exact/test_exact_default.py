@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from pykls import Llama
 from pykls.backend.adapters import Adapter
-from pykls.backend.binding import Gpu
+from pykls.backend.devices import Gpu
 from pykls.backend.offload import Offload
 from pykls.chat import loading
 from pykls.chat.model import ModelSettings

@@ -1,7 +1,5 @@
 PYTHON ?= python3
 MODEL ?=
-SMALL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0
-LARGE_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M
 URL ?= http://127.0.0.1:11434
 ARGS ?=
 
@@ -13,11 +11,10 @@ C_FILES := $(C_SOURCES) $(C_TESTS) $(wildcard csrc/*.h csrc/*/*.h csrc/*/*/*.h t
 CUDA_FILES := $(wildcard csrc/exact/cuda/* tests/c/cuda/*)
 STRICT := -std=c11 -ffp-contract=off -fno-trapping-math -fno-math-errno \
 	-Wall -Wextra -Wpedantic -Wshadow -Werror -Icsrc
-CUDA_ARGS := -DGGML_CUDA=on -DCMAKE_CUDA_ARCHITECTURES=native -DGGML_CUDA_NCCL=off
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: chat proxy test test-gpu test-frameworks test-servers test-install lint test-c \
-	test-neon wheel environment dev-environment
+.PHONY: chat proxy test test-device test-gpu gpu-bundle test-frameworks test-servers test-install \
+	lint test-c test-neon wheel environment dev-environment
 
 chat:
 	@$(PYTHON) tools/dev/bootstrap.py --fetch='$(subst ',,$(MODEL))'
@@ -35,12 +32,19 @@ proxy:
 test: dev-environment
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
-# It puts a CUDA build into .venv. The next `make chat` or `make test` puts the usual one back.
+# On llama.cpp's RPC device, served on loopback.
+test-device: dev-environment
+	$(BIN)/python -m tools.dev.device.stand_in $(BIN)/python -m pytest --require-gpu \
+		tests/gpu/test_gpu.py tests/gpu/test_rpc.py $(ARGS)
+
 test-gpu:
-	@nvidia-smi -L
-	CMAKE_ARGS="$(CUDA_ARGS) $(CMAKE_ARGS)" $(PYTHON) tools/dev/bootstrap.py --dev
-	$(BIN)/python -m pytest -rs --require-gpu tests/gpu $(ARGS)
-	$(BIN)/python -m tools.bench.gpu $(LARGE_MODEL) $(or $(MODEL),$(SMALL_MODEL))
+	$(PYTHON) -m tools.dev.device.stages --bundle='$(BUNDLE)' --stage='$(STAGE)' \
+		--minutes='$(or $(MINUTES),inf)' $(if $(STAND_IN),--stand-in) --model='$(MODEL)' \
+		--large-model='$(LARGE_MODEL)' --pytest='$(subst ','\'',$(ARGS))'
+
+gpu-bundle: dev-environment
+	$(BIN)/python -m tools.dev.device.bundle '$(or $(BUNDLE),dist/gpu-bundle)' \
+		--python-version='$(PYTHON_VERSION)'
 
 # The frameworks get an environment of their own, which sees .venv's packages but cannot change them.
 test-frameworks: dev-environment

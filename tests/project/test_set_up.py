@@ -1,6 +1,7 @@
 """The set-up's steps, with stand-ins for pip and the compilers."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -65,6 +66,35 @@ def test_it_builds_for_the_cpu_at_hand_but_never_for_amx(monkeypatch):
     assert {"-DGGML_NATIVE=ON", "-DGGML_CUDA=on"} <= set(variables["CMAKE_ARGS"].split())
     assert all("-mno-amx-int8" in variables[name] for name in ("CFLAGS", "CXXFLAGS"))
     assert "amx" not in str(llama_wheel.build_variables("Features\t: fp asimd"))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="its stand-ins are shell scripts")
+@pytest.mark.parametrize(
+    ("cards", "has_nvcc", "given", "codes", "said"),
+    [
+        ("8.9 8.6 8.9", True, "", "86-real;89-real", "with CUDA"),
+        ("unknown", True, "-DGGML_CUDA_FA=off", "native", "with CUDA"),
+        ("9.0", False, "", None, "nvcc on the PATH"),
+        ("9.0", True, "-DGGML_CUDA=off", None, "two cores.$"),
+        ("9.0", True, "-DGGML_VULKAN=on", None, "two cores.$"),
+        (None, True, "", None, "two cores.$"),
+    ],
+)
+def test_it_builds_for_the_cards_that_it_finds(
+    tmp_path, monkeypatch, cards, has_nvcc, given, codes, said
+):
+    listing = f"printf '%s\\n' 'GPU 0: Card' {cards}" if cards else "echo no driver; exit 9"
+    for name, script in ({"nvidia-smi": listing} | ({"nvcc": ""} if has_nvcc else {})).items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CMAKE_ARGS", given)
+    arguments = dict(
+        each.split("=") for each in llama_wheel.build_variables("")["CMAKE_ARGS"].split()
+    )
+    assert arguments.get("-DCMAKE_CUDA_ARCHITECTURES") == codes
+    assert (arguments.get("-DGGML_CUDA") == "on") == bool(codes)
+    assert re.search(said, llama_wheel.announcement())
 
 
 def test_a_compiler_gets_no_flag_that_it_does_not_know():
@@ -220,7 +250,7 @@ def test_cuda_kernels_are_built_for_the_cards_asked_for(
     [
         (["chat"], "first_start.default_model"),
         (["chat", "MODEL=mine.gguf", "ARGS=-n 1"], "pykls chat mine.gguf -n 1"),
-        (["test-gpu"], " HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"),
+        (["test-gpu", "MODEL=mine.gguf"], " --model='mine.gguf'"),
     ],
 )
 def test_make_passes_the_model_on(arguments, expected):

@@ -1,8 +1,9 @@
-"""On a CUDA build: the guard, the filter, offloading and exact mode, each beside stock.
+"""On a device: the guard, the filter, offloading and exact mode, each beside stock.
 
-python -m tools.bench.gpu MODEL... [--no-flash-attn]
+python -m tools.bench.gpu MODEL... [--only PART...] [--no-flash-attn]
 
-The last model also runs on the CPU, so it should be small.
+The parts `partial` and `agreement` also use the CPU, and by default take only the last model, which
+should be small. Without a GPU, put `python -m tools.dev.device.stand_in` before the command.
 """
 
 import argparse
@@ -16,26 +17,40 @@ import numpy as np
 
 import pykls
 from pykls._native.cpu import physical_cores
-from pykls.backend.binding import gpus
+from pykls.backend.devices import gpus
 from pykls.backend.offload import layer_count
+from pykls.backend.rpc import add_server
 from pykls.evaluation.readings import fixed_tokens
 from pykls.gguf.shards import open_model
 from tools.bench.paired import speed_ratio, text_of
+from tools.dev.device import stand_in
 
 _TOPICS = ("bridges", "tides", "vaccines", "chess", "glaciers", "coffee", "radio", "bees")
 _ANSWER, _DECODED, _ROUNDS = 128, 64, 6
 _PROMPTS = (512, 4096)
+_ON_DEVICE, _ALSO_ON_CPU = ("exact", "guard", "filter"), ("partial", "agreement")
 
 
 class GpuBench(ExitStack):
-    def __init__(self, path: Path, threads: int, flash_attn: bool) -> None:
+    def __init__(self, path: Path, threads: int, flash_attn: bool, answers: int) -> None:
         super().__init__()
-        self._path, self._flash_attn = path, flash_attn
+        self._path, self._flash_attn, self._answers = path, flash_attn, answers
         self._settings = {"n_threads": threads, "n_threads_batch": threads, "verbose": False}
 
     def load(self, kind: Any, layers: int = -1, **others: Any) -> Any:
         settings = self._settings | {"n_gpu_layers": layers, "n_ctx": _PROMPTS[-1] + 256} | others
         return self.enter_context(closing(kind(str(self._path), **settings)))
+
+    def run(self, part: str) -> None:
+        if part == "exact":
+            self.exact_speed()
+        elif part == "agreement":
+            self.agreement()
+        elif part == "partial":
+            half = layer_count(open_model(self._path)) // 2
+            self.answers(f"guard and filter, {half} layers offloaded", half, filtered=True)
+        else:
+            self.answers("guard" if part == "guard" else "guard and filter", -1, part == "filter")
 
     def answers(self, name: str, layers: int, filtered: bool) -> None:
         """Answers cannot end early, so that all have one length."""
@@ -48,8 +63,8 @@ class GpuBench(ExitStack):
             "max_tokens": _ANSWER,
             "logit_bias": {stock.token_eos(): -99},
         }
-        for seed, topic in enumerate(_TOPICS * 2):
-            seconds = {}
+        for seed in range(self._answers + 1):
+            topic, seconds = _TOPICS[seed % len(_TOPICS)], {}
             for llm in (stock, ours) if seed % 2 else (ours, stock):
                 llm.reset()
                 start = time.perf_counter()
@@ -57,7 +72,7 @@ class GpuBench(ExitStack):
                 seconds[llm] = time.perf_counter() - start
             if seed and not ours.last_report.alarms:  # the first warms up
                 rows.append((_ANSWER, seconds[stock], seconds[ours]))
-        print(f"  {name}: {speed_ratio(rows)}", flush=True)
+        print(f"  {name}: {speed_ratio(rows) if rows else 'every answer had an alarm'}", flush=True)
 
     def exact_speed(self) -> None:
         ways = sorted({False, self._flash_attn})
@@ -109,21 +124,22 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--threads", type=int, default=min(physical_cores(), 8))
     parser.add_argument("--no-flash-attn", action="store_true", help="for a build without it")
+    parser.add_argument("--only", nargs="+", choices=_ON_DEVICE + _ALSO_ON_CPU, metavar="PART")
+    parser.add_argument("--answers", type=int, default=16, help="to time, on each side")
     options = parser.parse_args()
-    if not gpus():
-        raise SystemExit("this llama-cpp-python finds no GPU")
-    for number, path in enumerate(map(pykls.resolve, options.models), 1):
-        print(f"{path.name} on {gpus()[0].name}", flush=True)
-        with GpuBench(path, options.threads, not options.no_flash_attn) as bench:
-            bench.exact_speed()
-            bench.close()
-            bench.answers("guard", -1, filtered=False)
-            bench.answers("guard and filter", -1, filtered=True)
-            bench.close()
-            if number == len(options.models):
-                half = layer_count(open_model(path)) // 2
-                bench.answers(f"guard and filter, {half} layers offloaded", half, filtered=True)
-                bench.agreement()
+    with ExitStack() as stack:
+        if stand_in.is_on():
+            add_server(stack.enter_context(stand_in.served(options.threads)))
+        if not gpus():
+            raise SystemExit("this llama-cpp-python finds no GPU")
+        for number, path in enumerate(map(pykls.resolve, options.models), 1):
+            print(f"{path.name} on {gpus()[0].id}, {gpus()[0].name}", flush=True)
+            usual = _ON_DEVICE + _ALSO_ON_CPU if number == len(options.models) else _ON_DEVICE
+            for part in options.only or usual:
+                with GpuBench(
+                    path, options.threads, not options.no_flash_attn, options.answers
+                ) as bench:
+                    bench.run(part)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -79,7 +80,13 @@ def _make_environment(jobs: Jobs) -> None:
                 shutil.rmtree(path)
             elif path.name not in ("made-by-pykls", "lock"):
                 path.unlink()
-        jobs.run("create .venv", sys.executable, "-m", "venv", ENVIRONMENT)
+        if find_spec("ensurepip") or not find_spec("pip"):
+            jobs.run("create .venv", sys.executable, "-m", "venv", ENVIRONMENT)
+        else:  # Debian and Ubuntu pack ensurepip apart
+            jobs.run("create .venv", sys.executable, "-m", "venv", "--without-pip", ENVIRONMENT)
+            jobs.run(
+                "install pip", sys.executable, "-m", "pip", "--python", PYTHON, "install", "pip"
+            )
         _stamp("environment").write_text(state)
 
 
@@ -169,7 +176,7 @@ def _set_up(jobs: Jobs, project: str, for_development: bool, model: str | None) 
 
     if must_compile:
         tools = llama_wheel.build_tools()
-        jobs.say("Building llama-cpp-python, once. That takes a few minutes on two cores.")
+        jobs.say(llama_wheel.announcement())
         jobs.say(f"The wheel will be kept in {folder}")
         _install(jobs, "build tools", *tools)
         jobs.together(partial(llama_wheel.build, jobs, PYTHON, folder, variables), install_the_rest)

@@ -1,4 +1,4 @@
-"""Builds llama-cpp-python for this CPU.
+"""Builds llama-cpp-python for this CPU, and for an NVIDIA card if there is one.
 
 The wheel is kept outside the checkout, under a name that depends on the CPU and on the build's
 settings. Until it is whole, the source and the objects lie beside it, so that a build resumes.
@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tools.dev.first_start.jobs import Jobs, SetUpError
 from tools.dev.first_start.locks import locked
-from tools.dev.first_start.machine import available_memory
+from tools.dev.first_start.machine import available_memory, nvidia_cards
 
 TESTED_VERSION = "0.3.38"
 QUICK_BUILD = Path(__file__).with_name("quick_build.cmake")
@@ -29,14 +29,53 @@ _OLDEST_CMAKE = (3, 21)
 _BYTES_FOR_A_COMPILER = 1_200_000_000
 _JOBS = "CMAKE_BUILD_PARALLEL_LEVEL"
 _SUBJECT = "llama.cpp"
+_BACKEND_CHOICE = re.compile(r"GGML_(CUDA|HIP|MUSA|OPENCL|SYCL|VULKAN)\b")
+WITHOUT_CUDA = "CMAKE_ARGS=-DGGML_CUDA=off builds for the CPU alone."
+
+
+def version() -> str:
+    named = os.environ.get("PYKLS_LLAMA_VERSION") or TESTED_VERSION
+    if not re.fullmatch(r"\d+\.\d+\.\d+", named):
+        raise SetUpError(f"PYKLS_LLAMA_VERSION must be like {TESTED_VERSION}, got {named!r}.")
+    return named
 
 
 def requirement() -> str:
-    version = os.environ.get("PYKLS_LLAMA_VERSION") or TESTED_VERSION
-    found = re.fullmatch(r"(\d+\.\d+)\.(\d+)", version)
-    if not found:
-        raise SetUpError(f"PYKLS_LLAMA_VERSION must be like {TESTED_VERSION}, got {version!r}.")
-    return f"llama-cpp-python>={version},<{found[1]}.{int(found[2]) + 1}"
+    series, _, patch = version().rpartition(".")
+    return f"llama-cpp-python>={version()},<{series}.{int(patch) + 1}"
+
+
+def wanted_cards() -> list[str]:
+    """No card, if the user has chosen a backend."""
+    return [] if _BACKEND_CHOICE.search(os.environ.get("CMAKE_ARGS", "")) else nvidia_cards()
+
+
+def _toolkit_builds_for(card: str) -> bool:
+    """An nvcc may lack cuBLAS, be older than the card, or refuse the host's compiler."""
+    code = f"-arch=sm_{card}" if card.isdigit() else "-arch=native"
+    command = ["nvcc", code, "-E", "-x", "cu", "-include", "cublas_v2.h", os.devnull]
+    return (
+        bool(shutil.which("nvcc")) and not subprocess.run(command, capture_output=True).returncode
+    )
+
+
+def cuda_arguments() -> list[str]:
+    """Only for these cards, since each generation is a compilation of its own."""
+    if not (cards := wanted_cards()) or not all(map(_toolkit_builds_for, cards)):
+        return []
+    codes = ";".join(f"{card}-real" if card.isdigit() else card for card in cards)
+    return ["-DGGML_CUDA=on", f"-DCMAKE_CUDA_ARCHITECTURES={codes}", "-DGGML_CUDA_NCCL=off"]
+
+
+def announcement() -> str:
+    if cuda_arguments():
+        return (
+            "Building llama-cpp-python with CUDA, once. That takes about 7 minutes on 16 cores, "
+            f"and far longer on a few. {WITHOUT_CUDA}"
+        )
+    usual = "Building llama-cpp-python, once. That takes a few minutes on two cores."
+    advice = " Your NVIDIA card needs an nvcc on the PATH that has cuBLAS and knows the card."
+    return usual + advice * bool(wanted_cards())
 
 
 def build_variables(cpu: str) -> dict[str, str]:
@@ -45,12 +84,13 @@ def build_variables(cpu: str) -> dict[str, str]:
     if "amx_tile" in cpu.split() and _compiler_accepts(_NO_AMX):
         for name in ("CFLAGS", "CXXFLAGS"):
             variables[name] = " ".join([*_NO_AMX, *variables[name].split()])
-    arguments = ["-DGGML_NATIVE=ON", "-DLLAVA_BUILD=off", os.environ.get("CMAKE_ARGS", "")]
+    arguments = ["-DGGML_NATIVE=ON", "-DLLAVA_BUILD=off", *cuda_arguments()]
+    arguments.append(os.environ.get("CMAKE_ARGS", ""))
     variables["CMAKE_ARGS"] = " ".join(arguments).strip()
     return {name: value for name, value in variables.items() if value}
 
 
-def _compiler() -> list[str]:
+def compiler() -> list[str]:
     for command in (os.environ.get("CXX", "").split(), ["c++"], ["g++"], ["clang++"]):
         if command and shutil.which(command[0]):
             return command
@@ -61,7 +101,7 @@ def _compiler() -> list[str]:
 
 def _compiler_accepts(flags: tuple[str, ...]) -> bool:
     """One that is older than AMX refuses the flags, and has no need of them."""
-    command = [*_compiler(), *flags, "-E", "-x", "c++", os.devnull]
+    command = [*compiler(), *flags, "-E", "-x", "c++", os.devnull]
     return subprocess.run(command, capture_output=True).returncode == 0
 
 
@@ -83,7 +123,7 @@ def wheel_in(folder: Path) -> Path | None:
 def build_tools() -> list[str]:
     """The packages that `build` needs. Raises if the machine has no compiler."""
     if os.name != "nt":
-        _compiler()
+        compiler()
     tools = ["scikit-build-core>=0.10"]
     tools += [] if shutil.which("ninja") else ["ninja"]
     return tools + ([] if _cmake_version() >= _OLDEST_CMAKE else ["cmake>=3.21"])
@@ -102,11 +142,12 @@ def build(jobs: Jobs, python: Path, folder: Path, variables: dict[str, str]) -> 
         if wheel_in(folder):
             return
         work = folder / "unfinished"
-        source = _fetch_source(jobs, python, work)
+        source = fetch_source(jobs, python, work)
         try:
             _compile_in_either_way(jobs, python, source, variables)
         except SetUpError as error:
             hint = f"The next run resumes it, unless you delete {work}"
+            hint += f"\n{WITHOUT_CUDA}" if cuda_arguments() else ""
             raise SetUpError(f"{error} {hint}", error.log) from None
         for wheel in work.glob("wheel/*.whl"):
             wheel.replace(folder / wheel.name)
@@ -114,7 +155,7 @@ def build(jobs: Jobs, python: Path, folder: Path, variables: dict[str, str]) -> 
     jobs.finish(_SUBJECT)
 
 
-def _fetch_source(jobs: Jobs, python: Path, work: Path) -> Path:
+def fetch_source(jobs: Jobs, python: Path, work: Path) -> Path:
     source, scratch = work / "source", work / "download"
     if not source.is_dir():
         jobs.show(_SUBJECT, "fetching")

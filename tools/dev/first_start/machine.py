@@ -23,6 +23,22 @@ def describe_cpu() -> str:
     return "\n".join(found) if lines else platform.processor()
 
 
+def nvidia_cards() -> list[str]:
+    """Their compute capabilities, as in 86; or "native", if the driver is too old to tell."""
+
+    def ask(*arguments: str) -> str:
+        try:
+            return subprocess.check_output(["nvidia-smi", *arguments], text=True, timeout=60)
+        except (OSError, subprocess.SubprocessError):
+            return ""
+
+    if not re.search(r"(?m)^GPU \d", ask("-L")):
+        return []
+    listed = ask("--query-gpu=compute_cap", "--format=csv,noheader")
+    found = {major + minor for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", listed)}
+    return sorted(found) or ["native"]
+
+
 def available_memory() -> int | None:
     """In bytes, within any container's limit. Where only the total is known, that."""
     limits = [int(text) for text in map(_read, _CONTAINER_LIMITS) if text.strip().isdigit()]

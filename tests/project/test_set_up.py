@@ -70,21 +70,22 @@ def test_it_builds_for_the_cpu_at_hand_but_never_for_amx(monkeypatch):
 
 @pytest.mark.skipif(os.name == "nt", reason="its stand-ins are shell scripts")
 @pytest.mark.parametrize(
-    ("cards", "has_nvcc", "given", "codes", "said"),
+    ("cards", "nvcc", "given", "codes", "said"),
     [
-        ("8.9 8.6 8.9", True, "", "86-real;89-real", "with CUDA"),
-        ("unknown", True, "-DGGML_CUDA_FA=off", "native", "with CUDA"),
-        ("9.0", False, "", None, "nvcc on the PATH"),
-        ("9.0", True, "-DGGML_CUDA=off", None, "two cores.$"),
-        ("9.0", True, "-DGGML_VULKAN=on", None, "two cores.$"),
-        (None, True, "", None, "two cores.$"),
+        ("8.9 8.6 8.9", "exit 0", "", "86-real;89-real", "with CUDA"),
+        ("unknown", "exit 0", "-DGGML_CUDA_FA=off", "native", "with CUDA"),
+        ("9.0", None, "", None, "nvcc on the PATH"),
+        ("9.0", "exit 1", "", None, "has cuBLAS"),
+        ("9.0", "exit 0", "-DGGML_CUDA=off", None, "two cores.$"),
+        ("9.0", "exit 0", "-DGGML_VULKAN=on", None, "two cores.$"),
+        (None, "exit 0", "", None, "two cores.$"),
     ],
 )
 def test_it_builds_for_the_cards_that_it_finds(
-    tmp_path, monkeypatch, cards, has_nvcc, given, codes, said
+    tmp_path, monkeypatch, cards, nvcc, given, codes, said
 ):
     listing = f"printf '%s\\n' 'GPU 0: Card' {cards}" if cards else "echo no driver; exit 9"
-    for name, script in ({"nvidia-smi": listing} | ({"nvcc": ""} if has_nvcc else {})).items():
+    for name, script in ({"nvidia-smi": listing} | ({"nvcc": nvcc} if nvcc else {})).items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -122,7 +122,9 @@ def _read(llm: llama_cpp.Llama, length: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--threads", type=int, default=min(physical_cores(), 8))
+    # The stand-in shares our cores, and ggml's threads crawl when they have to.
+    threads = 1 if stand_in.is_on() else min(physical_cores(), 8)
+    parser.add_argument("--threads", type=int, default=threads)
     parser.add_argument("--no-flash-attn", action="store_true", help="for a build without it")
     parser.add_argument("--only", nargs="+", choices=_ON_DEVICE + _ALSO_ON_CPU, metavar="PART")
     parser.add_argument("--answers", type=int, default=16, help="to time, on each side")

@@ -6,8 +6,8 @@ A run goes on where the last one stopped, until the code changes. It needs no pa
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
-import shutil
 import signal
 import sys
 import threading
@@ -18,7 +18,7 @@ from tools.dev import bootstrap, manifest
 from tools.dev.bootstrap import ROOT
 from tools.dev.device import bundle
 from tools.dev.first_start.jobs import Jobs, SetUpError
-from tools.dev.first_start.llama_wheel import digest
+from tools.dev.first_start.llama_wheel import cuda_arguments, digest
 from tools.dev.first_start.machine import nvidia_cards
 
 WORK = ROOT / "build/gpu"
@@ -138,9 +138,9 @@ def _main(options: argparse.Namespace) -> int:
         bundle.unpack(Path(options.bundle), WORK / "bundle")
         packages = (WORK / "bundle" / bundle.PACKAGES).as_uri()  # pip would split it at a space
         variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": packages, "HF_HUB_OFFLINE": "1"}
-    if not (options.stand_in or options.python or (nvidia_cards() and shutil.which("nvcc"))):
+    if not (options.stand_in or options.python or os.environ.get("CMAKE_ARGS") or cuda_arguments()):
         raise SetUpError(
-            "This needs a card that nvidia-smi lists, and nvcc on the PATH. "
+            "This needs a card that nvidia-smi lists, and an nvcc on the PATH that has cuBLAS. "
             "With STAND_IN=1, it runs on llama.cpp's RPC device instead."
         )
     work = _work_folder(bool(options.stand_in))

@@ -14,7 +14,7 @@ from pykls.calibration.runners import Runners
 from pykls.evaluation.documents import Document
 from pykls.evaluation.recording import Recording, new_recording
 from pykls.evaluation.reference import check_same_model, record
-from pykls.evaluation.runner import Machine, Runner, count_targets
+from pykls.evaluation.runner import Runner, RuntimeOptions, count_targets
 from pykls.evaluation.scores import score
 from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.gains import Gain, KalmanGain
@@ -30,7 +30,7 @@ class CalibrationPlan:
     methods: Sequence[str]  # "paired" or "moments"
     tokens: int = 32_768
     moments: MomentSettings = field(default_factory=MomentSettings)
-    machine: Machine = field(default_factory=Machine)
+    machine: RuntimeOptions = field(default_factory=RuntimeOptions)
 
 
 def calibrate(

@@ -17,7 +17,7 @@ from pykls.chat.reasoning import delimiters_of, shows_reasoning
 from pykls.chat.template import template_of
 from pykls.evaluation.documents import Document
 from pykls.evaluation.generation import chat_prompts, generate_windows
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.gguf.shards import ModelFile
 from pykls.gguf.thresholds import Thresholds
 from pykls.guard.cusum import Channels, Cusum, CusumChannel
@@ -62,7 +62,7 @@ def given_traces(model: ModelFile, documents: Sequence[Document]) -> list[Trace]
     return traces
 
 
-def generated_traces(model: ModelFile, tokens: int, machine: Machine) -> list[Trace]:
+def generated_traces(model: ModelFile, tokens: int, machine: RuntimeOptions) -> list[Trace]:
     """The answers that the model ends by itself."""
     factor = _REASONING_FACTOR if shows_reasoning(template_of(model)) else 1
     length = min(factor * _ANSWER_TOKENS, trained_context(model))

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from pykls.backend import devices
 from pykls.calibration.dequantize import dequantized, has_blocks
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import ModelFile
 
@@ -16,7 +16,7 @@ _BELOW_BLAS = 16  # it takes batches of 32 tokens or more
 class Runners(ExitStack):
     """Leaving it removes the model's F16 copy, if one was needed."""
 
-    def __init__(self, model: ModelFile, machine: Machine) -> None:
+    def __init__(self, model: ModelFile, machine: RuntimeOptions) -> None:
         super().__init__()
         self.model, self._machine = model, machine
         # What the machine's flags ask for, if it is not the CPU's own kernels.
@@ -32,7 +32,7 @@ class Runners(ExitStack):
     def open(self, kind: Arithmetic) -> "closing[Runner]":
         if kind is Arithmetic.INT8:
             ubatch = _BELOW_BLAS if devices.has_accelerator() else None
-            return closing(Runner(self.model, Machine(self._machine.threads, ubatch=ubatch)))
+            return closing(Runner(self.model, RuntimeOptions(self._machine.threads, ubatch=ubatch)))
         if kind is self.requested:
             return closing(Runner(self.model, self._machine))
         if not self._float:
@@ -40,17 +40,17 @@ class Runners(ExitStack):
         return closing(Runner(self.model, *self._float))
 
     @cached_property
-    def _float(self) -> tuple[Machine, ModelFile] | None:
+    def _float(self) -> tuple[RuntimeOptions, ModelFile] | None:
         """The cheapest way to leave activations unrounded, and the weights to load for it."""
         model, threads = self.model, self._machine.threads
         if self._machine.exact or not any(has_blocks(r.tensor) for r in model.tensors.values()):
             return self._machine, model
-        exact = Machine(threads, exact=True)
+        exact = RuntimeOptions(threads, exact=True)
         # Exact mode refuses some models only when it sees their graph.
         with suppress(ValueError), closing(Runner(model, exact)) as runner, runner.context(1):
             return exact, model
         try:
-            return Machine(threads), self.enter_context(dequantized(model))
+            return RuntimeOptions(threads), self.enter_context(dequantized(model))
         except (OSError, ValueError) as error:
             name = model.path.name
             warnings.warn(f"{name} is not run under float arithmetic: {error}", stacklevel=2)

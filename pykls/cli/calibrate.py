@@ -25,7 +25,7 @@ from pykls.cli.tables import arithmetic_lines, describe_tables, table_line
 from pykls.cli.terminal.printing import printable
 from pykls.evaluation.documents import split_documents
 from pykls.evaluation.reference import check_same_model
-from pykls.evaluation.runner import Machine
+from pykls.evaluation.runner import RuntimeOptions
 from pykls.gguf.atomic import check_free_space
 from pykls.gguf.rewrite import output_paths
 from pykls.gguf.shards import ModelFile, open_model
@@ -143,7 +143,7 @@ def calibrate(
         output_paths(model, path, [*texts, *(each.path for file in files for each in file.shards)])
     check_free_space(outputs[0], sum(model.size_bytes for model in models))
 
-    machine = Machine(threads, gpu_layers, exact)
+    machine = RuntimeOptions(threads, gpu_layers, exact)
     if guard:
         check_same_model(closer or models[0], models)
         with quiet_log():

@@ -15,7 +15,7 @@ from pykls.evaluation.evaluate import FEWEST_WINDOWS
 from pykls.evaluation.evaluate import evaluate as measure
 from pykls.evaluation.markdown import to_markdown
 from pykls.evaluation.plot import check_can_plot, plot
-from pykls.evaluation.runner import Machine
+from pykls.evaluation.runner import RuntimeOptions
 
 _MOST_CHUNKS = 100_000
 
@@ -72,7 +72,7 @@ def evaluate(
         check_can_plot(picture)
     models = open_distinct(names)
     closer = None if no_reference else find_reference(reference, models)
-    machine = Machine(threads, gpu_layers, exact)
+    machine = RuntimeOptions(threads, gpu_layers, exact)
     with quiet_log():
         evaluation = measure(models, closer, text, context=context, chunks=chunks, machine=machine)
     print(json.dumps(asdict(evaluation)) if as_json else printable(to_markdown(evaluation)))

@@ -14,7 +14,7 @@ from pykls.quantize.card import KL_STYLE
 from pykls.quantize.goals import TYPES, TensorTypes
 from pykls.quantize.job import Job, goals_of
 from pykls.quantize.needs import MOST_TOKENS
-from pykls.quantize.quantizer import Forecast, Product, Recipe
+from pykls.quantize.quantizer import Forecast, QuantizedFile, Recipe
 from pykls.quantize.text import FEWEST_TOKENS
 
 
@@ -101,10 +101,10 @@ def quantize(
         forecast = job.forecast()
         print(json.dumps(asdict(forecast)) if as_json else _foretell(forecast, threads))
     elif as_json:
-        count, products = job.run()
-        print(json.dumps({"tokens": count, "files": [*map(asdict, products)]}, default=str))
+        count, files = job.run()
+        print(json.dumps({"tokens": count, "files": [*map(asdict, files)]}, default=str))
     else:
-        job.run(lambda product: print(printable(_describe(product)), flush=True))
+        job.run(lambda file: print(printable(_describe(file)), flush=True))
 
 
 def _foretell(forecast: Forecast, threads: int | None) -> str:
@@ -116,16 +116,16 @@ def _foretell(forecast: Forecast, threads: int | None) -> str:
     return "\n".join([*lines, f"{where}, this needs {needs}."])
 
 
-def _describe(product: Product) -> str:
-    found, plain = product.held_out, f"llama-quantize's {product.plain_type}"
-    opening = f"{product.path}: {product.size_bytes / 1e6:,.1f} MB"
-    opening += f", {product.bits_per_weight:.2f} bits per weight"
+def _describe(file: QuantizedFile) -> str:
+    found, plain = file.held_out, f"llama-quantize's {file.plain_type}"
+    opening = f"{file.path}: {file.size_bytes / 1e6:,.1f} MB"
+    opening += f", {file.bits_per_weight:.2f} bits per weight"
     kl = f"KL to the source on held-out text: {interval(found.kl, KL_STYLE)}"
     if found.kl_ratio.value == 1:
-        cause = "we did no better" if product.matrices else "these types are not compensated"
+        cause = "we did no better" if file.matrices else "these types are not compensated"
         return f"{opening}\n  {kl}. It is {plain} with an importance matrix, since {cause}."
     return (
         f"{opening}\n  {kl}, which is {interval(found.kl_ratio, '.2f')} times that of {plain} "
-        f"with an importance matrix.\n  {product.compensated:,} of {product.matrices:,} "
+        f"with an importance matrix.\n  {file.compensated:,} of {file.matrices:,} "
         "matrices are compensated."
     )

@@ -20,7 +20,7 @@ from pykls.backend.context import CANNOT_GENERATE
 from pykls.backend.log import logged_cause, quiet_log
 from pykls.backend.vocab import Vocab
 from pykls.compat.hooks import EXACT_ARGUMENTS, ConstructorHooks
-from pykls.compat.usage import Usage
+from pykls.compat.lock import ModelLock
 from pykls.engine.checkpoints import Checkpoints
 from pykls.exact.coverage import NOT_CAUSAL, check_covered
 from pykls.exact.device import choose_device
@@ -93,7 +93,7 @@ class CheckedLlama(ConstructorHooks):
             check_adapter(Path(arguments["lora_path"]), model)
         self._avoid_amx = limits.must_avoid_amx()
         self._positions = limits.position_limit(model)
-        self._usage = Usage()
+        self._usage = ModelLock()
         self._checkpoints = Checkpoints()
         # The caller's own spelling of the path shows in responses.
         path = os.fspath(spelled if model.path == Path(spelled) else model.path)

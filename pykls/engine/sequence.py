@@ -15,7 +15,7 @@ from pykls.engine.constraint import Constraint
 from pykls.engine.drafter import Drafter, NgramDrafter
 from pykls.engine.events import Alarm, Delta, Done, Event, Report
 from pykls.engine.request import Request
-from pykls.engine.steering import Steering
+from pykls.engine.retry_penalty import RetryPenalty
 from pykls.engine.trace import DecodeTrace, GuardAction, LogitsDigest, Resampling
 from pykls.engine.transcript import Stream, Transcript
 from pykls.guard.reasoning import ReasoningState
@@ -325,7 +325,7 @@ class Sequence:
         steering = resampling = None
         if override and override.penalty:
             vocab = answer.vocab
-            steering = Steering(tried, keep, self.n_prompt, override, vocab.spell, vocab.is_eog)
+            steering = RetryPenalty(tried, keep, self.n_prompt, override, vocab.spell, vocab.is_eog)
         if erased:
             self._rewind(keep)
         self._plan = _TokenRemedy(

@@ -14,7 +14,7 @@ from pykls.evaluation.generation import generate_windows
 from pykls.evaluation.intervals import Estimate
 from pykls.evaluation.recording import Recording, new_recording
 from pykls.evaluation.reference import check_same_model, record
-from pykls.evaluation.runner import Machine, Runner, Window, count_targets
+from pykls.evaluation.runner import Runner, RuntimeOptions, Window, count_targets
 from pykls.evaluation.scores import score
 from pykls.evaluation.summary import Change, Figures, change, figures
 from pykls.evaluation.windows import document_windows, stream_windows
@@ -58,7 +58,7 @@ def evaluate(
     *,
     context: int,
     chunks: int,
-    machine: Machine,
+    machine: RuntimeOptions,
 ) -> Evaluation:
     first = reference or models[0]
     check_same_model(first, models)
@@ -105,7 +105,7 @@ def text_windows(runner: Runner, path: Path, text: str, context: int, limit: int
 
 
 def _evaluate_one(
-    model: ModelFile, windows: list[Window], recording: Recording | None, machine: Machine
+    model: ModelFile, windows: list[Window], recording: Recording | None, machine: RuntimeOptions
 ) -> Result:
     in_use = arithmetic_of(machine.gpu_layers != 0, machine.exact)
     try:

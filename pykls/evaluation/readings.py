@@ -16,14 +16,14 @@ _OTHER_SEQUENCE = 1
 
 
 @dataclass(frozen=True)
-class Way:
+class RunConfig:
     threads: int
     batch: int = 512
     cache: str = "cold"
 
 
 @dataclass
-class Reading:
+class LogitHashes:
     """Hashes by position: of the logits, and of each layer's output if that was asked for."""
 
     rows: dict[int, bytes] = field(default_factory=dict)
@@ -36,8 +36,10 @@ def fixed_tokens(count: int, n_vocab: int, salt: int = 0) -> list[int]:
     return [int.from_bytes(digest[:4], "little") % n_vocab for digest in digests]
 
 
-def read(runner: Runner, tokens: list[int], way: Way, with_layers: bool = False) -> Reading:
-    reading, kept = Reading(), [range(0)]
+def read(
+    runner: Runner, tokens: list[int], way: RunConfig, with_layers: bool = False
+) -> LogitHashes:
+    reading, kept = LogitHashes(), [range(0)]
 
     def note_layer(name: str, values: Logits) -> None:
         if positions := kept[0]:

@@ -23,7 +23,7 @@ BATCH_TOKENS = Context.max_outputs
 
 
 @dataclass(frozen=True)
-class Machine:
+class RuntimeOptions:
     threads: int | None = None  # all cores
     gpu_layers: int = 0
     exact: bool = False
@@ -49,7 +49,7 @@ def count_targets(windows: Sequence[Window]) -> int:
 
 class Runner:
     def __init__(
-        self, model: ModelFile, machine: Machine, weights: ModelFile | None = None
+        self, model: ModelFile, machine: RuntimeOptions, weights: ModelFile | None = None
     ) -> None:
         """`weights` is a copy of the model in another type, to load in its place."""
         self.file, self.is_exact = model, machine.exact

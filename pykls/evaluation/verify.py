@@ -9,8 +9,8 @@ from pykls._native import lib, use_kernels
 from pykls._native.cpu import usable_cores
 from pykls.backend.devices import gpus
 from pykls.backend.limits import position_limit
-from pykls.evaluation.readings import CACHES, Reading, Way, fixed_tokens, read
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.readings import CACHES, LogitHashes, RunConfig, fixed_tokens, read
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.exact.engines import Unavailable, cpu_engines, current_cpu_engine, trusted_engine
 from pykls.gguf.shards import ModelFile
 
@@ -37,7 +37,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class _Setting:
-    way: Way
+    way: RunConfig
     engine: str = ""  # "gpu", the name of CPU kernels, or none for the usual ones
 
 
@@ -52,7 +52,7 @@ def cuda_lack() -> str | None:
 
 def verify(model: ModelFile, exact: bool, count: int, threads: int | None) -> Verdict:
     count = min(count, position_limit(model))
-    first = _Setting(Way(threads or usable_cores()))
+    first = _Setting(RunConfig(threads or usable_cores()))
     expected = _read(model, exact, count, first)
     expected_layers, outcomes = None, []
     for change, setting in _changes(first, exact).items():
@@ -66,7 +66,7 @@ def verify(model: ModelFile, exact: bool, count: int, threads: int | None) -> Ve
     return Verdict(count, fingerprint(expected), outcomes)
 
 
-def fingerprint(reading: Reading) -> str:
+def fingerprint(reading: LogitHashes) -> str:
     rows = b"".join(row for _, row in sorted(reading.rows.items()))
     digest = hashlib.sha256(rows).hexdigest()[:16]
     return f"{lib.PYKLS_ARITHMETIC_VERSION}-{len(reading.rows)}-{digest}"
@@ -98,12 +98,12 @@ def kernels(name: str) -> Iterator[None]:
 
 def _read(
     model: ModelFile, exact: bool, count: int, setting: _Setting, with_layers: bool = False
-) -> Reading:
-    machine = Machine(setting.way.threads, -1 if setting.engine == "gpu" else 0, exact)
+) -> LogitHashes:
+    machine = RuntimeOptions(setting.way.threads, -1 if setting.engine == "gpu" else 0, exact)
     with kernels(setting.engine), closing(Runner(model, machine)) as runner:
         return read(runner, fixed_tokens(count, runner.n_vocab), setting.way, with_layers)
 
 
-def _first_difference(expected: Reading, found: Reading) -> int:
+def _first_difference(expected: LogitHashes, found: LogitHashes) -> int:
     differing = (name for name, rows in expected.layers.items() if found.layers.get(name) != rows)
     return min((int(name.rpartition("-")[2]) for name in differing), default=len(expected.layers))

@@ -16,7 +16,7 @@ from pykls.evaluation.runner import count_targets
 from pykls.gguf.atomic import atomic_output
 from pykls.gguf.digest import sha256_of
 from pykls.gguf.shards import ModelFile, model_stem, shard_names
-from pykls.quantize.quantizer import Product, Recipe, tags_for
+from pykls.quantize.quantizer import QuantizedFile, Recipe, tags_for
 from pykls.quantize.text import Calibration
 
 TABLE, PLOT = "quantization.md", "quantization.png"
@@ -32,9 +32,13 @@ _Row = tuple[str, ...]
 
 
 def write(
-    folder: Path, products: Sequence[Product], source: ModelFile, text: Calibration, recipe: Recipe
+    folder: Path,
+    files: Sequence[QuantizedFile],
+    source: ModelFile,
+    text: Calibration,
+    recipe: Recipe,
 ) -> None:
-    made = {product.path: _cells(product) for product in products}
+    made = {file.path: _cells(file) for file in files}
     listed = (_earlier_rows(folder) | made).items()
     rows = dict(sorted(listed, key=lambda each: _numbers(each[1][1])))
     table = [_HEADINGS, ("---",) * len(_HEADINGS), *rows.values()]
@@ -122,15 +126,15 @@ def _describe(source: ModelFile) -> str:
     return f"{name.rpartition('/')[2][:_LONGEST_NAME]} in {largest.type_name}"
 
 
-def _cells(product: Product) -> tuple[str, ...]:
-    found = product.held_out
+def _cells(file: QuantizedFile) -> tuple[str, ...]:
+    found = file.held_out
     return (
-        escaped(product.path.name),
-        f"{product.size_bytes / 1e6:,.1f}",
-        f"{product.bits_per_weight:.2f}",
+        escaped(file.path.name),
+        f"{file.size_bytes / 1e6:,.1f}",
+        f"{file.bits_per_weight:.2f}",
         interval(found.kl, KL_STYLE),
         interval(found.plain_kl, KL_STYLE)
-        + f" in {product.plain_type}" * (product.plain_type != product.type),
+        + f" in {file.plain_type}" * (file.plain_type != file.type),
         interval(found.kl_ratio, ".2f"),
         interval(found.top1_agreement, ".1%"),
     )

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pykls.evaluation.intervals import Bootstrap, Estimate
 from pykls.evaluation.recording import Recording, new_recording
 from pykls.evaluation.reference import record
-from pykls.evaluation.runner import Machine, Runner, Window, count_targets
+from pykls.evaluation.runner import Runner, RuntimeOptions, Window, count_targets
 from pykls.evaluation.scores import Scores, Values, score
 from pykls.gguf.shards import ModelFile
 
 
 @dataclass(frozen=True)
-class Closeness:
+class KlReport:
     """On the file that is handed over. "Plain" is importance-weighted rounding."""
 
     kl: Estimate
@@ -22,8 +22,10 @@ class Closeness:
     kl_ratio: Estimate  # over the plain file's, paired
 
 
-class Judge:
-    def __init__(self, windows: Sequence[Window], recording: Recording, machine: Machine) -> None:
+class HeldOutEval:
+    def __init__(
+        self, windows: Sequence[Window], recording: Recording, machine: RuntimeOptions
+    ) -> None:
         self._windows, self._recording, self._machine = windows, recording, machine
 
     def scores(self, model: ModelFile) -> Scores:
@@ -33,15 +35,15 @@ class Judge:
 
 
 @contextmanager
-def new_judge(source: ModelFile, windows: Sequence[Window], threads: int) -> Iterator[Judge]:
-    machine = Machine(threads)
+def new_judge(source: ModelFile, windows: Sequence[Window], threads: int) -> Iterator[HeldOutEval]:
+    machine = RuntimeOptions(threads)
     with (
         closing(Runner(source, machine)) as runner,
         new_recording(count_targets(windows), runner.n_vocab) as recording,
     ):
         record(runner, windows, recording)
         runner.close()
-        yield Judge(windows, recording, machine)
+        yield HeldOutEval(windows, recording, machine)
 
 
 def kl_of(scores: Scores) -> Values:
@@ -49,11 +51,11 @@ def kl_of(scores: Scores) -> Values:
     return scores.kl
 
 
-def closeness(chosen: Scores, plain: Scores) -> Closeness:
+def closeness(chosen: Scores, plain: Scores) -> KlReport:
     assert chosen.agrees is not None
     bootstrap = Bootstrap(chosen.documents)
     ours, theirs = kl_of(chosen), kl_of(plain)
     ratio = Estimate(1, 1, 1) if chosen is plain else bootstrap.ratio(ours, theirs)
-    return Closeness(
+    return KlReport(
         bootstrap.mean(ours), bootstrap.mean(chosen.agrees), bootstrap.mean(theirs), ratio
     )

@@ -24,7 +24,7 @@ from pykls.hub.quants import as_repository
 from pykls.quantize import card
 from pykls.quantize.goals import Goal, TensorTypes
 from pykls.quantize.needs import MOST_TOKENS
-from pykls.quantize.quantizer import Forecast, Product, Quantizer, Recipe
+from pykls.quantize.quantizer import Forecast, QuantizedFile, Quantizer, Recipe
 from pykls.quantize.text import FEWEST_TOKENS
 from pykls.quantize.work import work_folder
 
@@ -51,7 +51,7 @@ def quantize_model(
     keep_split: bool = False,
     threads: int | None = None,
     log: Callable[[str], None] = lambda line: None,
-) -> Product:
+) -> QuantizedFile:
     """`pykls quantize` for one file, of a `type`, a `size` or `bpw` bits per weight.
 
     The other arguments are the command's flags, and `log` gets its remarks.
@@ -93,7 +93,9 @@ class Job:
         with self._started(is_dry=True) as (_, _, quantizer):
             return quantizer.forecast()
 
-    def run(self, made: Callable[[Product], None] = lambda _: None) -> tuple[int, list[Product]]:
+    def run(
+        self, made: Callable[[QuantizedFile], None] = lambda _: None
+    ) -> tuple[int, list[QuantizedFile]]:
         """The number of tokens that it fitted on, and the files."""
         out, imatrix, is_release = self.out, self.imatrix, self._is_release()
         assert out
@@ -101,15 +103,15 @@ class Job:
             quantizer.prepare(out / card.TABLE if out.is_dir() else out)
             if is_release:
                 out.mkdir(exist_ok=True)
-            products = []
+            files = []
             for goal, path in self._paths(out, source, is_release).items():
-                products.append(quantizer.make(goal, path))
-                made(products[-1])
+                files.append(quantizer.make(goal, path))
+                made(files[-1])
             if imatrix:
                 quantizer.write_importance(imatrix)
             if is_release:
-                card.write(out, products, source, quantizer.text, recipe)
-            return quantizer.text.tokens, products
+                card.write(out, files, source, quantizer.text, recipe)
+            return quantizer.text.tokens, files
 
     def _is_release(self) -> bool:
         if (out := self.out) is None or out.is_dir():

@@ -19,7 +19,7 @@ from pykls.backend.llama_quantize import Mix, file_type, quantize
 from pykls.backend.stages import Stages
 from pykls.convert.resolve import repository_of
 from pykls.evaluation.documents import Document
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.gguf.atomic import atomic_outputs, check_free_space
 from pykls.gguf.digest import sha256_of
 from pykls.gguf.rewrite import NewValue, output_paths, replace_tensors, rewrite
@@ -28,13 +28,13 @@ from pykls.gguf.tables import PREFIX
 from pykls.quantize import needs
 from pykls.quantize.allocation.costs import Costs, measure_costs
 from pykls.quantize.allocation.speed import DecodingTime
-from pykls.quantize.check import Closeness, Judge, closeness, kl_of, new_judge
+from pykls.quantize.check import HeldOutEval, KlReport, closeness, kl_of, new_judge
 from pykls.quantize.goals import Goal, TensorTypes
 from pykls.quantize.gptq.feedback import CODEBOOK_TYPES, COMPENSATED_TYPES
 from pykls.quantize.gptq.matrices import check_weights
 from pykls.quantize.gptq.store import Store
 from pykls.quantize.gptq.threads import Threads
-from pykls.quantize.gptq.walk import Target, Walk
+from pykls.quantize.gptq.walk import SequentialQuantizer, Target
 from pykls.quantize.importance import InputSums, write_importance
 from pykls.quantize.mixes import Mixes
 from pykls.quantize.pow2.plan import make_plan
@@ -61,7 +61,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Product:
+class QuantizedFile:
     path: Path  # of the first shard
     type: str  # or the size that was asked for
     plain_type: str  # of llama-quantize's file, with which it was compared
@@ -70,7 +70,7 @@ class Product:
     bits_per_weight: float
     matrices: int  # of types that can be compensated
     compensated: int  # of the matrices; none if plain rounding did better in the end
-    held_out: Closeness
+    held_out: KlReport
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class Quantizer:
         recipe, copy = self._recipe, self._work / "writer.gguf"
 
         def gathered(model: ModelFile, exact: bool) -> Calibration:
-            with closing(Runner(model, Machine(recipe.threads, exact=exact))) as runner:
+            with closing(Runner(model, RuntimeOptions(recipe.threads, exact=exact))) as runner:
                 return gather(runner, recipe.documents, tokens, recipe.judged_tokens, self._length)
 
         if recipe.documents is not None:
@@ -168,7 +168,7 @@ class Quantizer:
             copy.unlink()
 
     @cached_property
-    def _judge(self) -> Judge:
+    def _judge(self) -> HeldOutEval:
         judging = new_judge(self._source, self.text.judge, self._recipe.threads)
         return self._stack.enter_context(judging)
 
@@ -183,7 +183,7 @@ class Quantizer:
             save_costs(self._work, costs)
         return costs
 
-    def make(self, goal: Goal, output: Path) -> Product:
+    def make(self, goal: Goal, output: Path) -> QuantizedFile:
         recipe, store, peer = self._recipe, Store(self._work / goal.name), self._peers[goal]
         types = self._mixes.planned(peer.name)
         if goal.is_sized:
@@ -191,7 +191,9 @@ class Quantizer:
             types = self._mixes.allocated(goal, self._costs, time)
         target = Target(goal.name, types, recipe.pow2)
         with closing(Threads(recipe.threads)) as threads:
-            walk = Walk(self._source, self._stages, self.text, target, store, threads)
+            walk = SequentialQuantizer(
+                self._source, self._stages, self.text, target, store, threads
+            )
             self._moments = walk.run()
         refs = [self._source.tensors[name] for name in types if store.has(name)]
         compensated = sum(map(store.count_compensated, refs))
@@ -225,7 +227,7 @@ class Quantizer:
         )
         names = made.path, goal.name, peer.name, sha256_of(paths)
         held_out = closeness(scores, plain_scores)
-        return Product(*names, made.size_bytes, bits, matrices, compensated, held_out)
+        return QuantizedFile(*names, made.size_bytes, bits, matrices, compensated, held_out)
 
     def write_importance(self, path: Path) -> None:
         """Once a file has been made."""

@@ -9,7 +9,7 @@ from pykls import Llama
 from pykls.backend.hparams import check_hparams
 from pykls.chat.loading import footprint_of
 from pykls.chat.model import ModelSettings
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.gguf.shards import open_model
 from tests.conftest import TINY
 from tests.helpers.models import chat_model
@@ -61,7 +61,7 @@ def test_the_key_is_named(tmp_path, kind, settings):
     [
         lambda path: Llama(path, **TINY),
         chat_model,
-        lambda path: Runner(open_model(path), Machine()),
+        lambda path: Runner(open_model(path), RuntimeOptions()),
         lambda path: footprint_of(open_model(path), ModelSettings()),
     ],
 )

@@ -14,7 +14,7 @@ from pykls.calibration.gate import judge, worth_storing
 from pykls.cli import cli
 from pykls.convert import convert
 from pykls.evaluation.documents import Document
-from pykls.evaluation.runner import Machine, Runner, Window, count_targets
+from pykls.evaluation.runner import Runner, RuntimeOptions, Window, count_targets
 from pykls.evaluation.scores import Scores
 from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import open_model
@@ -120,7 +120,7 @@ def test_the_gate(kl, surprise, generated, helped):
 
 
 def split(folder, texts, tokens):
-    runner = Runner(open_model(folder / "Q4_0.gguf"), Machine(threads=1))
+    runner = Runner(open_model(folder / "Q4_0.gguf"), RuntimeOptions(threads=1))
     corpus = build_corpus(runner, [Document(text.decode()) for text in texts], tokens)
     return corpus.fit, corpus.tune, corpus.judge
 
@@ -214,7 +214,7 @@ def test_a_second_table_is_stored_only_if_it_earns_its_bytes(float_fit, int8_fit
 
 def logits_under(kind, path):
     window = Window(np.arange(40, 100, dtype=np.intc), 1, 0)
-    with runners.Runners(open_model(path), Machine(1)) as each, each.open(kind) as runner:
+    with runners.Runners(open_model(path), RuntimeOptions(1)) as each, each.open(kind) as runner:
         return np.concatenate([rows.copy() for _, _, rows in runner.predictions([window])])
 
 
@@ -248,6 +248,6 @@ def test_with_no_room_for_that_copy_a_table_is_for_plain_cpus_alone(folder, tmp_
 
 def test_int8_keeps_its_batches_from_blas(folder, monkeypatch):
     monkeypatch.setattr(devices, "device_types", lambda: {devices.CPU, devices.ACCELERATOR})
-    each = runners.Runners(open_model(folder / "Q4_0.gguf"), Machine(1))
+    each = runners.Runners(open_model(folder / "Q4_0.gguf"), RuntimeOptions(1))
     with each.open(Arithmetic.INT8) as runner, runner.context(64) as context:
         assert llama_cpp.llama_n_ubatch(context.pointer) < 32

@@ -11,7 +11,7 @@ from pykls.convert import convert
 from pykls.evaluation.documents import Document
 from pykls.evaluation.intervals import Bootstrap
 from pykls.evaluation.markdown import escaped
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.evaluation.windows import document_windows
 from pykls.gguf.shards import open_model
 from tests.conftest import TINY
@@ -114,7 +114,7 @@ def test_bad_input_is_named(folder, tiny_path, tmp_path, options, cause):
 
 def test_a_long_chat_keeps_its_start_token_and_fills_its_window(tiny_path):
     chat = Document("Yes.", (("user", "Well? " * 100),))
-    runner = Runner(open_model(tiny_path), Machine(1))
+    runner = Runner(open_model(tiny_path), RuntimeOptions(1))
     (window,) = document_windows(runner, chat, 0, length=256, limit=1)
     assert (window.tokens[0], len(window.tokens)) == (runner.vocab.bos, 256)
     assert bytes(window.targets.tolist()) == b"Yes."

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from pykls import Llama
-from pykls.evaluation.readings import CACHES, Way, fixed_tokens, read
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.readings import CACHES, RunConfig, fixed_tokens, read
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.evaluation.verify import fingerprint, kernels
 from pykls.exact.coverage import CODEBOOK_TYPES, TYPES, check_covered
 from pykls.exact.engines import cpu_engines
@@ -56,18 +56,18 @@ def exact_and_stock(path, **options):
 
 
 def fingerprints(path, ways):
-    with closing(Runner(open_model(path), Machine(1, exact=True))) as runner:
+    with closing(Runner(open_model(path), RuntimeOptions(1, exact=True))) as runner:
         return {fingerprint(read(runner, TOKENS, way)) for way in ways}
 
 
 @pytest.mark.parametrize("name", GENERATORS)
 def test_each_architecture_keeps_its_golden_bits_every_way(path_of, name):
-    ways = [Way(1), Way(1, 7), Way(1, 1), Way(2)]
-    ways += [Way(1, cache=cache) for cache in CACHES]
+    ways = [RunConfig(1), RunConfig(1, 7), RunConfig(1, 1), RunConfig(2)]
+    ways += [RunConfig(1, cache=cache) for cache in CACHES]
     found = fingerprints(path_of(name), ways)
     for engine in cpu_engines():
         with kernels(engine):
-            found |= fingerprints(path_of(name), [Way(1, 19)])
+            found |= fingerprints(path_of(name), [RunConfig(1, 19)])
     assert found == {GOLDEN[name]}
 
 
@@ -84,7 +84,7 @@ def test_each_architecture_agrees_with_stock(path_of, name):
 def test_sequences_side_by_side_get_the_bits_of_each_alone(path_of, name, is_unified):
     texts = [fixed_tokens(20, 256, salt) for salt in range(3)]
     entries = [(text[at], at, n, at == 19) for at in range(20) for n, text in enumerate(texts)]
-    with closing(Runner(open_model(path_of(name)), Machine(1, exact=True))) as runner:
+    with closing(Runner(open_model(path_of(name)), RuntimeOptions(1, exact=True))) as runner:
         with runner.context(20, len(texts), kv_unified=is_unified) as context:
             context.decode(entries[:31])
             together = context.decode(entries[31:]).copy()
@@ -121,9 +121,10 @@ def test_longrope_depends_only_on_whether_the_context_outgrows_the_original(path
 def test_every_way_of_verify_takes_the_same_factors_of_longrope(tmp_path):
     settings = {"rope.scaling.original_context_length": 256}
     model = open_model(write_family(tmp_path / "m.gguf", "phi3", settings))
-    with closing(Runner(model, Machine(1, exact=True))) as runner:
+    with closing(Runner(model, RuntimeOptions(1, exact=True))) as runner:
         cold, with_hole = (
-            read(runner, fixed_tokens(255, 256), Way(1, cache=c)) for c in ("cold", CACHES[-1])
+            read(runner, fixed_tokens(255, 256), RunConfig(1, cache=c))
+            for c in ("cold", CACHES[-1])
         )
     assert cold == with_hole
 
@@ -151,9 +152,9 @@ def test_an_input_that_llama_cpp_computes_with_libm_is_refused(tmp_path):
 
 def test_a_model_of_every_type_keeps_its_bits_and_agrees_with_stock(tmp_path):
     path = write_family(tmp_path / "m.gguf", "gemma4", width=256, types=CODEBOOK_TYPES + TYPES)
-    found = fingerprints(path, [Way(1), Way(2, 1)])
+    found = fingerprints(path, [RunConfig(1), RunConfig(2, 1)])
     with kernels("portable"):
-        assert fingerprints(path, [Way(1, 7)]) == found
+        assert fingerprints(path, [RunConfig(1, 7)]) == found
     ours, stock = exact_and_stock(path)
     # Stock rounds activations to 8 bits, which now and then changes a token's experts.
     assert np.median(np.std(ours - stock, axis=1)) < 0.1 * stock.std()

@@ -16,7 +16,7 @@ from pykls import Filter, Guard, Llama
 from pykls.cli import cli
 from pykls.compat.hooks import EXACT_ARGUMENTS
 from pykls.evaluation import readings
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.evaluation.verify import fingerprint, kernels, verify
 from pykls.exact.engines import cpu_engines
 from pykls.gguf.shards import open_model
@@ -82,7 +82,7 @@ def test_one_prompt_cold_warm_rewound_and_restored(tiny_path):
 def test_sequences_side_by_side_get_the_bits_of_each_alone(graph, is_unified):
     texts = [readings.fixed_tokens(20, 256, salt) for salt in range(3)]
     entries = [(text[at], at, n, True) for at in range(20) for n, text in enumerate(texts)]
-    with closing(Runner(open_model(graph), Machine(1, exact=True))) as runner:
+    with closing(Runner(open_model(graph), RuntimeOptions(1, exact=True))) as runner:
         alone = [logits_of(Llama(graph, exact=True, **TINY), text) for text in texts]
         with runner.context(20, len(texts), kv_unified=is_unified) as context:
             context.decode(entries[:31])
@@ -198,15 +198,19 @@ def test_another_rounding_mode_is_an_error(tiny_path):
 def test_verify_prints_a_fingerprint_and_where_stock_parts(tiny_path):
     result = CliRunner().invoke(cli, ["verify", str(tiny_path), "-n", "64", "-t", "1", "--json"])
     printed = json.loads(result.stdout)
-    with closing(Runner(open_model(tiny_path), Machine(1, exact=True))) as runner:
-        reading = readings.read(runner, readings.fixed_tokens(64, 259), readings.Way(1, batch=3))
+    with closing(Runner(open_model(tiny_path), RuntimeOptions(1, exact=True))) as runner:
+        reading = readings.read(
+            runner, readings.fixed_tokens(64, 259), readings.RunConfig(1, batch=3)
+        )
     assert printed["exact"]["fingerprint"] == fingerprint(reading)
     assert {each["first_layer"] for each in printed["exact"]["outcomes"]} == {None}
     assert 0 in {each["first_layer"] for each in printed["stock"]["outcomes"]}
 
 
 def test_verify_fails_when_bits_differ(tiny_path, monkeypatch):
-    monkeypatch.setattr("pykls.evaluation.verify.Machine", lambda threads, *_: Machine(threads))
+    monkeypatch.setattr(
+        "pykls.evaluation.verify.Machine", lambda threads, *_: RuntimeOptions(threads)
+    )
     command = ["verify", str(tiny_path), "-n", "64", "-t", "1", "--no-stock"]
     result = CliRunner().invoke(cli, command, standalone_mode=False)
     assert (result.return_value, "from layer 0" in result.stdout) == (1, True)

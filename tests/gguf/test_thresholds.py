@@ -8,7 +8,7 @@ import pytest
 
 from pykls import Llama
 from pykls.calibration.guard import generated_traces
-from pykls.evaluation.runner import Machine
+from pykls.evaluation.runner import RuntimeOptions
 from pykls.gguf import thresholds
 from pykls.gguf.rewrite import rewrite
 from pykls.gguf.shards import open_model
@@ -78,7 +78,7 @@ def test_too_few_traces_are_refused_with_the_number_needed(tiny_path, tmp_path):
 def test_a_real_model_writes_traces_that_end(smollm_path, monkeypatch):
     monkeypatch.setattr("pykls.calibration.guard._ANSWER_TOKENS", 160)
     monkeypatch.setattr("pykls.evaluation.generation._QUESTIONS", ["Name one fact about {}."])
-    traces = generated_traces(open_model(smollm_path), 100, Machine(threads=1))
+    traces = generated_traces(open_model(smollm_path), 100, RuntimeOptions(threads=1))
     assert traces
     assert all(trace.text.endswith(b"<|im_end|>") and b"fact" in trace.prompt for trace in traces)
 

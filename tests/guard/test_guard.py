@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from llama_cpp import LogitsProcessorList, StoppingCriteriaList
 
 from pykls import Alarm, Done, Filter, Guard, Llama, Retract, Text
-from pykls.engine.steering import Steering
+from pykls.engine.retry_penalty import RetryPenalty
 from pykls.guard.remedy import SamplingOverride
 from tests.helpers.answers import QUESTION, ask, from_events, replay, streamed, whole
 from tests.helpers.models import last_logits
@@ -197,7 +197,7 @@ def test_a_stream_finishes_the_long_sentence_that_it_has_begun(scripted):
 
 
 def test_steering_leaves_the_chance_of_an_ending_alone():
-    steering = Steering(
+    steering = RetryPenalty(
         list(b"ab " * 9),
         6,
         0,

@@ -9,8 +9,8 @@ import gguf
 import numpy as np
 import pytest
 
-from pykls.evaluation.readings import Way, fixed_tokens, read
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.readings import RunConfig, fixed_tokens, read
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.exact.engines import trusted_engine
 from pykls.gguf.shards import open_model
 from tools.studies.common.arithmetic import engine_product
@@ -42,8 +42,8 @@ def assert_same_product(engine, name, rows, length, tokens):
 
 
 def rows_of(path, count, batch=37, gpu_layers=0):
-    way = Way(1, batch, "restored with a hole" if batch > 1 else "rewound")
-    with closing(Runner(open_model(path), Machine(1, gpu_layers, exact=True))) as runner:
+    way = RunConfig(1, batch, "restored with a hole" if batch > 1 else "rewound")
+    with closing(Runner(open_model(path), RuntimeOptions(1, gpu_layers, exact=True))) as runner:
         return read(runner, fixed_tokens(count, runner.n_vocab), way).rows
 
 

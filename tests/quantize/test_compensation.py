@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from pykls._native import ffi, lib, use_kernels
 from pykls.backend.graph import trace
 from pykls.backend.stages import Stages
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.gguf.shards import open_model
 from pykls.quantize.gptq.activations import multiplier, token_weights
 from pykls.quantize.gptq.feedback import COMPENSATED_TYPES, Rounder
@@ -70,7 +70,7 @@ def test_stages_give_llama_cpps_logits(tmp_path, monkeypatch, kind):
         outputs = [[product(state) for product in products] for state in states]
         if not stage.is_last:
             states = [stages.advance(index, *pair) for pair in zip(states, outputs, strict=True)]
-    with closing(Runner(model, Machine(1))) as runner:
+    with closing(Runner(model, RuntimeOptions(1))) as runner:
         for tokens, (logits,) in zip(texts, outputs, strict=True):
             with runner.context(48, flash_attn="on") as context:
                 expected = context.decode([(int(t), at, 0, True) for at, t in enumerate(tokens)])

@@ -86,7 +86,7 @@ def test_a_file_that_is_worse_is_not_handed_over(tmp_path, tiny_path, run, monke
 
 def test_an_interrupted_run_goes_on_and_gives_the_same_file(tmp_path, tiny_path, run, monkeypatch):
     run(tiny_path, "--type", "Q4_0", "-o", tmp_path / "whole.gguf")
-    real, rounded, visit, visited = walk.round_stage, [], walk.Walk._visit_all, []
+    real, rounded, visit, visited = walk.round_stage, [], walk.SequentialQuantizer._visit_all, []
 
     def interrupted_once(tasks, *others):
         rounded.append(tasks[0].matrix.ref.name)
@@ -101,7 +101,9 @@ def test_an_interrupted_run_goes_on_and_gives_the_same_file(tmp_path, tiny_path,
     assert [path.name for path in tmp_path.iterdir()] == ["whole.gguf"]
     with pytest.raises(ValueError, match="is the input"):  # which must not cost the saved work
         run(*arguments, "--save-imatrix", tiny_path)
-    monkeypatch.setattr(walk.Walk, "_visit_all", lambda *a: visited.append(a[1]) or visit(*a))
+    monkeypatch.setattr(
+        walk.SequentialQuantizer, "_visit_all", lambda *a: visited.append(a[1]) or visit(*a)
+    )
     run(*arguments)
     assert (tmp_path / "out.gguf").read_bytes() == (tmp_path / "whole.gguf").read_bytes()
     assert len(rounded) == len(set(rounded)) + 1
@@ -110,7 +112,9 @@ def test_an_interrupted_run_goes_on_and_gives_the_same_file(tmp_path, tiny_path,
 
 
 def test_work_on_a_source_that_has_changed_is_not_taken_up(tmp_path, run, monkeypatch):
-    monkeypatch.setattr(walk.Walk, "run", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+    monkeypatch.setattr(
+        walk.SequentialQuantizer, "run", lambda _: (_ for _ in ()).throw(KeyboardInterrupt)
+    )
     source = write_model(tmp_path / "source.gguf")
     arguments, times = (source, "--type", "Q4_0", "-o", tmp_path / "out.gguf"), source.stat()
     assert ["Going on" in run(*arguments).stderr for _ in range(2)] == [False, True]

@@ -109,7 +109,9 @@ def test_one_measurement_serves_every_size_and_an_interrupted_run(
     monkeypatch.setattr(costs._Probe, "_finish", lambda *a: measured.extend(a[2]) or real(*a))
     arguments = (tiny_path, "--bpw", 6, "--bpw", 7, "-o", tmp_path / "release", "--json")
     with monkeypatch.context() as patched:
-        patched.setattr(walk.Walk, "run", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+        patched.setattr(
+            walk.SequentialQuantizer, "run", lambda _: (_ for _ in ()).throw(KeyboardInterrupt)
+        )
         run(*arguments)
     small, large = files_of(run(*arguments))
     layers = [name for name in measured if name and name.startswith("blk.")]
@@ -273,8 +275,10 @@ def test_a_card_has_front_matter_and_hashes_and_keeps_earlier_rows(tmp_path, run
 
 
 def test_a_layer_that_never_runs_gets_some_importance(tmp_path, tiny_path, run, monkeypatch):
-    seen, walked, plainly = [], walk.Walk.run, quantizer.quantize
-    monkeypatch.setattr(walk.Walk, "run", lambda self: dict([*walked(self).items()][:-1]))
+    seen, walked, plainly = [], walk.SequentialQuantizer.run, quantizer.quantize
+    monkeypatch.setattr(
+        walk.SequentialQuantizer, "run", lambda self: dict([*walked(self).items()][:-1])
+    )
     monkeypatch.setattr(quantizer, "quantize", lambda *a: seen.append(a[3]) or plainly(*a))
     run(tiny_path, "--type", "Q4_0", "-o", tmp_path / "out.gguf")
     assert seen[0]["blk.1.ffn_down.weight"].tolist() == [[1] * HIDDEN]

@@ -23,7 +23,7 @@ from pykls.calibration.gate import worth_storing
 from pykls.calibration.runners import Runners
 from pykls.evaluation.documents import split_documents
 from pykls.evaluation.markdown import describe_change
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.evaluation.scores import score
 from pykls.evaluation.summary import change, figures
 from pykls.gguf.arithmetic import Arithmetic
@@ -41,8 +41,8 @@ def load_backend(path: Path) -> None:
         raise SystemExit(f"ggml cannot load {path}")
 
 
-def each_runner(model: ModelFile, machine: Machine) -> Iterator[tuple[Arithmetic, Runner]]:
-    with Runners(model, Machine(machine.threads)) as runners:
+def each_runner(model: ModelFile, machine: RuntimeOptions) -> Iterator[tuple[Arithmetic, Runner]]:
+    with Runners(model, RuntimeOptions(machine.threads)) as runners:
         for kind in runners.kinds:
             with runners.open(kind) as runner:
                 yield kind, runner
@@ -51,7 +51,7 @@ def each_runner(model: ModelFile, machine: Machine) -> Iterator[tuple[Arithmetic
             yield Arithmetic.MIXED, runner
 
 
-def study(model: ModelFile, tables: Sequence[Table], texts: Texts, machine: Machine) -> None:
+def study(model: ModelFile, tables: Sequence[Table], texts: Texts, machine: RuntimeOptions) -> None:
     stored = worth_storing(tables)
     print(f"{model.path.name}: stores the fit to {[table.fitted_on.value for table in stored]}")
     for table in tables:
@@ -85,7 +85,7 @@ def main() -> None:
     models = [open_model(path) for path in options.models]
     path = options.calibration_text
     documents = split_documents(path, read_text(path)) if path else None
-    plan = CalibrationPlan(["paired"], options.tokens, machine=Machine(options.threads))
+    plan = CalibrationPlan(["paired"], options.tokens, machine=RuntimeOptions(options.threads))
     with quiet_log(), ExitStack() as stack:
         if options.backend:
             load_backend(options.backend)
@@ -94,7 +94,7 @@ def main() -> None:
         for model, (tables,) in zip(models, fitted, strict=True):
             if options.output:
                 write_tables(model, worth_storing(tables), options.output / model.path.name)
-            study(model, tables, texts, Machine(options.threads, options.gpu_layers))
+            study(model, tables, texts, RuntimeOptions(options.threads, options.gpu_layers))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from pykls._native import lib
 from pykls._text import read_text
 from pykls.backend.capture import capturing
 from pykls.backend.log import quiet_log
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.exact.engines import current_cpu_engine, trusted_engine
 from pykls.gguf.shards import ModelFile, open_model
 from tools.studies.common import arithmetic
@@ -39,7 +39,7 @@ def run(model: ModelFile, text: str, exact: bool) -> tuple[Array, dict[str, Arra
         captured[name] = values.reshape(_TOKENS, -1)[:: _TOKENS // _KEPT_TOKENS].copy()
 
     observer = capturing(rf"({'|'.join(_READERS)})-\d+", keep)
-    with closing(Runner(model, Machine(1, exact=exact))) as runner:
+    with closing(Runner(model, RuntimeOptions(1, exact=exact))) as runner:
         tokens = runner.vocab.tokenize(text[: 16 * _TOKENS].encode())[:_TOKENS]
         with runner.context(_TOKENS, 1, _TOKENS, cb_eval=observer) as context:
             logits = context.decode([(token, at, 0, True) for at, token in enumerate(tokens)])

@@ -22,8 +22,8 @@ import llama_cpp
 import pykls
 from pykls._native import ffi
 from pykls.backend.log import quiet_log
-from pykls.evaluation.readings import Way, fixed_tokens, read
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.readings import RunConfig, fixed_tokens, read
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.evaluation.verify import cuda_lack, fingerprint, kernels
 from pykls.exact.engines import cpu_engines, current_cpu_engine
 from pykls.gguf.arithmetic import Arithmetic
@@ -58,9 +58,11 @@ def sampled(options: argparse.Namespace, warm: bool = False, **changes: Any) -> 
 
 
 def describe(options: argparse.Namespace, gpu_layers: int = 0) -> str:
-    machine = Machine(1, gpu_layers, exact=True)
+    machine = RuntimeOptions(1, gpu_layers, exact=True)
     with quiet_log(), closing(Runner(open_model(options.model), machine)) as runner:
-        logits = fingerprint(read(runner, fixed_tokens(options.tokens, runner.n_vocab), Way(1)))
+        logits = fingerprint(
+            read(runner, fixed_tokens(options.tokens, runner.n_vocab), RunConfig(1))
+        )
     return f"{sampled(options, n_gpu_layers=gpu_layers)}; logits {logits}"
 
 

@@ -22,7 +22,7 @@ from pykls.evaluation.generation import generate_windows
 from pykls.evaluation.markdown import describe_change
 from pykls.evaluation.recording import Recording, new_recording
 from pykls.evaluation.reference import record
-from pykls.evaluation.runner import Machine, Runner, Window, count_targets
+from pykls.evaluation.runner import Runner, RuntimeOptions, Window, count_targets
 from pykls.evaluation.scores import Scores, score
 from pykls.evaluation.summary import change, figures
 from pykls.gguf.shards import open_model
@@ -52,7 +52,7 @@ class Temperature:
 
 
 def prepare_texts(options: argparse.Namespace, stack: ExitStack) -> Texts:
-    with closing(Runner(open_model(options.reference), Machine(options.threads))) as runner:
+    with closing(Runner(open_model(options.reference), RuntimeOptions(options.threads))) as runner:
         text = read_text(options.text)
         windows = {
             options.text.name: text_windows(runner, options.text, text, _CHUNK, options.chunks)
@@ -72,7 +72,7 @@ def prepare_texts(options: argparse.Namespace, stack: ExitStack) -> Texts:
 
 def run(path: Path, filters: list[Any], texts: Texts, threads: int) -> dict[str, list[Scores]]:
     results = {}
-    with closing(Runner(open_model(path), Machine(threads))) as runner:
+    with closing(Runner(open_model(path), RuntimeOptions(threads))) as runner:
         for name, (windows, recording) in texts.items():
             recording.rewind()
             results[name] = score(runner, windows, filters, recording)

@@ -17,7 +17,7 @@ from pykls.calibration.calibrate import CalibrationPlan, calibrate
 from pykls.calibration.gate import worth_storing
 from pykls.evaluation.documents import split_documents
 from pykls.evaluation.markdown import describe_change
-from pykls.evaluation.runner import Machine
+from pykls.evaluation.runner import RuntimeOptions
 from pykls.evaluation.summary import change
 from pykls.gguf.shards import open_model
 from pykls.sampling.filter import Filter
@@ -35,7 +35,9 @@ def main() -> None:
 
     models = [open_model(path) for path in options.models]
     documents = split_documents(options.calibration_text, read_text(options.calibration_text))
-    plan = CalibrationPlan(["paired", "moments"], options.tokens, machine=Machine(options.threads))
+    plan = CalibrationPlan(
+        ["paired", "moments"], options.tokens, machine=RuntimeOptions(options.threads)
+    )
     harmed, in_use = 0, arithmetic_of(may_use_gpu=False)
     with quiet_log(), ExitStack() as stack:
         texts = prepare_texts(options, stack)

@@ -17,7 +17,7 @@ import numpy as np
 
 import pykls
 from pykls._text import read_text
-from pykls.evaluation.runner import Machine, Runner
+from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.gguf.shards import open_model
 from tools.bench.serving import server
 from tools.dev import manifest
@@ -68,7 +68,7 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder:
         theirs = by_harness(options, lines, Path(folder))
-    machine = Machine(options.threads, exact=options.exact)
+    machine = RuntimeOptions(options.threads, exact=options.exact)
     with closing(Runner(open_model(pykls.resolve(options.model)), machine)) as runner:
         ours = [found[:, 0].tolist() for found in likelihoods(runner, items, {"raw": None})]
 

@@ -36,7 +36,7 @@ from pykls.evaluation.intervals import Bootstrap
 from pykls.evaluation.markdown import interval
 from pykls.evaluation.recording import Recording
 from pykls.evaluation.reference import record
-from pykls.evaluation.runner import Machine, Runner, Window
+from pykls.evaluation.runner import Runner, RuntimeOptions, Window
 from pykls.evaluation.scores import Values, score
 from pykls.evaluation.windows import document_windows, stream_windows
 from pykls.gguf.atomic import atomic_output
@@ -161,7 +161,10 @@ def measure(path: Path, name: str, windows: list[Window], logits: Path, work: Pa
     """Each token's document, surprise and KL."""
     kept = work / f"{path.stem}-{name}-{len(windows)}.npy"
     if not kept.exists():
-        with closing(Runner(open_model(path), Machine())) as runner, logits.open("rb") as file:
+        with (
+            closing(Runner(open_model(path), RuntimeOptions())) as runner,
+            logits.open("rb") as file,
+        ):
             (scores,) = score(runner, windows, [], Recording(file, runner.n_vocab))
         np.save(kept, [scores.documents, scores.surprise, kl_of(scores)])
     values: Values = np.load(kept)
@@ -171,7 +174,7 @@ def measure(path: Path, name: str, windows: list[Window], logits: Path, work: Pa
 def compare_perplexity(path: Path, wiki: Path) -> str:
     flags = ("-c", WINDOW_TOKENS, "-b", WINDOW_TOKENS, "--chunks", _COMPARED_CHUNKS)
     theirs = re.findall(r"PPL = ([\d.]+)", run("llama-perplexity", "-m", path, "-f", wiki, *flags))
-    with closing(Runner(open_model(path), Machine())) as runner:
+    with closing(Runner(open_model(path), RuntimeOptions())) as runner:
         windows = stream_windows(runner.vocab, read_text(wiki), WINDOW_TOKENS, _COMPARED_CHUNKS)
         ours = np.exp(score(runner, windows, [], None)[0].surprise.mean())
     return (
@@ -243,7 +246,7 @@ def main() -> None:
         flush=True,
     )
 
-    with closing(Runner(open_model(options.reference), Machine())) as runner:
+    with closing(Runner(open_model(options.reference), RuntimeOptions())) as runner:
         peer, *others = (
             make_peer(options, kind, runner, ours, text, int(costs["tokens"]))
             for kind in (options.type, *options.others)

@@ -16,7 +16,7 @@ from pykls.quantize.importance import InputSums
 
 
 @dataclass(frozen=True)
-class Waypoint:
+class Checkpoint:
     stage: int  # that comes next
     states: list[list[State]]  # of each stream and window
     moments: dict[str, InputSums]
@@ -47,7 +47,7 @@ class Store:
             file.seek(-ref.tensor.matrices, 2)
             return sum(file.read())
 
-    def keep(self, point: Waypoint) -> None:
+    def keep(self, point: Checkpoint) -> None:
         keys = [[list(state) for state in stream] for stream in point.states]
         index = json.dumps([point.stage, keys, list(point.moments)])
         arrays = [np.array(index)]
@@ -57,11 +57,11 @@ class Store:
             for array in arrays:
                 np.save(file, array)
 
-    def checkpoint(self) -> Waypoint | None:
+    def checkpoint(self) -> Checkpoint | None:
         if not self._checkpoint.exists():
             return None
         with self._checkpoint.open("rb") as file:
             stage, keys, names = json.loads(str(np.load(file)))
             states = [[{key: np.load(file) for key in state} for state in each] for each in keys]
             moments = {name: InputSums(np.load(file), np.load(file)) for name in names}
-        return Waypoint(stage, states, moments)
+        return Checkpoint(stage, states, moments)

@@ -23,7 +23,7 @@ from pykls.quantize.gptq.activations import (
 from pykls.quantize.gptq.fit import Batch, Samples
 from pykls.quantize.gptq.matrices import Matrix
 from pykls.quantize.gptq.stage import Assignment, round_stage
-from pykls.quantize.gptq.store import Store, Waypoint
+from pykls.quantize.gptq.store import Checkpoint, Store
 from pykls.quantize.gptq.threads import Threads
 from pykls.quantize.importance import InputSums
 from pykls.quantize.text import Calibration
@@ -52,7 +52,7 @@ def aims_at_outputs(stage: Stage) -> bool:
     return is_single and (bool(stage.residual) or stage.products[0].shape[0] < stage.input.shape[0])
 
 
-class Walk:
+class SequentialQuantizer:
     def __init__(
         self,
         source: ModelFile,
@@ -68,7 +68,7 @@ class Walk:
     def run(self) -> dict[str, InputSums]:
         """Saves each rounded matrix, and returns the source's importance matrix."""
         stages, windows = self._stages, [*self._text.tune, *self._text.fit]
-        point = self._store.checkpoint() or Waypoint(
+        point = self._store.checkpoint() or Checkpoint(
             0, [[stages.start(each) for each in windows] for _ in range(2)], {}
         )
         self._source, self._quantized = (Activations(stages, states) for states in point.states)
@@ -80,7 +80,7 @@ class Walk:
                 visits = self._visit_all(index)
                 is_light = not aims_at_outputs(stage) and stage.state_bytes <= usual_bytes
                 if is_light and time.monotonic() - last_saved >= CHECKPOINT_SECONDS:
-                    self._store.keep(Waypoint(index, point.states, moments))
+                    self._store.keep(Checkpoint(index, point.states, moments))
                     last_saved = time.monotonic()
                 self._round(stage, visits, moments)
                 del visits
@@ -90,7 +90,7 @@ class Walk:
                         self._threads.map(partial(self._rounded, stage), stage.names),
                     )
                 progress.update(self._size(stage))
-        self._store.keep(Waypoint(len(stages.all), [[], []], moments))
+        self._store.keep(Checkpoint(len(stages.all), [[], []], moments))
         del self._source, self._quantized
         return moments
 

@@ -20,7 +20,7 @@ FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
 
 
 @dataclass(frozen=True)
-class Squares:
+class ErrorSums:
     """Sums over some weights: of their squares, and of their squared errors."""
 
     count: int = 0
@@ -28,17 +28,17 @@ class Squares:
     before: float = 0.0
     after: float = 0.0
 
-    def __add__(self, other: "Squares") -> "Squares":
-        return Squares(
+    def __add__(self, other: "ErrorSums") -> "ErrorSums":
+        return ErrorSums(
             self.count + other.count,
             self.weights + other.weights,
             self.before + other.before,
             self.after + other.after,
         )
 
-    def scaled_to(self, count: int) -> "Squares":
+    def scaled_to(self, count: int) -> "ErrorSums":
         factor = count / self.count
-        return Squares(count, factor * self.weights, factor * self.before, factor * self.after)
+        return ErrorSums(count, factor * self.weights, factor * self.before, factor * self.after)
 
 
 def encode(
@@ -47,7 +47,7 @@ def encode(
     span: range,
     new_type: int,
     importance: Shares | None,
-) -> tuple[bytearray, Squares]:
+) -> tuple[bytearray, ErrorSums]:
     """Releases the GIL. Without a source the errors are estimates, from the size of the steps."""
     output = bytearray(data_bytes(new_type, len(span)))
     job, squares = ffi.new("pykls_requantize_job *"), ffi.new("pykls_squares *")
@@ -68,7 +68,7 @@ def encode(
         raise unusable_weights(source if source and status == lib.PYKLS_BAD_SOURCE else current)
     # The old rounding and the new are independent, so their squares add.
     after = squares.after if source else squares.after + squares.before
-    return output, Squares(len(span), squares.weights, squares.before, after)
+    return output, ErrorSums(len(span), squares.weights, squares.before, after)
 
 
 def unusable_weights(ref: TensorRef) -> ValueError:

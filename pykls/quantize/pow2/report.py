@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pykls.gguf.header import type_name
 from pykls.gguf.tables import table_bytes
-from pykls.quantize.pow2.encoder import Squares
+from pykls.quantize.pow2.encoder import ErrorSums
 from pykls.quantize.pow2.pieces import sample
 from pykls.quantize.pow2.plan import Action, Plan, Step
 from pykls.quantize.pow2.workers import add_up, encode_in_order
@@ -42,7 +42,7 @@ class CostReport:
     dropped_filter: bool
 
 
-def sample_errors(plan: Plan, threads: int) -> dict[str, Squares]:
+def sample_errors(plan: Plan, threads: int) -> dict[str, ErrorSums]:
     """From a few places in each tensor, scaled up to all of it."""
 
     def cut(step: Step, span: range) -> list[range]:
@@ -58,7 +58,7 @@ def sample_errors(plan: Plan, threads: int) -> dict[str, Squares]:
     return errors
 
 
-def make_report(plan: Plan, errors: Mapping[str, Squares]) -> CostReport:
+def make_report(plan: Plan, errors: Mapping[str, ErrorSums]) -> CostReport:
     kinds: dict[tuple[int, int, Action], list[Step]] = {}
     for step in plan.steps.values():
         kinds.setdefault((step.ref.tensor.ggml_type, step.new_type, step.action), []).append(step)
@@ -80,9 +80,9 @@ def _count(steps: list[Step]) -> str:
     return f"{len(steps):,} tensor{'s' if len(steps) > 1 else ''}"
 
 
-def _row(name: str, steps: list[Step], errors: Mapping[str, Squares]) -> Row:
+def _row(name: str, steps: list[Step], errors: Mapping[str, ErrorSums]) -> Row:
     first = steps[0]
-    squares = sum((errors.get(step.ref.name, Squares()) for step in steps), Squares())
+    squares = sum((errors.get(step.ref.name, ErrorSums()) for step in steps), ErrorSums())
     before, after = (
         math.sqrt(error / (squares.weights or 1)) if first.action == "requantized" else None
         for error in (squares.before, squares.after)

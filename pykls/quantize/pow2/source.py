@@ -8,7 +8,7 @@ from pykls.gguf.shards import ModelFile, TensorRef
 from pykls.quantize.pow2.encoder import (
     ENCODED_TYPES,
     FLOAT_TYPES,
-    Squares,
+    ErrorSums,
     float_weights,
     unusable_weights,
 )
@@ -46,7 +46,7 @@ def check_precision(ref: TensorRef, original: TensorRef) -> None:
         )
 
 
-def check_resemblance(ref: TensorRef, original: TensorRef, squares: Squares) -> None:
+def check_resemblance(ref: TensorRef, original: TensorRef, squares: ErrorSums) -> None:
     if squares.before > _MOST_ERROR_SHARE * squares.weights + squares.count * _NEGLIGIBLE_WEIGHT**2:
         raise _other_model(ref, original.path, f"its {ref.name} holds other weights")
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from pykls.quantize.pow2.encoder import Shares, Squares, encode
+from pykls.quantize.pow2.encoder import ErrorSums, Shares, encode
 from pykls.quantize.pow2.plan import Step
 from pykls.quantize.pow2.source import check_resemblance
 
@@ -20,7 +20,7 @@ _MOST_THREADS = 64
 class Encoded:
     step: Step
     data: bytearray
-    squares: Squares
+    squares: ErrorSums
 
 
 def encode_in_order(
@@ -55,9 +55,9 @@ def _jobs(step: Step, cut: Cutter) -> Iterator[Callable[[], Encoded]]:
             yield partial(run, span, shares)
 
 
-def add_up(step: Step, squares: Iterable[Squares]) -> Squares:
+def add_up(step: Step, squares: Iterable[ErrorSums]) -> ErrorSums:
     """Over a tensor. This is where a source's weights turn out to be another model's."""
-    total = sum(squares, Squares())
+    total = sum(squares, ErrorSums())
     if step.source:
         check_resemblance(step.ref, step.source, total)
     return total

@@ -13,7 +13,7 @@ from pykls.gguf.atomic import atomic_outputs, check_free_space
 from pykls.gguf.header import Header
 from pykls.gguf.rewrite import NewValue, copy_span, output_paths, place_tensor, write_header
 from pykls.gguf.tables import PREFIX
-from pykls.quantize.pow2.encoder import FLOAT_TYPES, Squares, float_weights, unusable_weights
+from pykls.quantize.pow2.encoder import FLOAT_TYPES, ErrorSums, float_weights, unusable_weights
 from pykls.quantize.pow2.pieces import pieces
 from pykls.quantize.pow2.plan import Plan, Step
 from pykls.quantize.pow2.workers import Encoded, add_up, encode_in_order
@@ -21,7 +21,7 @@ from pykls.quantize.pow2.workers import Encoded, add_up, encode_in_order
 Extent = tuple[Step, range]  # a tensor, and its bytes in the old file up to the next one
 
 
-def write(plan: Plan, output: Path, threads: int) -> tuple[list[Path], dict[str, Squares]]:
+def write(plan: Plan, output: Path, threads: int) -> tuple[list[Path], dict[str, ErrorSums]]:
     """The shards, and the errors of each tensor that was requantized."""
     model = plan.model
     paths = output_paths(model, output, plan.inputs)
@@ -29,7 +29,7 @@ def write(plan: Plan, output: Path, threads: int) -> tuple[list[Path], dict[str,
     layouts = [_extents(plan, shard) for shard in model.shards]
     work = [step for extents in layouts for step, _ in extents if step.action == "requantized"]
     file_type = plan.new_file_type
-    errors: dict[str, Squares] = {}
+    errors: dict[str, ErrorSums] = {}
     with (
         atomic_outputs(paths) as pending_paths,
         progress_bar("Requantizing", sum(s.ref.tensor.elements for s in work), "weights") as bar,
@@ -79,7 +79,7 @@ def _tensor_list(shard: Header, extents: list[Extent]) -> bytes:
     return bytes(entries)
 
 
-def _drain(step: Step, encoded: Iterator[Encoded], new: BinaryIO, bar: Any) -> Iterator[Squares]:
+def _drain(step: Step, encoded: Iterator[Encoded], new: BinaryIO, bar: Any) -> Iterator[ErrorSums]:
     left = step.ref.tensor.elements
     while left:
         piece = next(encoded)

@@ -24,7 +24,7 @@ from pykls.backend.log import quiet_log
 from pykls.calibration.calibrate import CalibrationPlan, calibrate
 from pykls.calibration.corpus import build_corpus
 from pykls.evaluation.documents import split_documents
-from pykls.evaluation.runner import Machine, Runner, Window
+from pykls.evaluation.runner import Runner, RuntimeOptions, Window
 from pykls.evaluation.scores import Scores, score
 from pykls.evaluation.windows import document_windows, stream_windows
 from pykls.gguf.gains import Gain
@@ -41,7 +41,7 @@ _WINDOW, _PROMPT = 256, 24
 class Study:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.work = options, Work(options.work)
-        self.machine = Machine(options.threads, options.gpu_layers)
+        self.machine = RuntimeOptions(options.threads, options.gpu_layers)
         self.reference = open_model(options.reference)
         self.models = [open_model(path) for path in options.models]
         documents = split_documents(options.c4, read_text(options.c4))

@@ -11,7 +11,7 @@ from typing import Any
 _LEASE_SECONDS = 1.0
 
 
-class Usage:
+class ModelLock:
     def __init__(self) -> None:
         self.is_closed = False
         self._changed = threading.Condition()

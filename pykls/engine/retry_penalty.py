@@ -15,7 +15,7 @@ _LINE_START = (b"\n",)
 _Step = tuple[tuple[bytes, ...], bytes]  # some tokens, and the next
 
 
-class Steering:
+class RetryPenalty:
     """A logits processor. It leaves the chance of an ending as it was."""
 
     def __init__(

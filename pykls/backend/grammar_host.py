@@ -110,7 +110,8 @@ class GrammarHost:
             stderr=subprocess.DEVNULL,
             env=os.environ | _VARIABLES,
             pass_fds=() if is_same else [own],
-            start_new_session=True,  # Ctrl-C is for its parent
+            start_new_session=True,  # Ctrl-C is for its parent, as is the next line on Windows
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self._ending = weakref.finalize(self, _end, child, self._owner)
         self._exchange("load", (self._path if is_same else Path(f"/dev/fd/{own}"),), None)

@@ -26,7 +26,7 @@ _COMMANDS = {
     "inspect": ("inspect", "Show a model's tensor types, scales, filter table and hash."),
     "models": (
         "models",
-        "List the models on this machine, or remove those that pykls fetched or made.",
+        "List the models on this machine, or remove those of pykls.",
     ),
 }
 

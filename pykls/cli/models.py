@@ -21,7 +21,7 @@ class _Models(click.Group):
 @options.as_json
 @click.pass_context
 def models(context: click.Context, as_json: bool) -> None:
-    """List the models on this machine, or remove those that pykls fetched or made.
+    """List the models on this machine, or remove those of pykls.
 
     The list includes those of ollama, LM Studio and llama.cpp, which pykls never removes.
     """

@@ -146,7 +146,7 @@ def test_piped_text_gives_one_answer_however_it_was_saved(smollm_path):
         (["TINY", "-n", "0"], b"Hi", "-n"),
         (["TINY", "-ngl", "many"], b"Hi", "-ngl"),
         (["TINY", "-no-cnv"], b"Hi", "no flag -no-cnv; -p answers once"),
-        (["TINY", "-ctk", "q8_0"], b"Hi", "no flag -ctk; --help"),
+        (["TINY", "-cmoe"], b"Hi", "no flag -cmoe; --help"),
         (["TINY", "--mmproj", "m.gguf"], b"Hi", "reads only text"),
         (["TINY", "--presence-penalty", "1"], b"Hi", "use /set"),
         (["TINY", "--lora", "a.gguf:0.5"], b"Hi", "use --lora-scaled"),

@@ -148,7 +148,7 @@ def test_a_node_that_ggml_keeps_is_an_error(tiny_path, monkeypatch):
     ("kind", "options", "cause"),
     [
         ("recurrent", {}, r"no multiple of 8 \(MUL_MAT, in "),
-        ("llama", {"type_k": 8}, "F16 cache"),
+        ("llama", {"type_k": 0}, "F16 cache"),
         ("llama", {"attention_type": 1}, "causal"),
         ("llama", {"kv_overrides": {"llama.attention.causal": False}}, "causal"),
         ("llama", {"kv_overrides": {"llama.rope.scaling.alpha": 1000.0}}, "alpha.*libm"),
@@ -209,7 +209,7 @@ def test_verify_prints_a_fingerprint_and_where_stock_parts(tiny_path):
 
 def test_verify_fails_when_bits_differ(tiny_path, monkeypatch):
     monkeypatch.setattr(
-        "pykls.evaluation.verify.Machine", lambda threads, *_: RuntimeOptions(threads)
+        "pykls.evaluation.verify.RuntimeOptions", lambda threads, *_: RuntimeOptions(threads)
     )
     command = ["verify", str(tiny_path), "-n", "64", "-t", "1", "--no-stock"]
     result = CliRunner().invoke(cli, command, standalone_mode=False)

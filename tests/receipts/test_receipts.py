@@ -71,7 +71,7 @@ def guarded():
     "path", sorted(MODEL.parent.glob("receipt-v*.json")), ids=lambda path: path.stem
 )
 def test_receipts_of_every_version_replay_with_no_help_from_the_guard(path, monkeypatch):
-    for name in ("steering.Steering", "guard_config.GuardConfig", "sequence.Sequence"):
+    for name in ("retry_penalty.RetryPenalty", "guard_config.GuardConfig", "sequence.Sequence"):
         monkeypatch.setattr(f"pykls.engine.{name}.__init__", None)
     result = run("verify", MODEL, "--receipt", path, "--allow-steered")
     assert (result.return_value, result.stderr) == (0, "")

@@ -114,10 +114,8 @@ def guard_plot() -> str:
 
 
 def quantize_plot() -> str:
-    """The rows with the usual options. A comma in a model's name starts a variant's."""
     left, length = 200, 460
     rows = read_table(DOCS / "results/quantize.md", "KL ratio")
-    rows = [row for row in rows if "," not in row["Model"]]
     quarters = math.ceil(4 * max(1, *(_numbers(row["KL ratio"])[2] for row in rows)))
     unit = 4 * length / quarters
     title = "KL divergence to F16, over llama-quantize's with an imatrix"

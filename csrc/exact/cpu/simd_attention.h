@@ -148,7 +148,7 @@ static void score_together(const query *first, const int32_t *rows, int64_t star
 // take each step together. The last block may run over, into scores that are set to the peak.
 static void exponentiate(float *scores, int64_t count, float peak) {
     enum { VECTORS = 4 };
-    static const float SERIES[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    const float factors[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     for (int i = 0; i < VECTORS * LANES; i++) {
         scores[count + i] = peak;
     }
@@ -169,7 +169,7 @@ static void exponentiate(float *scores, int64_t count, float peak) {
         }
         PYKLS_UNROLLED(order, 6) {
             PYKLS_UNROLLED(v, VECTORS) {
-                series[v] = mul_add(f32v_set1(SERIES[order]), rest[v], series[v]);
+                series[v] = mul_add(f32v_set1(factors[order]), rest[v], series[v]);
                 PYKLS_PIN(series[v]);
             }
         }

@@ -7,7 +7,8 @@
 #include "simd_blocks.h"
 #include "simd_tiles.h"
 
-enum { DIRECT_TOKENS = 4, PREFETCH_AHEAD = 2048 };
+// A core keeps memory busy only with several pages on their way.
+enum { DIRECT_TOKENS = 4, PREFETCH_AHEAD = 8192 };
 
 // Where the v-th vector of rows lies among a tile's, which take turns.
 PYKLS_INLINE pykls_unpacked unpacked_vector(uint8_t *tile, int64_t length, int64_t v) {

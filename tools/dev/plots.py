@@ -139,7 +139,7 @@ def quantize_plot() -> str:
 def sizes_plot() -> str:
     """KL is on a logarithmic axis."""
     rows = read_table(DOCS / "results/quantize.md", "Saved at equal KL")
-    title = "SmolLM2-1.7B: KL divergence to F16 on WikiText-2, against the file's size"
+    title = "SmolLM2-1.7B: KL divergence to F16 on WikiText-2, against size; llama-quantize's files are grey"
     chart, left, width, top, height = _Chart(title), 64, 640, 3 * _LINE, 300
     chart.text(_MARGIN, title)
 
@@ -161,7 +161,7 @@ def sizes_plot() -> str:
         else:
             peers.append((x, chart.y))
             chart.y -= _BAR // 2
-            chart.text(x + 8, f"llama-quantize's {row['Type']}")
+            chart.text(x + 8, row["Type"])
     chart.curve(peers, _PEER)
     for megabytes in range(700, 1301, 100):
         x = place(megabytes, 0.01)

@@ -135,7 +135,8 @@ def test_any_limit_leaves_an_answer_and_a_stream_gets_the_same(scripted):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_derivation_that_is_cut_off_ends_in_its_result(scripted, monkeypatch, way):
     # These models take a token for each byte.
-    monkeypatch.setattr("pykls.guard.early_exit._statement", lambda x: b"So $\\boxed{%s}$" % (x or b""))
+    statement = "pykls.guard.early_exit._statement"
+    monkeypatch.setattr(statement, lambda x: b"So $\\boxed{%s}$" % (x or b""))
     llm = scripted(reasoner([b"4"], b"".join(STEPS), STEPS[:1]))
     assert way(llm, temperature=0, max_tokens=290).endswith(".\n\nSo $\\boxed{4}$")
     assert (rules(llm), llm.last_report.stop_cause) == (["cut_off"], "length")

@@ -139,7 +139,7 @@ def quantize_plot() -> str:
 def sizes_plot() -> str:
     """KL is on a logarithmic axis."""
     rows = read_table(DOCS / "results/quantize.md", "Saved at equal KL")
-    title = "SmolLM2-1.7B: KL divergence to F16 on WikiText-2, against size; llama-quantize's files are grey"
+    title = "SmolLM2-1.7B: KL to F16 on WikiText-2, against size; llama-quantize's files are grey"
     chart, left, width, top, height = _Chart(title), 64, 640, 3 * _LINE, 300
     chart.text(_MARGIN, title)
 

@@ -98,7 +98,8 @@ PYKLS_INLINE i16v i16v_look_up(const uint16_t *table, int entries, const uint8_t
     PYKLS_UNROLLED(level, 3) {
         const __mmask32 is_upper =
             level < 2 ? _mm512_test_epi16_mask(indices, i16v_set1(64 << level)) : ninth_bits;
-        PYKLS_UNROLLED(i, entries / 128 >> level) {
+        const int pairs = entries / 128 >> level;
+        PYKLS_UNROLLED(i, pairs) {
             found[i] = _mm512_mask_blend_epi16(is_upper, found[2 * i], found[2 * i + 1]);
         }
     }

@@ -228,12 +228,13 @@ def test_a_chat_in_a_terminal(smollm_path):
     from tests.helpers.terminal import Terminal
 
     flags = ["--temp", "0", "-t", "1", "--guard-sensitivity", "4"]
-    with closing(Terminal("chat", smollm_path, *flags)) as terminal:
+    # The prompts are counted, so none may scroll away.
+    with closing(Terminal("chat", smollm_path, *flags, lines=400)) as terminal:
         terminal.wait_for_prompt(1)
         terminal.type("Write a long essay on why bridges matter, with ten numbered points.\r")
-        # How the answer ends depends on the kernels that this machine takes.
-        terminal.wait_until(lambda text: "for repetition" in text)
+        terminal.wait_until(lambda text: "it was repeating itself" in text)
         terminal.wait_for_prompt(2)
+        assert "for repetition" in terminal.text
         terminal.type("/erased\r")
         terminal.wait_until(lambda text: "[erased, 1 of" in text)
         terminal.wait_for_prompt(3)

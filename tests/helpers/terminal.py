@@ -16,9 +16,9 @@ PATIENCE_SECONDS = 120
 
 
 class Terminal:
-    def __init__(self, *arguments, columns=COLUMNS):
+    def __init__(self, *arguments, columns=COLUMNS, lines=LINES):
         self._master, slave = os.openpty()
-        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", LINES, columns, 0, 0))
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
         inherited = {k: v for k, v in os.environ.items() if k not in ("LINES", "COLUMNS")}
         self.process = subprocess.Popen(
             [sys.executable, "-m", "pykls", *map(str, arguments)],
@@ -30,7 +30,7 @@ class Terminal:
             preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
         )
         os.close(slave)
-        self._screen = pyte.Screen(columns, LINES)
+        self._screen = pyte.Screen(columns, lines)
         self._stream = pyte.ByteStream(self._screen)
 
     @property

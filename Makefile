@@ -14,7 +14,7 @@ STRICT := -std=c11 -ffp-contract=off -fno-trapping-math -fno-math-errno \
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: chat proxy test test-device test-gpu gpu-bundle test-frameworks test-servers test-install \
-	lint test-c test-neon wheel environment dev-environment
+	test-windows lint test-c test-clang test-neon wheel environment dev-environment
 
 chat:
 	@$(PYTHON) tools/dev/bootstrap.py --fetch='$(subst ',,$(MODEL))'
@@ -31,6 +31,10 @@ proxy:
 
 test: dev-environment
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# On Windows' own Python. tools/dev/wine.py says what it needs.
+test-windows: dev-environment
+	$(BIN)/python -m tools.dev.wine -m pytest -n 2 --dist loadfile -rsfE $(ARGS)
 
 # On llama.cpp's RPC device, served on loopback.
 test-device: dev-environment
@@ -73,7 +77,13 @@ test-c: build/c-tests build/c-tests-sanitized
 	build/c-tests
 	build/c-tests-sanitized
 
-# Needs qemu-user and gcc-aarch64-linux-gnu. The digest covers every bit that the kernels give.
+# The digest covers every bit that the kernels give.
+test-clang: build/c-tests build/c-tests-clang
+	build/c-tests > build/usual.txt
+	build/c-tests-clang > build/clang.txt
+	test "$$(grep ^digest build/usual.txt)" = "$$(grep ^digest build/clang.txt)"
+
+# Needs qemu-user and gcc-aarch64-linux-gnu.
 test-neon: build/c-tests build/c-tests-aarch64
 	build/c-tests > build/native.txt
 	qemu-aarch64 build/c-tests-aarch64 > build/aarch64.txt
@@ -110,6 +120,7 @@ endef
 
 $(eval $(call C_TEST_PROGRAM,c-tests,$(CC),-O3))
 $(eval $(call C_TEST_PROGRAM,c-tests-sanitized,$(CC),-O1 -g $$(SANITIZERS)))
+$(eval $(call C_TEST_PROGRAM,c-tests-clang,clang,-O3))
 $(eval $(call C_TEST_PROGRAM,c-tests-aarch64,aarch64-linux-gnu-gcc,-O3 -static))
 -include $(wildcard build/objects/*/*/*/*.d build/objects/*/*/*/*/*.d)
 

@@ -11,13 +11,13 @@ _SOURCES = Path("csrc")
 
 # A fused multiply-add rounds once where two operations round twice, so kernels would disagree.
 if sysconfig.get_platform().startswith("win"):  # MSVC; a Python built by MinGW says "mingw"
-    _FLAGS, _LIBRARIES = ["/std:c11", "/O2", "/fp:strict"], []
+    FLAGS, _LIBRARIES = ["/std:c11", "/O2", "/fp:strict"], []
 else:
-    _FLAGS, _LIBRARIES = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-fast-math"], ["m"]
+    FLAGS, _LIBRARIES = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-fast-math"], ["m"]
     # These change no value. Without them, GCC leaves loops with comparisons unvectorised.
-    _FLAGS += ["-fno-trapping-math", "-fno-math-errno"]
+    FLAGS += ["-fno-trapping-math", "-fno-math-errno"]
     # Python's own flags ask for debugging information, which slows the build.
-    _FLAGS += [] if "-g" in os.environ.get("CFLAGS", "") else ["-g0"]
+    FLAGS += [] if "-g" in os.environ.get("CFLAGS", "") else ["-g0"]
 
 ffibuilder = FFI()
 ffibuilder.cdef(re.sub(r"(?m)^#.*$", "", (_SOURCES / "pykls.h").read_text(encoding="utf-8")))
@@ -28,5 +28,5 @@ ffibuilder.set_source(
     depends=sorted(path.as_posix() for path in _SOURCES.rglob("*.h")),
     include_dirs=[_SOURCES.as_posix()],
     libraries=_LIBRARIES,
-    extra_compile_args=_FLAGS,
+    extra_compile_args=FLAGS,
 )

@@ -4,15 +4,16 @@ import ctypes
 import struct
 
 import gguf
-import llama_cpp
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-_quantize_chunk = llama_cpp.llama_cpp._lib.ggml_quantize_chunk
-_quantize_chunk.argtypes = [
-    *(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p),
+from pykls.backend.binding import ggml
+
+_quantize_chunk = ggml(
+    "quantize_chunk",
+    *(ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p),
     *(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p),
-]
+)
 
 
 def random_weights(*shape, seed=0):

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import tarfile
 import threading
 from functools import partial
 from pathlib import Path
@@ -33,14 +34,14 @@ class Pretended(Jobs):
         self.commands.append((what, " ".join(map(str, command)), variables or {}))
         if what in self.failures:
             raise SetUpError(f"Could not {what}", self.failures.pop(what))
-        made = {
-            "download": f"{command[-2]}/source.tar.gz",
-            "tarfile": f"{command[-1]}/llama/pyproject.toml",
-            "wheel": f"{command[-2]}/llama.whl",
-        }
-        for word in made.keys() & set(command):
-            Path(made[word]).parent.mkdir(parents=True, exist_ok=True)
-            Path(made[word]).touch()
+        if {"download", "wheel"} & set(command):
+            command[-2].mkdir(parents=True, exist_ok=True)
+        if "wheel" in command:
+            (command[-2] / "llama.whl").touch()
+        if "download" in command:
+            with tarfile.open(command[-2] / "source.tar.gz", "w:gz") as archive:
+                for name in ("pyproject.toml", f"vendor/llama.cpp/ui/{'long' * 70}"):
+                    archive.addfile(tarfile.TarInfo(f"llama/{name}"))
 
     @property
     def steps(self):

@@ -99,7 +99,7 @@ def _install(jobs: Jobs, what: str, *arguments: str | Path, **variables: str) ->
     jobs.finish("pip")
 
 
-def _source_state(project: str) -> str:
+def source_state(project: str) -> str:
     sources = [
         *ROOT.glob("csrc/**/*.[ch]*"),
         *ROOT.glob("pykls/_native/build*.py"),
@@ -112,8 +112,8 @@ def _extension_step(jobs: Jobs, project: str, for_proxy: bool) -> Callable[[], N
     """None if it is built. The proxy uses no CUDA kernels, but does not take them away."""
     can_use_cuda = shutil.which("nvcc") and shutil.which("nvidia-smi") and not for_proxy
     cuda = os.environ.get("PYKLS_CUDA") or ("native" if can_use_cuda else "off")
-    sources = _source_state(project)
-    is_built = any(path.suffix in (".so", ".pyd") for path in ROOT.glob("pykls/_native/_core*"))
+    sources = source_state(project)
+    is_built = any(ROOT.glob(f"pykls/_native/_core*.{'pyd' if os.name == 'nt' else 'so'}"))
     built_from, _, built_for = _state_of("extension").partition(" ")
     if is_built and built_from == sources and cuda in (built_for, "off"):
         return None

@@ -8,17 +8,21 @@
 
 #ifdef _WIN32
 #include <windows.h>
-typedef volatile LONG64 counter;
-#define add_to(at, amount) InterlockedExchangeAdd64(at, amount)
-#define value_of(at) ReadAcquire64(at)
 #define give_way SwitchToThread
 #else
 #include <sched.h>
+#define give_way sched_yield
+#endif
+
+#ifdef _MSC_VER
+typedef volatile LONG64 counter;
+#define add_to(at, amount) InterlockedExchangeAdd64(at, amount)
+#define value_of(at) ReadAcquire64(at)
+#else
 #include <stdatomic.h>
 typedef _Atomic int64_t counter;
 #define add_to(at, amount) atomic_fetch_add_explicit(at, amount, memory_order_acq_rel)
 #define value_of(at) atomic_load_explicit(at, memory_order_acquire)
-#define give_way sched_yield
 #endif
 
 enum { SPINS = 20000, MIN_SHARED_WORK = 32768, TASKS_PER_THREAD = 8 };

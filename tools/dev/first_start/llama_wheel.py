@@ -13,6 +13,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 from tools.dev.first_start.jobs import Jobs, SetUpError
@@ -30,6 +31,13 @@ _BYTES_FOR_A_COMPILER = 1_200_000_000
 _JOBS = "CMAKE_BUILD_PARALLEL_LEVEL"
 _SUBJECT = "llama.cpp"
 _BACKEND_CHOICE = re.compile(r"GGML_(CUDA|HIP|MUSA|OPENCL|SYCL|VULKAN)\b")
+# llama.cpp's web interface has paths too long for Windows, and pip unpacks what it downloads.
+_PIP_WITHOUT_UI = """
+import runpy, tarfile
+members = tarfile.TarFile.getmembers
+tarfile.TarFile.getmembers = lambda tar: [each for each in members(tar) if "/ui/" not in each.name]
+runpy.run_module("pip", run_name="__main__")
+"""
 WITHOUT_CUDA = "CMAKE_ARGS=-DGGML_CUDA=off builds for the CPU alone."
 
 
@@ -161,9 +169,11 @@ def fetch_source(jobs: Jobs, python: Path, work: Path) -> Path:
         jobs.show(_SUBJECT, "fetching")
         shutil.rmtree(scratch, ignore_errors=True)
         options = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python")
-        what = "fetch llama-cpp-python"
-        jobs.run(what, python, "-m", "pip", "download", *options, "-d", scratch, requirement())
-        jobs.run(what, python, "-m", "tarfile", "-e", next(scratch.iterdir()), scratch)
+        command = (python, "-c", _PIP_WITHOUT_UI, "download", *options, "-d", scratch)
+        jobs.run("fetch llama-cpp-python", *command, requirement())
+        with tarfile.open(next(scratch.iterdir())) as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from 3.10.12 on
+            archive.extractall(scratch, (each for each in archive if "/ui/" not in each.name))
         next(scratch.glob("*/pyproject.toml")).parent.rename(source)
         shutil.rmtree(scratch)
     return source

@@ -8,14 +8,13 @@ import numpy as np
 from gguf import GGUFValueType
 
 from pykls.backend.limits import reads_both_ways
-from pykls.backend.rounding import dequantize_rows
+from pykls.backend.rounding import weights_of
 from pykls.gguf.header import Header, read_header
-from pykls.gguf.shards import ModelFile, TensorRef
+from pykls.gguf.shards import ModelFile
 
 _EMBEDDINGS = "token_embd.weight"
 _ALPHA = "adapter.lora.alpha"
 _PARTS = ("lora_a", "lora_b")
-_WEIGHTS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,12 @@ def check_adapter(path: Path, model: ModelFile) -> ModelFile:
     try:
         file = ModelFile((_header(path),))
         _check_metadata(file.shards[0], model)
-        for name in file.tensors:
+        for name, ref in file.tensors.items():
             weight, _, part = name.rpartition(".")
             if part in _PARTS:
                 _check_pair(weight, file, model)
-                _check_numbers(file.tensors[name])
+                if not all(np.isfinite(each).all() for each in weights_of(ref)):
+                    raise ValueError(f"{name} holds NaN or an infinity")
             elif not name.endswith("_norm.weight"):  # which llama.cpp skips
                 raise ValueError(f"its tensor {name} is neither a lora_a nor a lora_b")
     except ValueError as error:
@@ -90,14 +90,3 @@ def _check_pair(weight: str, file: ModelFile, model: ModelFile) -> None:
             "llama.cpp cannot adapt embeddings that are also the output matrix; merge the adapter "
             "into the model before you convert it"
         )
-
-
-def _check_numbers(ref: TensorRef) -> None:
-    for start in range(0, ref.tensor.elements, _WEIGHTS_AT_ONCE):
-        piece = range(start, min(start + _WEIGHTS_AT_ONCE, ref.tensor.elements))
-        try:
-            weights = dequantize_rows(ref.read(piece), ref.tensor.ggml_type, len(piece))
-        except (ValueError, ZeroDivisionError):  # a type that is unknown has no size
-            raise ValueError(f"{ref.name} has the type {ref.tensor.type_name}") from None
-        if not np.isfinite(weights).all():
-            raise ValueError(f"{ref.name} holds NaN or an infinity")

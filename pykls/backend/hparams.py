@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gguf import GGUFValueType
 
 from pykls._checks import INT32_MAX, check_integer, check_number
 from pykls.gguf.header import SCALAR_FORMATS, Array
@@ -120,15 +119,8 @@ def head_sizes(model: ModelFile, part: str, kv_overrides: Mapping[str, Any] | No
 
 
 def check_tokens_differ(model: ModelFile) -> None:
-    if not model.vocabulary or model.vocabulary.element_type != GGUFValueType.STRING:
-        return
-    data, read_size = model.shards[0].read(model.vocabulary.span), struct.Struct("<Q").unpack_from
-    tokens, end = [], 0
-    while end < len(data):
-        start = end + 8
-        end = start + read_size(data, end)[0]
-        if end > start:  # llama.cpp gives each empty token a name of its own
-            tokens.append(data[start:end])
+    # llama.cpp gives each empty token a name of its own.
+    tokens = list(filter(None, model.shards[0].strings(model.vocabulary)))
     if len(set(tokens)) < len(tokens):
         token = Counter(tokens).most_common(1)[0][0].decode(errors="replace")
         raise ValueError(f"tokenizer.ggml.tokens in {model.path} repeats {token!r:.50}")

@@ -10,6 +10,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from pykls._checks import check_integer
 from pykls._native.cpu import check_build
 from pykls.backend.hparams import check_hparams, check_tokens_differ, head_sizes
+from pykls.gguf.header import is_quantized
 from pykls.gguf.shards import ModelFile
 
 MAX_CONTEXT = 2**24
@@ -62,10 +63,6 @@ def check_cache_types(arguments: Mapping[str, Any], model: ModelFile) -> None:
                         f"the cache cannot hold this model's {part}s in {known[kind]}, whose "
                         f"blocks of {block} do not divide a head of {size}; take F16"
                     )
-
-
-def is_quantized(kind: GGMLQuantizationType) -> bool:
-    return GGML_QUANT_SIZES[kind][0] > 1
 
 
 def pools_whole_texts(arguments: Mapping[str, Any], model: ModelFile) -> bool:

@@ -1,13 +1,15 @@
 """ggml's own rounding of weights, and its way back to floats. Both release the GIL."""
 
 import ctypes
+from collections.abc import Iterator
 
 import numpy as np
 from gguf import GGMLQuantizationType
 
 from pykls.backend.arrays import Floats
 from pykls.backend.binding import ggml, row_decoder
-from pykls.gguf.header import data_bytes
+from pykls.gguf.header import BLOCKS, data_bytes
+from pykls.gguf.shards import TensorRef
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
 _DECODER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, _POINTER, _COUNT)
@@ -36,3 +38,15 @@ def dequantize_rows(data: bytes, ggml_type: int, columns: int) -> Floats:
     weights = np.empty((len(data) // data_bytes(ggml_type, columns), columns), np.float32)
     _DECODER(row_decoder(ggml_type))(data, weights.ctypes.data, weights.size)
     return weights
+
+
+def weights_of(ref: TensorRef) -> Iterator[Floats]:
+    """All of them, a chunk at a time."""
+    try:
+        row_decoder(kind := ref.tensor.ggml_type)
+    except ValueError:
+        raise ValueError(
+            f"ggml cannot read {ref.name}, of the type {ref.tensor.type_name}"
+        ) from None
+    for data in ref.chunks():
+        yield dequantize_rows(data, kind, BLOCKS[kind][0])

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 
 from pykls.backend import devices
-from pykls.calibration.dequantize import dequantized, has_blocks
+from pykls.calibration.dequantize import dequantized
 from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import ModelFile
@@ -43,7 +43,7 @@ class Runners(ExitStack):
     def _float(self) -> tuple[RuntimeOptions, ModelFile] | None:
         """The cheapest way to leave activations unrounded, and the weights to load for it."""
         model, threads = self.model, self._machine.threads
-        if self._machine.exact or not any(has_blocks(r.tensor) for r in model.tensors.values()):
+        if self._machine.exact or not model.quantized_tensors:
             return self._machine, model
         exact = RuntimeOptions(threads, exact=True)
         # Exact mode refuses some models only when it sees their graph.

@@ -11,7 +11,6 @@ from pykls.backend.hparams import check_hparams
 from pykls.backend.limits import (
     CACHE_TYPES,
     check_cache_types,
-    is_quantized,
     position_limit,
     reads_both_ways,
     trained_context,
@@ -36,6 +35,7 @@ from pykls.engine.side_questions import SideQuestions
 from pykls.engine.slot import Slot
 from pykls.exact.coverage import check_covered
 from pykls.exact.device import choose_device
+from pykls.gguf.header import is_quantized
 from pykls.gguf.shards import ModelFile
 from pykls.guard.early_exit import Budget, ReasoningBudget
 from pykls.guard.settings import Guard
@@ -144,9 +144,8 @@ class ChatModel:
         n_ctx = settings.context_for(file) or model.n_ctx_train
         n_slots, flash_attn = settings.n_parallel, settings.flash_attn
         # Without it, a hybrid model's slots are too costly to park, and values cannot be quantized.
-        needs_it = (model.is_recurrent and n_slots > 1) or is_quantized(
-            CACHE_TYPES[settings.type_v]
-        )
+        type_v = CACHE_TYPES[settings.type_v]
+        needs_it = (model.is_recurrent and n_slots > 1) or is_quantized(type_v)
         if flash_attn == "auto" and not on_gpu and not needs_it:
             flash_attn = "off"  # with which a CPU decodes faster
         shared: dict[str, Any] = {"n_threads": settings.n_threads, "flash_attn": flash_attn}

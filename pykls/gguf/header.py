@@ -22,6 +22,7 @@ MAX_ARRAY_STRINGS = 16_000_000
 _MAX_DIMENSIONS = 4
 _MAX_ALIGNMENT = 2**24
 _VERSIONS = (2, 3)
+_read_size = struct.Struct("<Q").unpack_from  # of a string
 
 SCALAR_FORMATS: dict[int, str] = {
     GGUFValueType.UINT8: "<B",
@@ -40,6 +41,7 @@ SCALAR_FORMATS: dict[int, str] = {
 BLOCKS = {int(kind): block for kind, block in GGML_QUANT_SIZES.items()}
 BLOCKS |= {int(GGMLQuantizationType.Q8_1): (32, 36), 42: (64, 18), 43: (1, 1)}
 TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType} | {42: "Q2_0", 43: "F8_E4M3"}
+_UNSCALED_TYPES = ("F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8")
 _TRUNCATED = "is truncated or damaged"
 _REFETCH = "download or convert it again"
 
@@ -88,6 +90,11 @@ def type_name(ggml_type: int) -> str:
     return TYPE_NAMES.get(ggml_type, f"type {ggml_type}")
 
 
+def is_quantized(ggml_type: int) -> bool:
+    """A type that is newer than we are is taken to be."""
+    return type_name(ggml_type) not in _UNSCALED_TYPES
+
+
 def data_bytes(ggml_type: int, elements: int) -> int:
     """0 for a type that is newer than we are."""
     block_length, block_bytes = BLOCKS.get(ggml_type, (1, 0))
@@ -112,6 +119,17 @@ class Header:
         with self.path.open("rb") as file:
             file.seek(span.start)
             return file.read(len(span))
+
+    def strings(self, value: Value | None) -> list[bytes]:
+        """Those of an array, or none if the value is anything else."""
+        if not isinstance(value, Array) or value.element_type != GGUFValueType.STRING:
+            return []
+        data, found, end = self.read(value.span), [], 0
+        for _ in range(value.length):
+            start = end + 8
+            end = start + _read_size(data, end)[0]
+            found.append(data[start:end])
+        return found
 
 
 def read_header(path: Path) -> Header:
@@ -252,7 +270,7 @@ class _Parser:
 
     def _skip_strings(self, length: int) -> int:
         # Nearly all of the reader's time goes here, hence the locals and the single bounds check.
-        read_size, data, position = struct.Struct("<Q").unpack_from, self._data, self._position
+        read_size, data, position = _read_size, self._data, self._position
         try:
             for _ in range(length):
                 position += 8 + read_size(data, position)[0]

@@ -1,17 +1,18 @@
-"""Copies a GGUF with some metadata replaced. Every other key and tensor keeps its bytes."""
+"""Copies a GGUF with some keys and tensors replaced. All else keeps its bytes, gaps included."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise, starmap
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from gguf import GGUFValueType
 from numpy.typing import NDArray
 
 from pykls.gguf.atomic import atomic_outputs, check_free_space, check_output
-from pykls.gguf.header import SCALAR_FORMATS, Header, read_header
-from pykls.gguf.shards import ModelFile, TensorRef, model_stem, shard_names
+from pykls.gguf.header import SCALAR_FORMATS, Header, data_bytes, read_header
+from pykls.gguf.shards import ModelFile, model_stem, shard_names
 
 NewValue = int | str | list[str] | NDArray[Any]  # an integer is stored as UINT32
 
@@ -19,6 +20,11 @@ _COPY_BYTES = 2**22
 _MAGIC_AND_COUNT_OF_TENSORS = range(16)
 _TYPE_AND_OFFSET = struct.Struct("<IQ")  # the end of a tensor's entry
 _TYPES_BY_DTYPE = {np.dtype(layout): kind for kind, layout in SCALAR_FORMATS.items()}
+
+
+class NewTensor(NamedTuple):
+    ggml_type: int
+    data: Iterable[bytes | bytearray]  # read only when its turn in the model comes
 
 
 def shard_paths(output: Path, count: int) -> list[Path]:
@@ -57,83 +63,103 @@ def check_not_input(output: Path, inputs: list[Path]) -> None:
             raise ValueError(f"the output {output} is the input {path}; choose another")
 
 
-def rewrite(model: ModelFile, output: Path, prefix: str, entries: Mapping[str, NewValue]) -> Path:
-    """Write the model with `entries` in place of all keys that start with `prefix`.
+def rewrite(
+    model: ModelFile,
+    output: Path,
+    prefix: str | None,
+    entries: Mapping[str, NewValue],
+    tensors: Mapping[str, NewTensor] = {},
+) -> Path:
+    """Write the model with `entries` and `tensors`, and with no other key that has the `prefix`.
 
     Returns the first shard. No shard takes its place until all are written.
     """
     paths = output_paths(model, output)
     with atomic_outputs(paths) as pending_paths:
         for shard, path, pending in zip(model.shards, paths, pending_paths, strict=True):
+            extents = _extents(shard)
             with shard.path.open("rb") as source, pending.open("wb") as target:
-                tensor_list = shard.read(shard.tensor_list_span)
-                added = entries if path == paths[0] else {}
-                write_header(shard, source, target, prefix, added, tensor_list)
-                copy_span(source, target, range(shard.data_start, shard.path.stat().st_size))
+                _write_keys(shard, source, target, prefix, entries if path == paths[0] else {})
+                target.write(_tensor_list(shard, extents, tensors))
+                _write_data(shard, source, target, extents, tensors)
     return paths[0]
 
 
-def replace_tensors(
-    model: ModelFile, output: Path, tensors: Mapping[str, TensorRef], added: Mapping[str, NewValue]
-) -> Path:
-    """As `rewrite`, but with these tensors, whose types may differ. All types must be known."""
-    paths = output_paths(model, output)
-    with atomic_outputs(paths) as pending_paths:
-        for shard, pending in zip(model.shards, pending_paths, strict=True):
-            refs = [tensors.get(name, model.tensors[name]) for name in shard.tensors]
-            entries, offset = bytearray(shard.read(shard.tensor_list_span)), 0
-            for ref in refs:
-                place_tensor(shard, entries, ref.name, ref.tensor.ggml_type, offset)
-                offset += ref.tensor.known_bytes + -ref.tensor.known_bytes % shard.alignment
-            with shard.path.open("rb") as source, pending.open("wb") as target:
-                own = added if pending == pending_paths[0] else {}
-                write_header(shard, source, target, None, own, bytes(entries))
-                for ref in refs:
-                    with ref.path.open("rb") as data:
-                        copy_span(
-                            data, target, range(ref.start, ref.start + ref.tensor.known_bytes)
-                        )
-                    target.write(bytes(-target.tell() % shard.alignment))
-    return paths[0]
+def _extents(shard: Header) -> dict[str, range]:
+    """Each tensor's bytes up to the next one, which alone tell the size of an unknown type."""
+    starts = [shard.data_start + tensor.offset for tensor in shard.tensors.values()]
+    spans = starmap(range, pairwise([*starts, shard.path.stat().st_size]))
+    extents = dict(zip(shard.tensors, spans, strict=True))
+    for name, extent in extents.items():
+        if extent.start + shard.tensors[name].known_bytes > extent.stop:
+            raise ValueError(f"{shard.path} is damaged: {name} overlaps another tensor")
+    return extents
 
 
-def write_header(
-    header: Header,
+def _write_keys(
+    shard: Header,
     source: BinaryIO,
     target: BinaryIO,
     dropped_prefix: str | None,
     entries: Mapping[str, NewValue],
-    tensor_list: bytes,
 ) -> None:
-    """All that comes before the tensors' data."""
     kept = [
         span
-        for key, span in header.entry_spans.items()
+        for key, span in shard.entry_spans.items()
         if key not in entries and not (dropped_prefix and key.startswith(dropped_prefix))
     ]
-    copy_span(source, target, _MAGIC_AND_COUNT_OF_TENSORS)
+    target.writelines(_read(source, _MAGIC_AND_COUNT_OF_TENSORS))
     target.write(struct.pack("<Q", len(kept) + len(entries)))
     for span in kept:
-        copy_span(source, target, span)
+        target.writelines(_read(source, span))
     for key, value in entries.items():
         target.write(_string(key) + _typed(value))
-    target.write(tensor_list)
-    if header.path.stat().st_size >= header.data_start:  # a file without tensors may lack padding
-        target.write(bytes(-target.tell() % header.alignment))
 
 
-def place_tensor(header: Header, entries: bytearray, name: str, kind: int, offset: int) -> None:
-    """Gives it a type and an offset in `entries`, a copy of the header's tensor list."""
-    end = header.tensor_spans[name].stop - header.tensor_list_span.start
-    _TYPE_AND_OFFSET.pack_into(entries, end - _TYPE_AND_OFFSET.size, kind, offset)
+def _tensor_list(
+    shard: Header, extents: Mapping[str, range], tensors: Mapping[str, NewTensor]
+) -> bytearray:
+    entries, shift = bytearray(shard.read(shard.tensor_list_span)), 0
+    for name, old in shard.tensors.items():
+        kind = tensors[name].ggml_type if name in tensors else old.ggml_type
+        end = shard.tensor_spans[name].stop - shard.tensor_list_span.start
+        _TYPE_AND_OFFSET.pack_into(entries, end - _TYPE_AND_OFFSET.size, kind, old.offset + shift)
+        if kind != old.ggml_type:
+            size = data_bytes(kind, old.elements)
+            shift += size + -size % shard.alignment - len(extents[name])
+    return entries
 
 
-def copy_span(source: BinaryIO, target: BinaryIO, span: range) -> None:
+def _write_data(
+    shard: Header,
+    source: BinaryIO,
+    target: BinaryIO,
+    extents: Mapping[str, range],
+    tensors: Mapping[str, NewTensor],
+) -> None:
+    size = shard.path.stat().st_size
+    if size >= shard.data_start:  # a file without tensors may lack padding
+        target.write(bytes(-target.tell() % shard.alignment))
+    first = min((extent.start for extent in extents.values()), default=size)
+    target.writelines(_read(source, range(shard.data_start, first)))
+    for name, old in shard.tensors.items():
+        if name not in tensors:
+            target.writelines(_read(source, extents[name]))
+            continue
+        target.writelines(tensors[name].data)
+        if tensors[name].ggml_type == old.ggml_type:
+            target.writelines(_read(source, extents[name][old.known_bytes :]))
+        else:
+            target.write(bytes(-target.tell() % shard.alignment))
+
+
+def _read(source: BinaryIO, span: range) -> Iterator[bytes]:
     source.seek(span.start)
     for start in span[::_COPY_BYTES]:
         size = min(_COPY_BYTES, span.stop - start)
-        if target.write(source.read(size)) != size:
+        if len(data := source.read(size)) != size:
             raise OSError(f"{source.name} became shorter while it was being copied")
+        yield data
 
 
 def _string(text: str) -> bytes:

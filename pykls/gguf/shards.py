@@ -1,17 +1,16 @@
 """Split GGUF files, named `model-00001-of-00003.gguf` and so on."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from io import BytesIO
 from pathlib import Path
 
-from gguf import GGUFValueType
-
-from pykls.gguf.header import Array, Header, Tensor, Value, data_bytes, read_header
+from pykls.gguf.header import Array, Header, Tensor, Value, data_bytes, is_quantized, read_header
 
 SOURCE_KEY = "general.source.huggingface.repository"
 
+_CHUNK_WEIGHTS = 2**19
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf", re.DOTALL)
 
 
@@ -48,6 +47,11 @@ class TensorRef:
         if len(data) < size:
             raise OSError(f"{self.path} became shorter while it was being read")
         return data
+
+    def chunks(self) -> Iterator[bytes]:
+        """All of it, in whole blocks, so that memory does not grow with the tensor."""
+        for start in range(0, self.tensor.elements, _CHUNK_WEIGHTS):
+            yield self.read(range(start, min(start + _CHUNK_WEIGHTS, self.tensor.elements)))
 
 
 @dataclass(frozen=True)
@@ -86,13 +90,12 @@ class ModelFile:
             for name, tensor in shard.tensors.items()
         }
 
+    @property
+    def quantized_tensors(self) -> list[TensorRef]:
+        return [ref for ref in self.tensors.values() if is_quantized(ref.tensor.ggml_type)]
+
     def strings(self, key: str) -> list[str]:
-        """Those of an array, or none if the key holds anything else."""
-        array, found = self.metadata.get(key), []
-        if isinstance(array, Array) and array.element_type == GGUFValueType.STRING:
-            data = BytesIO(self.shards[0].read(array.span))
-            for _ in range(array.length):
-                found.append(data.read(int.from_bytes(data.read(8), "little")))
+        found = self.shards[0].strings(self.metadata.get(key))
         return [each.decode(errors="replace") for each in found]
 
     def setting(self, name: str) -> Value | None:

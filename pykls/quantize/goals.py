@@ -19,6 +19,11 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) ?(?:([KMGT])(I?))?B?", re.ASCII)
 _MOST_BITS = 32
 
 
+def mix_name(name: str) -> str:
+    """llama-quantize takes a k-quant's own name for that of its medium mix."""
+    return re.sub(r"^Q[345]_K$", r"\g<0>_M", name.upper())
+
+
 @dataclass(frozen=True)
 class Goal:
     name: str  # as in the file's
@@ -32,8 +37,7 @@ class Goal:
     @classmethod
     def of_type(cls, name: str, pow2: bool) -> "Goal":
         types, how = (POW2_TYPES, " with --pow2") if pow2 else (TYPES, "")
-        full = re.sub(r"^Q[345]_K$", r"\g<0>_M", name.upper())  # llama-quantize's short names
-        if full not in types:
+        if (full := mix_name(name)) not in types:
             raise ValueError(f"cannot quantize to {name}{how}; the types are {', '.join(types)}")
         return cls(full)
 

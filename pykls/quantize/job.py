@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from gguf import Keys
@@ -97,22 +98,23 @@ class Job:
         self, made: Callable[[QuantizedFile], None] = lambda _: None
     ) -> tuple[int, list[QuantizedFile]]:
         """The number of tokens that it fitted on, and the files."""
-        out, imatrix, is_release = self.out, self.imatrix, self._is_release()
+        out = self.out
         assert out
         with self._started() as (source, recipe, quantizer):
             quantizer.prepare(out / card.TABLE if out.is_dir() else out)
-            if is_release:
+            if self._is_release:
                 out.mkdir(exist_ok=True)
             files = []
-            for goal, path in self._paths(out, source, is_release).items():
+            for goal, path in self._paths(out, source).items():
                 files.append(quantizer.make(goal, path))
                 made(files[-1])
-            if imatrix:
-                quantizer.write_importance(imatrix)
-            if is_release:
+            if self.imatrix:
+                quantizer.write_importance(self.imatrix)
+            if self._is_release:
                 card.write(out, files, source, quantizer.text, recipe)
             return quantizer.text.tokens, files
 
+    @cached_property
     def _is_release(self) -> bool:
         if (out := self.out) is None or out.is_dir():
             return out is not None
@@ -124,7 +126,7 @@ class Job:
 
     @contextmanager
     def _started(self, is_dry: bool = False) -> Iterator[tuple[ModelFile, Recipe, Quantizer]]:
-        out, imatrix, is_release = self.out, self.imatrix, self._is_release()
+        out, imatrix, is_release = self.out, self.imatrix, self._is_release
         will_make = out.resolve() if out and is_release and not out.exists() else None
         if imatrix and imatrix.parent.resolve() != will_make:
             check_output(imatrix)
@@ -148,25 +150,23 @@ class Job:
         with quiet_log(), work_folder(inputs, identity, recipe.say) as work:
             source = found if isinstance(found, ModelFile) else _converted(found, name, work)
             if out:
-                self._check_outputs(out, source, is_release, [*inputs, *filter(None, [text])])
+                self._check_outputs(out, source, [*inputs, *filter(None, [text])])
             with closing(Quantizer(source, self.goals, recipe, work)) as quantizer:
                 yield source, recipe, quantizer
 
-    def _paths(self, out: Path, source: ModelFile, is_release: bool) -> dict[Goal, Path]:
+    def _paths(self, out: Path, source: ModelFile) -> dict[Goal, Path]:
         """As in Llama-3.2-1B-Instruct-Q4_K_M.gguf. A name from the file must be no path."""
         name = str(source.metadata.get(Keys.General.NAME) or source.path.stem).rpartition("/")[2]
         name = re.sub(r"(?i)[-. ](B?FP?16|FP?32|Q8_0)$", "", name)
         name = re.sub(r"[^\w.]+", "-", name)[:_LONGEST_NAME].strip("-.") or "model"
         name += "-pow2" * self.recipe.pow2
-        return {g: out / f"{name}-{g.name}.gguf" if is_release else out for g in self.goals}
+        return {g: out / f"{name}-{g.name}.gguf" if self._is_release else out for g in self.goals}
 
-    def _check_outputs(
-        self, out: Path, source: ModelFile, is_release: bool, inputs: list[Path]
-    ) -> None:
-        models = self._paths(out, source, is_release).values()
+    def _check_outputs(self, out: Path, source: ModelFile, inputs: list[Path]) -> None:
+        models = self._paths(out, source).values()
         count = len(source.shards) if self.recipe.keep_split else 1
         kinds = {each: "model" for path in models for each in (path, *shard_paths(path, count))}
-        extras = [out / card.TABLE, out / card.PLOT] * is_release
+        extras = [out / card.TABLE, out / card.PLOT] * self._is_release
         if imatrix := self.imatrix:
             if imatrix.resolve() in {path.resolve() for path in [*kinds, *extras]}:
                 raise ValueError(

@@ -1,6 +1,5 @@
 """Each goal's tensor types, and the mix of llama.cpp's that its file has to beat."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -12,7 +11,7 @@ from pykls.gguf.shards import ModelFile
 from pykls.quantize.allocation.choice import LADDER, choose_in_time, types_for
 from pykls.quantize.allocation.costs import Costs
 from pykls.quantize.allocation.speed import DecodingTime
-from pykls.quantize.goals import Goal
+from pykls.quantize.goals import Goal, mix_name
 
 _ADDED_METADATA_BYTES = 1024
 
@@ -43,10 +42,13 @@ class Mixes:
             return int(goal.bits_per_weight * self.weights / 8)
         return self.size(self.planned(goal.name))
 
+    def useful(self, goal: Goal) -> int:
+        """The most that the tensors can take of a budget."""
+        return self.size(self.planned(LADDER[0] if goal.is_sized else goal.name))
+
     def file_size(self, goal: Goal) -> int:
         """At most."""
-        useful = self.size(self.planned(LADDER[0] if goal.is_sized else goal.name))
-        return self.overhead + min(self.budget(goal), useful)
+        return self.overhead + min(self.budget(goal), self.useful(goal))
 
     def label(self, types: Mapping[str, int], peer: Mix) -> str:
         """For `general.file_type`: the peer's name, unless most weights have another type."""
@@ -58,7 +60,7 @@ class Mixes:
             return max(counts, key=counts.__getitem__, default=0)
 
         is_alike = (kind := commonest(types)) == commonest(self.planned(peer.name))
-        return peer.name if is_alike else re.sub("^Q[345]_K$", r"\g<0>_M", type_name(kind).upper())
+        return peer.name if is_alike else mix_name(type_name(kind))
 
     def peer(self, goal: Goal) -> Mix:
         """For a size, the best that fits."""

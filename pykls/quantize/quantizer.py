@@ -22,7 +22,7 @@ from pykls.evaluation.documents import Document
 from pykls.evaluation.runner import Runner, RuntimeOptions
 from pykls.gguf.atomic import atomic_outputs, check_free_space
 from pykls.gguf.digest import sha256_of
-from pykls.gguf.rewrite import NewValue, output_paths, replace_tensors, rewrite
+from pykls.gguf.rewrite import NewTensor, NewValue, output_paths, rewrite
 from pykls.gguf.shards import ModelFile, model_stem, open_model
 from pykls.gguf.tables import PREFIX
 from pykls.quantize import needs
@@ -38,7 +38,6 @@ from pykls.quantize.gptq.walk import SequentialQuantizer, Target
 from pykls.quantize.importance import InputSums, write_importance
 from pykls.quantize.mixes import Mixes
 from pykls.quantize.pow2.plan import make_plan
-from pykls.quantize.pow2.scales import is_quantized
 from pykls.quantize.pow2.writing import write
 from pykls.quantize.text import WINDOW_TOKENS, Calibration, gather
 from pykls.quantize.work import load_costs, load_text, save_costs, save_text
@@ -99,7 +98,7 @@ class Quantizer:
         self._moments: dict[str, InputSums] = {}
         self._tell_of_fallbacks([goal.name for goal in goals if not goal.is_sized])
         for goal in goals:
-            if self._mixes.budget(goal) > self._mixes.file_size(goal):
+            if self._mixes.budget(goal) > self._mixes.useful(goal):
                 recipe.say(f"{goal.name} is more than this model needs in Q8_0, which it gets.")
 
     def close(self) -> None:
@@ -209,10 +208,11 @@ class Quantizer:
             chosen = plain = self._round_plainly(peer, Path(scratch, "plain"))
             scores = plain_scores = self._judge.scores(plain)
             if compensated or goal.is_sized:
-                rounded = {ref.name: store.tensor(ref, types[ref.name]) for ref in refs}
+                stored = (store.tensor(ref, types[ref.name]) for ref in refs)
+                rounded = {ref.name: NewTensor(types[ref.name], ref.chunks()) for ref in stored}
                 label = {Keys.General.FILE_TYPE: int(file_type(self._mixes.label(types, peer)))}
                 chosen = open_model(
-                    replace_tensors(plain, Path(scratch, "ours.gguf"), rounded, label)
+                    rewrite(plain, Path(scratch, "ours.gguf"), None, label, rounded)
                 )
                 scores = self._judge.scores(chosen)
             if kl_of(scores).mean() >= kl_of(plain_scores).mean():
@@ -250,7 +250,7 @@ class Quantizer:
         keeps = recipe.keep_split and len(source.shards) > 1
         quantize(source.path, folder / "stock", mix, means | unused, recipe.threads, None, keeps)
         current = open_model(min(folder.iterdir()))
-        if recipe.pow2 and any(map(is_quantized, current.tensors.values())):
+        if recipe.pow2 and current.quantized_tensors:
             self.write_importance(imatrix := folder / "imatrix")
             plan = make_plan(current, source, imatrix)
             current = _in_place_of(current, write(plan, folder / "pow2", recipe.threads)[0][0])
@@ -288,11 +288,11 @@ def tags_for(source: ModelFile) -> list[str]:
 
 def _check_source(source: ModelFile) -> None:
     check_hparams(source)
-    for name, ref in source.tensors.items():
-        if is_quantized(ref) and ref.tensor.ggml_type != Type.Q8_0:
+    for ref in source.quantized_tensors:
+        if ref.tensor.ggml_type != Type.Q8_0:
             raise ValueError(
-                f"{source.path} is quantized already ({name} is {ref.tensor.type_name}), and its "
-                "error cannot be undone; give an F16, BF16 or Q8_0 file, or the safetensors"
+                f"{source.path} is quantized already ({ref.name} is {ref.tensor.type_name}), and "
+                "its error cannot be undone; give an F16, BF16 or Q8_0 file, or the safetensors"
             )
     for ref in source.tensors.values():
         check_weights(ref)

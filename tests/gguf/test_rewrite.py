@@ -88,14 +88,14 @@ def test_the_input_is_never_the_output(tmp_path):
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
 def test_a_failure_in_the_last_shard_leaves_nothing(tmp_path, monkeypatch, failure):
     write_model(tmp_path / "m.gguf", split_max_tensors=12)
-    before, copy = {path: path.read_bytes() for path in tmp_path.iterdir()}, rewriting.copy_span
+    before, read = {path: path.read_bytes() for path in tmp_path.iterdir()}, rewriting._read
 
-    def failing(source, target, span):
+    def failing(source, span):
         if "00002-of" in source.name and len(span) > 1000:
             raise failure
-        copy(source, target, span)
+        return read(source, span)
 
-    monkeypatch.setattr(rewriting, "copy_span", failing)
+    monkeypatch.setattr(rewriting, "_read", failing)
     with pytest.raises(type(failure)):
         rewrite(open_model(min(before)), tmp_path / "out.gguf", "ours.", ENTRIES)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -4,6 +4,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from pykls.cli import cli
+from pykls.gguf.rewrite import rewrite
 from pykls.gguf.shards import open_model
 from pykls.hub.cache import cache_folder
 from pykls.quantize import quantizer
@@ -34,5 +35,8 @@ def silence(model):
 
 
 def spoil_our_file(monkeypatch):
-    real = quantizer.replace_tensors
-    monkeypatch.setattr(quantizer, "replace_tensors", lambda *a: silence(open_model(real(*a))))
+    def spoilt(model, output, prefix, entries, tensors=()):
+        written = rewrite(model, output, prefix, entries, tensors)
+        return silence(open_model(written)) if tensors else written
+
+    monkeypatch.setattr(quantizer, "rewrite", spoilt)

@@ -12,6 +12,8 @@ from pykls.backend.llama_quantize import quantize
 from pykls.cli import cli
 from pykls.gguf.shards import open_model
 from pykls.quantize.pow2 import pieces, scales, workers
+from pykls.quantize.pow2.plan import make_plan
+from pykls.quantize.pow2.writing import write
 from tests.conftest import REAL, TINY
 from tests.gguf.test_rewrite import contents
 from tests.helpers.checkpoints import write_checkpoint
@@ -242,7 +244,7 @@ def test_the_disk_is_checked_for_the_promoted_size(tmp_path, out, monkeypatch):
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
 def test_a_failure_half_way_leaves_the_old_output(tmp_path, out, mixed, monkeypatch, failure):
     model, encode = write_pair(tmp_path, mixed)[0], workers.encode
-    out.write_text("earlier")
+    out.write_bytes(earlier := model.read_bytes())
 
     def failing(current, *arguments):
         if current.name == "Q4_0":
@@ -250,8 +252,9 @@ def test_a_failure_half_way_leaves_the_old_output(tmp_path, out, mixed, monkeypa
         return encode(current, *arguments)
 
     monkeypatch.setattr(workers, "encode", failing)
-    assert CliRunner().invoke(cli, ["requantize", str(model), "-o", str(out)]).exit_code
-    assert (out.read_text(), len(list(tmp_path.iterdir()))) == ("earlier", 3)
+    with pytest.raises(type(failure)):
+        write(make_plan(open_model(model)), out, threads=1)
+    assert (out.read_bytes(), len(list(tmp_path.iterdir()))) == (earlier, 3)
 
 
 def test_split_files_give_the_same_tensors(tmp_path, out, mixed):

@@ -197,6 +197,12 @@ def test_a_dry_run_foretells_the_size_and_writes_nothing(tmp_path, tiny_path, ru
     assert 0 <= forecast["size_bytes"]["Q4_0"] - made["size_bytes"] < 1024
 
 
+def test_a_size_is_called_needless_as_soon_as_q8_0_fits(tiny_path, run):
+    size = json.loads(run(tiny_path, "--type", "Q8_0", "--dry-run", "--json").stdout)["size_bytes"]
+    notes = (run(tiny_path, "--size", size["Q8_0"] + more, "--dry-run").stderr for more in (0, 1))
+    assert ["more than this model needs" in each for each in notes] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("given", "size"),
     [

@@ -9,7 +9,6 @@ next run. `--record tests/fixtures/converters.json` writes the tests' expected v
 """
 
 import argparse
-import io
 import json
 import operator
 import random
@@ -24,7 +23,7 @@ from huggingface_hub import snapshot_download
 
 from pykls.backend.model import trial_load
 from pykls.convert import convert
-from pykls.gguf.header import SCALAR_FORMATS, Array, read_header
+from pykls.gguf.header import SCALAR_FORMATS, Array, Header, read_header
 from pykls.gguf.shards import open_model
 from tools.studies.common import tiny_checkpoints as tiny
 from tools.studies.common.tiny_checkpoints import Json
@@ -84,16 +83,15 @@ def _metadata(path: Path) -> Json:
     """Not by the gguf package, which takes a minute over a large vocabulary."""
     header = read_header(path)
     return {
-        key: _elements(header.read(value.span), value) if isinstance(value, Array) else value
+        key: _elements(header, value) if isinstance(value, Array) else value
         for key, value in header.metadata.items()
     }
 
 
-def _elements(data: bytes, array: Array) -> list[Any]:
+def _elements(header: Header, array: Array) -> list[Any]:
     if layout := SCALAR_FORMATS.get(array.element_type):
-        return list(np.frombuffer(data, layout).tolist())
-    stream = io.BytesIO(data)
-    return [stream.read(int.from_bytes(stream.read(8), "little")) for _ in range(array.length)]
+        return list(np.frombuffer(header.read(array.span), layout).tolist())
+    return header.strings(array)
 
 
 def _tensors(path: Path) -> Json:

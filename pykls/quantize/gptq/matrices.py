@@ -7,10 +7,9 @@ import numpy as np
 
 from pykls._native import ffi, lib
 from pykls.backend.arrays import Floats
-from pykls.backend.rounding import dequantize_rows, quantize_rows
+from pykls.backend.rounding import dequantize_rows, quantize_rows, weights_of
 from pykls.gguf.shards import TensorRef
 from pykls.quantize.pow2.encoder import ENCODED_TYPES, FLOAT_TYPES, unusable_weights
-from pykls.quantize.pow2.pieces import pieces
 
 _LARGEST_HALF = 65504
 
@@ -44,13 +43,11 @@ class Matrix:
 
 def check_weights(ref: TensorRef) -> None:
     """Before any of them reaches ggml's rounding, which may abort."""
-    kind = ref.tensor.ggml_type
-    if kind not in (*FLOAT_TYPES, lib.PYKLS_Q8_0):
+    if ref.tensor.ggml_type not in (*FLOAT_TYPES, lib.PYKLS_Q8_0):
         return
     # A block's scale and offset are halves. Vectors stay floats.
     most = _LARGEST_HALF if ref.tensor.shape4[1] > 1 else np.finfo(np.float32).max
-    for span in pieces(range(ref.tensor.elements)):
-        weights = dequantize_rows(ref.read(span), kind, len(span))
+    for weights in weights_of(ref):
         if not -most <= weights.min() <= weights.max() <= most:
             raise unusable_weights(ref)
 

@@ -8,11 +8,11 @@ from typing import Literal
 from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as Type
 
-from pykls.gguf.header import data_bytes
+from pykls.gguf.header import data_bytes, is_quantized
 from pykls.gguf.shards import ModelFile, TensorRef
 from pykls.quantize.importance import Importance, read_importance
 from pykls.quantize.pow2.encoder import ENCODED_TYPES
-from pykls.quantize.pow2.scales import has_power_of_two_scales, is_quantized
+from pykls.quantize.pow2.scales import has_power_of_two_scales
 from pykls.quantize.pow2.source import check_precision, check_source
 
 # "kept" has power-of-two scales already, "unscaled" is a float type, and "skipped" has no encoder.
@@ -89,7 +89,7 @@ def make_plan(
     promote: bool = False,
 ) -> Plan:
     """Raises ValueError if the files do not belong together."""
-    if not any(map(is_quantized, model.tensors.values())):
+    if not model.quantized_tensors:
         raise ValueError(
             f"{model.path} has no quantized tensors; quantize it first and pass it as --source, "
             "or run `pykls convert --pow2` on its safetensors"
@@ -112,7 +112,7 @@ def _step(
 ) -> Step:
     old_type = ref.tensor.ggml_type
     if old_type not in ENCODED_TYPES:
-        return Step(ref, "skipped" if is_quantized(ref) else "unscaled", old_type, old_type)
+        return Step(ref, "skipped" if is_quantized(old_type) else "unscaled", old_type, old_type)
     promoted = _promotion(ref, bool(source))
     new_type = promoted if promote else old_type
     if has_power_of_two_scales(ref):

@@ -4,14 +4,11 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gguf import GGMLQuantizationType as Type
-
 from pykls._native import ffi, lib
 from pykls.gguf.shards import ModelFile, TensorRef
-from pykls.quantize.pow2.encoder import ENCODED_TYPES, FLOAT_TYPES
+from pykls.quantize.pow2.encoder import ENCODED_TYPES
 from pykls.quantize.pow2.pieces import pieces, sample
 
-_UNSCALED_TYPES = (*FLOAT_TYPES, Type.F64, Type.I8, Type.I16, Type.I32, Type.I64)
 _SURVEYED_WEIGHTS = 2**28
 _SURVEYED_PLACES = 4
 _GLANCE_WEIGHTS = 4096
@@ -27,10 +24,6 @@ class Survey:
     sampled: bool
 
 
-def is_quantized(ref: TensorRef) -> bool:
-    return ref.tensor.ggml_type not in _UNSCALED_TYPES
-
-
 def has_power_of_two_scales(ref: TensorRef, spans: Iterable[range] | None = None) -> bool:
     """Reads `spans`, or else all of the tensor, up to the first piece with another scale."""
     whole = range(ref.tensor.elements)
@@ -43,7 +36,7 @@ def has_power_of_two_scales(ref: TensorRef, spans: Iterable[range] | None = None
 
 def survey(model: ModelFile) -> Survey:
     """Reads every scale of a small model, and a bounded sample of each tensor of a large one."""
-    quantized = list(filter(is_quantized, model.tensors.values()))
+    quantized = model.quantized_tensors
     known = [ref for ref in quantized if ref.tensor.ggml_type in ENCODED_TYPES]
     sampled = sum(ref.tensor.elements for ref in known) > _SURVEYED_WEIGHTS
     powers = 0

@@ -18,6 +18,7 @@ from pykls.compat import completion
 from pykls.compat.checked import CheckedLlama
 from pykls.compat.completion import Arguments
 from pykls.compat.memory import StockContext, StockSlot
+from pykls.compat.sequence import Detokenize, StockSequence, own_detokenize
 from pykls.engine.batch_costs import BatchCosts
 from pykls.engine.drafter import Draft, Drafter, NgramDrafter
 from pykls.engine.engine import Engine
@@ -102,15 +103,20 @@ class EngineLlama(CheckedLlama):
         lead = [] if len(arguments["prompt"]) or self._vocab.bos < 0 else [self._vocab.bos]
         is_streamed, logprobs = arguments["stream"], arguments["logprobs"]
         is_live = is_streamed and call.events is not None
+        most = max(int(min(cap, self._n_ctx)) - len(lead), 1) if cap and cap > 0 else None
+        detokenize = own_detokenize(self, prompt, lead)
+        if call.receipt and detokenize:
+            raise ValueError(
+                "a receipt cannot vouch for an empty prompt, or for another tokenizer than the "
+                "model's"
+            )
         options = {
-            "max_tokens": max(int(min(cap, self._n_ctx)) - len(lead), 1)
-            if cap and cap > 0
-            else None,
+            "max_tokens": most,
             "stop": [stop] if isinstance(stop, str) else stop if isinstance(stop, list) else [],
             "stream": is_streamed and not is_live,
             "logprobs": None if logprobs is None else max(int(logprobs), 0),
             "prompt_logprobs": logprobs is not None and arguments["echo"] and not is_streamed,
-            "detokenize": completion.own_detokenize(self, prompt, lead),
+            "detokenize": detokenize,
             "receipt": call.receipt,
             **(call.turn.options if call.turn else {}),
         }
@@ -150,7 +156,7 @@ class EngineLlama(CheckedLlama):
         earlier = self.input_ids[: 0 if arguments["reset"] else self.n_tokens].tolist()
         prompt, guesses = earlier + list(arguments["tokens"]), list[int]()
         # Its caller may read the model's logits after each token, so we guess only on request.
-        options = {"stream": True, "speculate": bool(self._speculate)}
+        options: Arguments = {"stream": True, "speculate": bool(self._speculate)}
         call = ChatCall(self._guard)
         with self._answering(prompt, arguments, call, guesses, **options) as started:
             engine, sequence, ended = started
@@ -177,6 +183,7 @@ class EngineLlama(CheckedLlama):
         arguments: Arguments,
         call: ChatCall,
         guesses: list[int],
+        detokenize: Detokenize | None = None,
         **options: Any,
     ) -> Iterator[tuple[Engine, Sequence, list[Report]]]:
         """The caller adds the report to the list once its reader has had the whole answer."""
@@ -204,19 +211,13 @@ class EngineLlama(CheckedLlama):
             drafter = NgramDrafter(self._vocab.is_eog)
         elif self._logits_all:
             drafter = _StockDrafter(self, guesses)
-        request = Request(
-            prompt,
-            sampling,
-            replace(call.guard, only_watches=only_watches),
-            self._filter,
-            stopping_criteria=arguments["stopping_criteria"],
-            drafter=drafter,
-            **options,
-        )
+        guard = replace(call.guard, only_watches=only_watches)
+        request = Request(prompt, sampling, guard, self._filter, drafter=drafter, **options)
         if request.receipt:
             self._receipts.check(request, self._n_ctx)
         engine, ended = Engine(context, [slot], costs=self._costs), list[Report]()
-        sequence = engine.add(request)
+        sequence = StockSequence(request, context, arguments["stopping_criteria"], detokenize)
+        engine.resume(sequence)
         self._trace = sequence.trace
         try:
             yield engine, sequence, ended

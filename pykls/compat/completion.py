@@ -3,15 +3,14 @@
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
-import llama_cpp
 import numpy as np
 
 from pykls.backend.grammar_host import GrammarSource
-from pykls.compat.checked import CheckedLlama, CheckedTokenizer
+from pykls.compat.checked import CheckedLlama
 from pykls.engine.answer import Answer
 from pykls.engine.sequence import Sequence
 from pykls.engine.slot import shared_length
@@ -57,13 +56,8 @@ def prompt_tokens(llm: CheckedLlama, prompt: str | list[int], suffix: str | None
     if isinstance(prompt, str) or suffix is not None:
         model, vocab = llm._model, llm._vocab
         start = next((each for each in (model.token_cls(), vocab.bos) if each >= 0), -1)
-        end = (
-            model.token_sep()
-            if model.token_sep() >= 0
-            else vocab.eos
-            if model.add_eos_token()
-            else -1
-        )
+        eos = vocab.eos if model.add_eos_token() else -1
+        end = model.token_sep() if model.token_sep() >= 0 else eos
         tokens = [start] * (vocab.adds_bos and start >= 0) + tokens + [end] * (end >= 0)
     if tokens[:2] == [llm._vocab.bos] * 2:
         name = llm._vocab.name(tokens[0])
@@ -83,27 +77,6 @@ def load_cached(llm: CheckedLlama, prompt: list[int]) -> None:
             llm.input_ids[: llm.n_tokens], tokens
         ):
             llm.load_state(state)
-
-
-def own_detokenize(
-    llm: CheckedLlama, prompt: list[int], lead: list[int]
-) -> Callable[[list[int]], bytes] | None:
-    """For text that is not just the tokens' pieces, as a caller's tokenizer may give."""
-    is_usual = type(llm.tokenizer_) is CheckedTokenizer
-    if is_usual and not lead and getattr(llm.detokenize, "__func__", None) is _DETOKENIZE:
-        return None
-
-    def detokenize(tokens: list[int]) -> bytes:
-        text = llm.detokenize(lead + tokens, prev_tokens=prompt)
-        while text.endswith(_UNFINISHED):
-            text = text.removesuffix(_UNFINISHED)
-        return text
-
-    return detokenize
-
-
-_DETOKENIZE = llama_cpp.Llama.detokenize
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}".encode()  # how Hugging Face's show half a character
 
 
 class Responses:

@@ -1,7 +1,7 @@
 """An answer's tokens and bytes, and whether its reader will take it as ended."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pykls.backend.vocab import Vocab
 from pykls.guard.reasoning import ReasoningState
@@ -10,12 +10,7 @@ from pykls.sampling.logprobs import Logprob
 
 class Answer:
     def __init__(
-        self,
-        vocab: Vocab,
-        max_tokens: int,
-        block: ReasoningState,
-        stops: Sequence[bytes] = (),
-        detokenize: Callable[[list[int]], bytes] | None = None,
+        self, vocab: Vocab, max_tokens: int, block: ReasoningState, stops: Sequence[bytes]
     ) -> None:
         self.tokens: list[int] = []
         self.logprobs: list[Logprob] = []  # of each token, if they were asked for
@@ -24,7 +19,6 @@ class Answer:
         self.max_tokens = max_tokens
         self.block = block
         self.vocab = vocab
-        self._detokenize = detokenize
         self._stops = stops
         self._starts: list[int] = []  # of each token in `data`
         self._text_ends: list[int] = []
@@ -43,12 +37,14 @@ class Answer:
         self.text += piece
         self._text_ends.append(len(self.text))
         if not self.at_eos:
-            whole = self._detokenize
-            self.data += whole(self.tokens)[start:] if whole else self.vocab.piece(token)
+            self.data += self._last_piece()
         if self._stop is None:
             found = [self.data.find(stop, max(0, start - len(stop) + 1)) for stop in self._stops]
             if any(at >= 0 for at in found):
                 self._stop = len(self), min(at for at in found if at >= 0)
+
+    def _last_piece(self) -> bytes:
+        return self.vocab.piece(self.tokens[-1])
 
     def truncate(self, length: int) -> None:
         if length < len(self):

@@ -53,11 +53,8 @@ class Engine:
         self._favours_oldest, self._n_slow = False, 0
 
     def add(self, request: Request) -> Sequence:
-        context = self.context
-        context.check_can_generate()
-        sequence = Sequence(
-            request, context.vocab, context.n_ctx, context.is_exact, context.loses_past
-        )
+        self.context.check_can_generate()
+        sequence = Sequence(request, self.context)
         self.resume(sequence)
         return sequence
 

@@ -1,10 +1,9 @@
 """What a caller asks of the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pykls._native import Handle
-from pykls.backend.arrays import Logits, Tokens
 from pykls.engine.drafter import Drafter
 from pykls.engine.guard_config import GuardConfig
 from pykls.guard.reasoning import Delimiters
@@ -34,12 +33,10 @@ class Request:
     logprobs: int | None = None  # with so many of the likeliest tokens
     prompt_logprobs: bool = False
     receipt: bool = False
-    stopping_criteria: Callable[[Tokens, Logits], bool] | None = None
     opened: Delimiters | None = None  # a reasoning block in which the prompt ends
     reasons_first: Delimiters | None = None  # a block that may come before the grammar binds
     grammar_prefix: Sequence[int] = ()  # the prompt's end, which the grammar has to read first
     drafter: Drafter | None = None
-    detokenize: Callable[[list[int]], bytes] | None = None  # in place of the vocabulary's
     requester: Requester = field(default_factory=Requester)
 
     @property

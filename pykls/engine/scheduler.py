@@ -127,17 +127,10 @@ class Scheduler:
         self._idle.remove(slot)
         self.running[sequence] = slot
 
-        request, prompt, scored = (
-            sequence.request,
-            tokens[: sequence.n_prompt],
-            sequence.prompt_logprobs,
-        )
-        if (
-            request.prompt_logprobs
-            and request.logprobs == earlier.n_top
-            and best in own
-            and not scored
-        ):
+        request, scored = sequence.request, sequence.prompt_logprobs
+        prompt = tokens[: sequence.n_prompt]
+        is_alike = best in own and request.logprobs == earlier.n_top
+        if request.prompt_logprobs and is_alike and not scored:
             scored += earlier.logprobs[: max(shared_length(earlier.tokens, prompt) - 1, 0)]
         self._prompts[slot] = _SlotPrompt(prompt, scored, request.logprobs, key)
         sequence.trace.started = sequence.trace.started or time.perf_counter()

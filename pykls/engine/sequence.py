@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from pykls.backend.arrays import Logits, Tokens
-from pykls.backend.vocab import Vocab
+from pykls.backend.context import Context
 from pykls.engine.answer import Answer
 from pykls.engine.answer_context import AnswerContext
 from pykls.engine.constraint import Constraint
@@ -34,9 +34,10 @@ class _TokenRemedy:
 
 
 class Sequence:
-    def __init__(
-        self, request: Request, vocab: Vocab, n_ctx: int, exact: bool, loses_past: bool = False
-    ) -> None:
+    _new_answer: Callable[..., Answer] = Answer
+
+    def __init__(self, request: Request, model: Context) -> None:
+        vocab, n_ctx, exact = model.vocab, model.n_ctx, model.is_exact
         if not request.prompt:
             raise ValueError("the prompt is empty, and this model adds no start token")
         self.request = request
@@ -56,7 +57,7 @@ class Sequence:
         max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         block = ReasoningState(guard.delimiters, prompt, request.opened)
         stops = [stop.encode() for stop in request.stop]
-        self.answer = Answer(vocab, max(max_tokens, 1), block, stops, request.detokenize)
+        self.answer = self._new_answer(vocab, max(max_tokens, 1), block, stops)
         self.trace = DecodeTrace(self.answer, self.n_prompt)
 
         params, n_vocab = request.sampling.within(n_ctx), vocab.n_tokens
@@ -79,7 +80,7 @@ class Sequence:
         self._trial: Trial | None = None
         self._trial_tokens = self._tokens
         self._side_tokens = 0
-        can_look = guard.rewinds and request.can_be_repeated and not (exact or loses_past)
+        can_look = guard.rewinds and request.can_be_repeated and not (exact or model.loses_past)
         self._may_look_ahead = can_look and not request.drafter
         self._fork: int | None = None  # from where tokens were read in batches, and are not shown
         self._looked_to = 0
@@ -122,7 +123,7 @@ class Sequence:
 
     def advance(self, logits: Logits) -> None:
         """Take the logits at `position`: pick a token, and act on the alarm that it may raise."""
-        request, answer, trace = self.request, self.answer, self.trace
+        request, trace = self.request, self.trace
         if (position := self.position) < self.n_prompt:
             token = request.prompt[position]
             self.prompt_logprobs.append(self._logprob(token, logits))
@@ -139,16 +140,16 @@ class Sequence:
 
         inserted = self._next_inserted()
         token = self._pick(logits) if inserted is None else self._chain.force(inserted)
-        criteria = request.stopping_criteria if self._fork is None else None
-        if criteria and criteria(self.tokens, logits.copy()):
-            self.ended_by = "stop"
-            return
+        self._accept(token, logits, inserted is not None)
+
+    def _accept(self, token: int, logits: Logits, is_inserted: bool) -> None:
+        answer = self.answer
         if self.logits_digest:
             self.logits_digest.add(logits)
-        if request.logprobs is not None:
+        if self.request.logprobs is not None:
             answer.logprobs.append(self._logprob(token, logits))
         self._append(token)
-        if inserted is not None:
+        if is_inserted:
             self._end_if_due()
         elif self._guard or answer.block.delimiters:
             steps = self.early_exit.steps(self._context, answer.ending, self._guards_steps())
@@ -227,14 +228,13 @@ class Sequence:
         cause = stop_cause or self.ended_by or self.answer.ending or "cancelled"
         if cause in ("eos", "stop") and self._closed_at < math.inf:
             cause = "wrapped_up"
-        discarded, seed = (
-            self._context.discarded_tokens + self._side_tokens,
-            self.request.sampling.seed,
-        )
+        discarded = self._context.discarded_tokens + self._side_tokens
         if self._may_look_ahead:
             discarded += self.trace.drafted - self.trace.accepted
         decoded = self.answer.n_tokens + discarded
-        return Report(list(self.trace.alarms), decoded, discarded, seed, cause)
+        return Report(
+            list(self.trace.alarms), decoded, discarded, self.request.sampling.seed, cause
+        )
 
     def _logprob(self, token: int, logits: Logits) -> Logprob:
         return logprob_of(token, logits, self.request.logprobs or 0, self._is_exact)
@@ -322,10 +322,10 @@ class Sequence:
             return
         self._fork, self._looked_to = None, 0
         tried, erased = list(answer.tokens), answer.tokens[keep:]
-        steering = resampling = None
+        retry = resampling = None
         if override and override.penalty:
             vocab = answer.vocab
-            steering = RetryPenalty(tried, keep, self.n_prompt, override, vocab.spell, vocab.is_eog)
+            retry = RetryPenalty(tried, keep, self.n_prompt, override, vocab.spell, vocab.is_eog)
         if erased:
             self._rewind(keep)
         self._plan = _TokenRemedy(
@@ -333,9 +333,9 @@ class Sequence:
         )
         self._chain.end_override()
         if override:
-            penalties = steering.penalties if steering else {}
+            penalties = retry.penalties if retry else {}
             resampling = Resampling(override.tokens, context.sampling(override), penalties)
-            self._chain.begin_override(resampling.sampling, steering)
+            self._chain.begin_override(resampling.sampling, retry)
         action = GuardAction(remedy.name, keep, erased, len(insertion), resampling)
         self.trace.actions.append(action)
         if remedy.name == "close":

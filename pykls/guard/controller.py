@@ -134,17 +134,18 @@ class GuardController(Controller):
         repeats = self._review(host, ending) if is_suspect else None
         if repeats and self._tried("loop") and not (host.grammar or repeats.is_structured):
             yield from self._rescues(host, "loop", ending)
-        elif repeats and (repeats.laps > 1 or self._stale >= self._limits.ceiling):
+        elif repeats and (repeats.repetitions > 1 or self._stale >= self._limits.ceiling):
             yield from self._among_repeats(host, repeats, ending)
 
     def _among_repeats(self, host: Host, repeats: Repeats, ending: str | None) -> Steps:
-        limits, request, laps = self._limits, self._request, repeats.laps
-        is_tripped = self._cusum.found.suspicion >= 1 and (laps >= limits.laps or bool(ending))
+        limits, request, repetitions = self._limits, self._request, repeats.repetitions
+        is_enough = repetitions >= limits.repetitions or bool(ending)
+        is_tripped = self._cusum.found.suspicion >= 1 and is_enough
         is_prose = repeats.is_blank or (not host.grammar and repeats.is_prose)
         is_own = is_prose and request.holds(repeats.cycle)
         is_counted = is_prose and limits.counts[0] <= request.count <= limits.counts[1]
         fewest = limits.items if is_prose else 0  # any letter has a few lines
-        is_given = max(laps, fewest) <= request.given_items and not repeats.is_blank
+        is_given = max(repetitions, fewest) <= request.given_items and not repeats.is_blank
         # Facts that outweigh the model's word. A completion's loop often begins in its prompt.
         is_dictated = is_own and not request.is_completion and repeats.open_the_answer
         is_due = is_given or is_dictated or (is_own and is_counted)
@@ -163,7 +164,7 @@ class GuardController(Controller):
             if is_tripped and (ending or self._stale >= patience):
                 yield from self._rescues(host, "loop" if is_prose else "unasked_data", ending)
         elif self._stale >= limits.ceiling and self._cusum.found.suspicion >= 1:
-            if laps > max(request.most_items, request.given_items):
+            if repetitions > max(request.most_items, request.given_items):
                 yield self._giving_up(host, len(self._text), "ceiling")
         elif is_wanted or host.opinion is not None or self._stale >= limits.loop:
             self.state = State.ALLOWING
@@ -174,7 +175,7 @@ class GuardController(Controller):
         is_task = not is_disowned and repeats.open_the_answer
         count = max(request.given_items, 0 if is_disowned else request.most_items)
         if repeats.item is None:
-            return repeats.laps <= count or (is_task and repeats.are_sentences)
+            return repeats.repetitions <= count or (is_task and repeats.are_sentences)
         return repeats.item <= max(count, limits.copies if is_task else limits.items)
 
     def _cut(self, host: Host, at: int) -> int:
@@ -271,7 +272,7 @@ class GuardController(Controller):
         calls, request = self._reader.calls, self._request
         if not request.parallel_calls and len(calls) > 1:
             yield Remedy("drop_calls", calls[0].end, stop_cause="calls_dropped", rule="one_call")
-        elif self._ends_in_duplicates and calls[-1].copy > self._limits.laps:
+        elif self._ends_in_duplicates and calls[-1].copy > self._limits.repetitions:
             yield from self._among_duplicates(host, calls[-1].copy, ending)
         if ending == "eos" and self._is_stuck:
             yield from self._when_stuck(host)

@@ -63,7 +63,7 @@ class Repeats:
         self.cycle = self._words[len(self._words) // 2 :]
 
     @cached_property
-    def laps(self) -> int:
+    def repetitions(self) -> int:
         """How often the rarest part of its latter half has come."""
         marks = self._words or _VALUE.sub("0", self._stale) or self._text[self._stale_from :]
         counts = Counter(marks)

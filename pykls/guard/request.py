@@ -41,11 +41,8 @@ class UserRequest:
             for each in said
             if each.get("role") in ("system", "developer")
         )
-        *_, self.earlier, self.text = [
-            "",
-            "",
-            *(text_in(said[at].get("content")) for at in turns[-2:]),
-        ]
+        texts = (text_in(said[at].get("content")) for at in turns[-2:])
+        *_, self.earlier, self.text = "", "", *texts
 
     @cached_property
     def numbers(self) -> list[int]:

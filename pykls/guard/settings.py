@@ -24,7 +24,7 @@ class GuardLimits:
     doubtful_loop: float = 8192  # prose that may be the task itself, or that has a cue to end by
     ceiling: float = 32_768  # anything else
     # Counts.
-    laps: int = 3  # past the first
+    repetitions: int = 3  # past the first
     counts: tuple[int, int] = (10, 1000)  # no other number in a request is taken to count copies
     items: int = 20  # at which a list may end unasked
     copies: int = 150  # the same, if the list may be the task itself
@@ -32,10 +32,7 @@ class GuardLimits:
     fruitless_calls: int = 4  # in an agent's turns
     fruitless_alike_calls: int = 16  # the same, where numbers in them or their results differ
     # Retries.
-    penalties: tuple[float, ...] = (
-        4.0,
-        8.0,
-    )  # in nats, for each retry that gets the answer less than a `loop` further
+    penalties: tuple[float, ...] = (4.0, 8.0)  # nats, for each retry that gains less than a `loop`
     penalty_on_a_call: float = 20.0  # that the model disowns
     retry_tokens: int = 1024
     reasoning_temperatures: tuple[float, ...] = (0.6, 0.9, 0.9)

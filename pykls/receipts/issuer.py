@@ -58,8 +58,6 @@ class ReceiptIssuer:
         sampling = request.sampling
         if sampling.logits_processor:
             return "cannot vouch for a logits_processor, which a verifier cannot run"
-        if request.detokenize:
-            return "cannot vouch for an empty prompt, or for another tokenizer than the model's"
         if sampling.grammar and sampling.grammar.is_schema:
             return (
                 "cannot vouch for a JSON schema or a forced tool call, whose allowed tokens depend "

@@ -138,19 +138,19 @@ class Chain:
                 HOST.sampler_accept(constraint.handle, token)
         self.end_override()
 
-    def begin_override(self, params: SamplingParams, steering: Processor | None = None) -> None:
+    def begin_override(self, params: SamplingParams, penalty: Processor | None = None) -> None:
         """Pick another way for now. The processors and the constraints still hold."""
-        self._use(params.picker(self._n_vocab, self._exact), params, steering)
+        self._use(params.picker(self._n_vocab, self._exact), params, penalty)
 
     def end_override(self) -> None:
         self._use(self._picker, self.params)
 
     def _use(
-        self, picker: Sampler, params: SamplingParams, steering: Processor | None = None
+        self, picker: Sampler, params: SamplingParams, penalty: Processor | None = None
     ) -> None:
         self._stock.replace_last(picker)
         self._in_use = picker
-        self._processors = self._callers_processors + ([steering] if steering else [])
+        self._processors = self._callers_processors + ([penalty] if penalty else [])
         if self._own:
             needs_all = self._processors or self._constraints or self.params.grammar
             lib.pykls_sampler_shortlist(

@@ -302,12 +302,12 @@ PARTS = [
     b", ",
 ]
 PARTS += [b"It is so. ", b"7", b"\xe0\xb9", b"\x91", b"#a", b"<tool_call>", b"</tool_call>", b"\\"]
-LAPS = st.tuples(st.lists(st.sampled_from(PARTS), max_size=4), st.sampled_from([1, 40, 400]))
+CYCLES = st.tuples(st.lists(st.sampled_from(PARTS), max_size=4), st.sampled_from([1, 40, 400]))
 
 
-@given(st.lists(LAPS, max_size=4), st.sampled_from(Opinion))
-def test_any_remedy_keeps_a_part_of_what_was_written(laps, opinion):
-    pieces = [piece for lap, count in laps for piece in lap * count]
+@given(st.lists(CYCLES, max_size=4), st.sampled_from(Opinion))
+def test_any_remedy_keeps_a_part_of_what_was_written(cycles, opinion):
+    pieces = [piece for cycle, count in cycles for piece in cycle * count]
     if found := first_remedy(pieces, ask("It is 12."), lambda _: opinion):
         assert 0 <= found[1].keep <= found[0]
 

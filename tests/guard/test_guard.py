@@ -196,8 +196,8 @@ def test_a_stream_finishes_the_long_sentence_that_it_has_begun(scripted):
     assert complete(llm, True, max_tokens=2000)[0].rstrip().endswith(b"seals.")
 
 
-def test_steering_leaves_the_chance_of_an_ending_alone():
-    steering = RetryPenalty(
+def test_a_retrys_penalty_leaves_the_chance_of_an_ending_alone():
+    penalty = RetryPenalty(
         list(b"ab " * 9),
         6,
         0,
@@ -209,7 +209,7 @@ def test_steering_leaves_the_chance_of_an_ending_alone():
     logits[[*b"ac", END]] = 2, 0, -1
     before, after = (
         np.exp(each) / np.exp(each).sum()
-        for each in (logits, steering(np.array(list(b"ab ab ")), logits))
+        for each in (logits, penalty(np.array(list(b"ab ab ")), logits))
     )
     assert after[END] == pytest.approx(before[END])
     assert after[ord("c")] > after[ord("a")]

@@ -59,7 +59,7 @@ def looping(turn):
 def always_looping(turn):
     if not turn.content:
         yield from tokens(INTRO)
-    # A continuation takes the lap up where it was cut.
+    # A continuation takes the cycle up where it was cut.
     written = len(tokens(turn.content.removeprefix(INTRO)))
     yield from itertools.islice(itertools.cycle(tokens(LOOP)), written, None)
 

@@ -254,6 +254,11 @@ def test_what_a_receipt_cannot_vouch_for_is_refused_first(tiny_path, loading, ca
     assert (llm.n_tokens, llm.last_receipt) == (0, None)
 
 
+def test_an_empty_prompt_gets_no_receipt(llms):
+    with pytest.raises(ValueError, match="a receipt cannot vouch for an empty prompt"):
+        llms[0].create_completion("", receipt=True)
+
+
 def test_a_file_that_was_replaced_after_loading_gets_no_receipt(tmp_path):
     llm = Llama(write_model(tmp_path / "m.gguf"), exact=True, **TINY)
     write_model(tmp_path / "other.gguf", "qwen2").replace(tmp_path / "m.gguf")

@@ -76,7 +76,7 @@ class _Study:
         for method, options in methods.items():
             if saved.get(method, problem.name):
                 continue
-            sequence = Sequence(self.request(problem, **options), model.vocab, model.n_ctx, True)
+            sequence = Sequence(self.request(problem, **options), model.engine.context)
             while not sequence.is_finished:
                 sequence.advance((yield sequence.tokens))
             row = _row(sequence)

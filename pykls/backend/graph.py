@@ -1,6 +1,7 @@
 """The graph that llama.cpp builds for a batch, copied without computing it."""
 
 import ctypes
+from contextlib import closing
 from dataclasses import dataclass
 
 import llama_cpp
@@ -85,17 +86,13 @@ def trace(file: ModelFile, length: int) -> Graph:
     """For one sequence of `length` tokens from its start, with logits for all of them."""
     refuse([] if _knows_tensors() else ["ggml_tensor"])
     tracer = _Tracer()
-    with quiet_log():
-        model = Model(file.path, use_extra_bufts=False)
-        try:
-            callback = llama_cpp.ggml_backend_sched_eval_callback(tracer.observe)
-            context = model.new_context(length, length, 1, flash_attn="on", cb_eval=callback)
-            context.check_can_generate()
-            tokens = np.random.default_rng(0).integers(model.vocab.n_tokens, size=length)
-            context.decode([(token, at, 0, True) for at, token in enumerate(tokens.tolist())])
-            return tracer.graph(file, tokens.astype(np.int32))
-        finally:
-            model.close()
+    with quiet_log(), closing(Model(file.path, use_extra_bufts=False)) as model:
+        callback = llama_cpp.ggml_backend_sched_eval_callback(tracer.observe)
+        context = model.new_context(length, length, 1, flash_attn="on", cb_eval=callback)
+        context.check_can_generate()
+        tokens = np.random.default_rng(0).integers(model.vocab.n_tokens, size=length)
+        context.decode([(token, at, 0, True) for at, token in enumerate(tokens.tolist())])
+        return tracer.graph(file, tokens.astype(np.int32))
 
 
 def _knows_tensors() -> bool:

@@ -130,11 +130,8 @@ class OutputParser:
 
     def _reason(self, closing: str) -> Parsing[None]:
         """A call within the block counts only if the block ends with it."""
-        scanner, end, own = (
-            self.scanner,
-            regex.compile(regex.escape(closing)),
-            self._form.own_syntax,
-        )
+        scanner, own = self.scanner, self._form.own_syntax
+        end = regex.compile(regex.escape(closing))
         marks = [end, *(own.anywhere if own and self._functions else ())]
         while found := (yield from scanner.take_through(marks, self._reasoning.add)):
             if found.re is end or own is None:

@@ -1,7 +1,7 @@
 """Messages that make a template show how it writes things, and ways to compare what it wrote."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 Json = dict[str, Any]
@@ -9,10 +9,11 @@ Json = dict[str, Any]
 # Words that no template has of its own.
 SYSTEM, QUESTION, CONTENT, REASONING = "Qsystemq", "Qquestionq", "Qcontentq", "Qreasoningq"
 NAME, OTHER_NAME, KEY, OTHER_KEY = "Qnameq", "Qothernameq", "Qkeyq", "Qnumberq"
-VALUE, NUMBER, RESULT = "Qvalueq", 7_407_407, "Qresultq"
+VALUE, NUMBER = "Qvalueq", 7_407_407
 ID = "Qidqidqid"  # Mistral's templates insist on nine characters
 OTHER_ID = "Qidqotheq"
 
+_KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _HOLE = "|".join([NAME, OTHER_NAME, KEY, OTHER_KEY, ID, OTHER_ID])
 _TAG = re.compile(rf"<(?:(?!{_HOLE})[^<>\s]){{1,64}}>|\[/?[A-Z][A-Z_ ]{{2,40}}\]|◁[^◁▷]{{1,32}}▷")
 _ATOM = re.compile(rf"{_TAG.pattern}|{_HOLE}|(?:(?!{_HOLE})\w)+|\s+|.", re.DOTALL)
@@ -35,15 +36,27 @@ def assistant(content: str = "", reasoning: str = "", calls: Sequence[Json] = ()
 
 
 def tools() -> list[Json]:
-    kinds = {KEY: "string", OTHER_KEY: "integer"}
-    properties = {key: {"type": kind, "description": "Any."} for key, kind in kinds.items()}
-    parameters = {"type": "object", "properties": properties, "required": []}
+    arguments = {KEY: VALUE, OTHER_KEY: NUMBER}
+    return tools_for({"name": name, "arguments": arguments} for name in (NAME, OTHER_NAME))
+
+
+def tools_for(calls: Iterable[Json]) -> list[Json]:
+    """Each of the calls has a name and arguments."""
+    functions: dict[str, Json] = {}
+    for call in calls:
+        for key, value in [*call["arguments"].items()] or [("unused", "")]:
+            schema = {"type": _KINDS.get(type(value), "object"), "description": "Any."}
+            functions.setdefault(call["name"], {})[key] = schema
     return [
         {
             "type": "function",
-            "function": {"name": name, "description": "Any.", "parameters": parameters},
+            "function": {
+                "name": name,
+                "description": "Any.",
+                "parameters": {"type": "object", "properties": properties, "required": []},
+            },
         }
-        for name in (NAME, OTHER_NAME)
+        for name, properties in functions.items()
     ]
 
 

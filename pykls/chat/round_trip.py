@@ -1,37 +1,15 @@
 """Checks that we read back the calls that a template writes."""
 
 import json
-from collections.abc import Iterable
 
 from pykls.chat.formatter import Formatter
 from pykls.chat.output_format import OutputFormat, written
 from pykls.chat.parser import OutputParser
-from pykls.chat.probes import NAME, Json, assistant
+from pykls.chat.probes import NAME, Json, assistant, tools_for
 from pykls.guard.reasoning import opened_by
 
-_KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _FLAT = {"place": "Oslo, 2", "days": 3, "exact": True}
 _NESTED = {"stops": [{"place": "Rome", "days": 2}]}
-
-
-def tools_for(calls: Iterable[Json]) -> list[Json]:
-    """Each of the calls has a name and arguments."""
-    functions: dict[str, Json] = {}
-    for call in calls:
-        for key, value in [*call["arguments"].items()] or [("unused", "")]:
-            schema = {"type": _KINDS.get(type(value), "object"), "description": "Any."}
-            functions.setdefault(call["name"], {})[key] = schema
-    return [
-        {
-            "type": "function",
-            "function": {
-                "name": name,
-                "description": "Any.",
-                "parameters": {"type": "object", "properties": properties, "required": []},
-            },
-        }
-        for name, properties in functions.items()
-    ]
 
 
 def read_back(

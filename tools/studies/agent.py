@@ -1,16 +1,13 @@
 """Tasks of two dependent tool calls, through the real clients of each API.
 
-    python -m tools.studies.agent --model MODEL [--clients NAME ...] [--tasks N] [--whole] [--exact]
+    python -m tools.studies.agent --model MODEL [--clients NAME ...] [--tasks N] [--exact]
 
 The second call's argument is known only from the first one's result, and the answer only from the
-second one's. The model decides when to call. The client `litellm` needs that package.
+second one's. The model decides when to call.
 """
 
 import argparse
-import importlib
 import json
-import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -18,7 +15,7 @@ from typing import Any
 
 import pykls
 from tools.bench.serving import server
-from tools.dev.clients import CLIENTS, Errand, ModelTurn, chat_turns
+from tools.dev.clients import CLIENTS, Errand, ModelTurn
 
 _MOST_TURNS = 4
 
@@ -32,13 +29,13 @@ class Task:
     keys: tuple[str, str, str]
     values: tuple[str, str, str]
 
-    def errand(self, streams: bool) -> Errand:
+    def errand(self) -> Errand:
         def function(name: str, description: str, key: str) -> dict[str, Any]:
             schema = {"type": "object", "required": [key], "properties": {key: {"type": "string"}}}
             return {"name": name, "description": description, "parameters": schema}
 
         functions = [function(*self.functions[step], self.keys[step]) for step in range(2)]
-        return Errand(self.request, functions, self._result, streams)
+        return Errand(self.request, functions, self._result, streams=True)
 
     def is_done(self, last: ModelTurn) -> bool:
         return not last.calls and self.values[2] in last.text and "tool_call>" not in last.text
@@ -130,25 +127,11 @@ _TASKS = [
 ]
 
 
-def _litellm(url: str, errand: Errand) -> Iterator[ModelTurn]:
-    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # which it would otherwise download
-    litellm = importlib.import_module("litellm")
-
-    def create(**fields: Any) -> Any:
-        fields |= {"api_base": f"{url}/v1", "api_key": "unused", "stream": errand.streams}
-        reply = litellm.completion(model="openai/any", **fields)
-        return litellm.stream_chunk_builder(list(reply)) if errand.streams else reply
-
-    return chat_turns(create, errand)
-
-
 def main() -> None:
-    clients = CLIENTS | {"litellm": _litellm}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", required=True)
-    parser.add_argument("--clients", nargs="+", choices=clients, default=list(CLIENTS))
+    parser.add_argument("--clients", nargs="+", choices=CLIENTS, default=list(CLIENTS))
     parser.add_argument("--tasks", type=int, default=len(_TASKS))
-    parser.add_argument("--whole", action="store_true", help="ask for no streams")
     parser.add_argument("--exact", action="store_true")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
@@ -156,7 +139,7 @@ def main() -> None:
     with server("pykls", "serve", pykls.resolve(options.model), *flags) as listening:
         url, first = str(listening.base_url).removesuffix("/v1/"), None
         for name in options.clients:
-            begun = [clients[name](url, each.errand(not options.whole)) for each in tasks]
+            begun = [CLIENTS[name](url, each.errand()) for each in tasks]
             with ThreadPoolExecutor(4) as pool:
                 talks = list(pool.map(lambda turns: list(islice(turns, _MOST_TURNS)), begun))
             first = first or talks

@@ -28,7 +28,7 @@ from pykls.evaluation.scores import score
 from pykls.evaluation.summary import change, figures
 from pykls.gguf.arithmetic import Arithmetic
 from pykls.gguf.shards import ModelFile, open_model
-from pykls.gguf.tables import Table, write_tables
+from pykls.gguf.tables import Table
 from pykls.sampling.filter import Filter
 from pykls.sampling.filter_choice import choose_table
 from pykls.sampling.filter_settings import settings_for
@@ -79,7 +79,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=CalibrationPlan.tokens)
     parser.add_argument("--gpu-layers", type=int, default=0)
     parser.add_argument("--backend", type=Path, help="a ggml backend to load, such as BLAS")
-    parser.add_argument("--output", type=Path, help="a folder for the calibrated files")
     options = parser.parse_args()
 
     models = [open_model(path) for path in options.models]
@@ -92,8 +91,6 @@ def main() -> None:
         texts = prepare_texts(options, stack)
         fitted = calibrate(models, open_model(options.reference), documents, plan)
         for model, (tables,) in zip(models, fitted, strict=True):
-            if options.output:
-                write_tables(model, worth_storing(tables), options.output / model.path.name)
             study(model, tables, texts, RuntimeOptions(options.threads, options.gpu_layers))
 
 

@@ -31,10 +31,9 @@ from pykls.guard.trials import SURE, TRIAL_LEAD, Trial
 from pykls.sampling.logprobs import logprob_of
 from pykls.sampling.params import SamplingParams
 from tools.studies.common import reasoning_tables as tables
-from tools.studies.common.contenders import Row
 from tools.studies.common.problems import Problem, problems
 from tools.studies.common.rehearsal import Script, Stage, rehearse
-from tools.studies.common.saved import Saved
+from tools.studies.common.saved import Row, Saved
 
 _LIMIT, _SLOTS, _PROMPT_TOKENS = 2048, 4, 512
 _METHODS: dict[str, dict[str, Any]] = {
@@ -143,7 +142,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("data", type=Path)
     parser.add_argument("--work", type=Path, required=True, help="one for each model")
-    for task, count in {"gsm8k": 100, "arc": 50, "open": 20, "train": 0}.items():
+    for task, count in {"gsm8k": 100, "arc": 50, "open": 20}.items():
         parser.add_argument(f"--{task}", type=int, default=count, help="how many problems")
     parser.add_argument("--methods", nargs="+", choices=_METHODS, default=list(_METHODS))
     parser.add_argument("--timed", type=int, default=0, help="problems that are also run live")
@@ -151,7 +150,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=np.inf, help="start no problem after this")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    counts = {task: vars(options)[task] for task in ("gsm8k", "arc", "open", "train")}
+    counts = {task: vars(options)[task] for task in ("gsm8k", "arc", "open")}
     # In turns, so that a run that is cut short has some of each.
     placed = (
         (at / count, problem)

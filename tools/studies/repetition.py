@@ -15,7 +15,6 @@ from typing import Any
 from tqdm import tqdm
 
 import pykls
-from pykls._text import read_text
 from pykls.backend.log import quiet_log
 from pykls.chat.json_schema import schema_grammar
 from pykls.chat.model import ChatModel, ModelSettings
@@ -25,7 +24,7 @@ from pykls.sampling.params import SamplingParams
 from tools.bench.paired import paired_parser
 from tools.studies.common.proportions import share
 from tools.studies.common.replay import asking, first_remedy
-from tools.studies.common.saved import Saved
+from tools.studies.common.saved import Saved, read_lines
 
 _SLOTS = 8
 _PROMPT_TOKENS = 256
@@ -73,7 +72,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=1280)
     options = parser.parse_args()
     file, cap = open_model(pykls.resolve(options.model)), options.max_tokens
-    rows = list(map(json.loads, read_text(options.prompts).strip().split("\n")[: options.count]))
+    rows = read_lines(options.prompts)[: options.count]
     saved, n_ctx = Saved(options.answers, file.path.name, cap), _SLOTS * (cap + _PROMPT_TOKENS) // 2
     settings = ModelSettings(
         n_ctx, options.gpu_layers, n_threads=options.threads, n_parallel=_SLOTS, flash_attn="on"

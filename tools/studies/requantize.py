@@ -1,11 +1,11 @@
-"""Sets power-of-two files beside llama-quantize's: size, KL, perplexity and speed.
+"""Sets power-of-two files beside llama-quantize's: size, KL and perplexity.
 
     python -m tools.studies.requantize F16.gguf --text wiki.test.raw [--imatrix FILE] [--f16-output]
         [--types Q4_K_M ...] [--variants source alone promoted promoted-alone rewritten]
 
-llama-quantize must be on the PATH. Both sides get the same threads and importance matrix, and times
-are of the whole command. Intervals are 90%, and those of the ratios are paired. "rewritten" is the
-paper's control: each scale is rounded to the nearest power of two, and the integers are kept.
+llama-quantize must be on the PATH. Both sides get the same threads and importance matrix. Intervals
+are 90%, and those of the ratios are paired. "rewritten" is the paper's control: each scale is
+rounded to the nearest power of two, and the integers are kept.
 """
 
 import argparse
@@ -24,9 +24,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pykls.backend.log import quiet_log
-from pykls.evaluation.intervals import Bootstrap, Estimate
+from pykls.evaluation.intervals import Bootstrap
+from pykls.evaluation.markdown import interval
 from pykls.evaluation.scores import Scores
-from tools.studies.filter import Texts, mean_kl, prepare_texts, run
+from pykls.quantize.check import kl_of
+from tools.studies.filter import Texts, prepare_texts, run
 
 _TYPES = ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"]
 _VARIANTS = ["source", "alone", "promoted", "promoted-alone", "rewritten"]
@@ -83,32 +85,20 @@ def make_ours(variant: str, stock: Path, output: Path, options: argparse.Namespa
     return timed(sys.executable, "-m", "pykls", "requantize", stock, *flags)
 
 
-def measure(path: Path, texts: Texts, threads: int) -> tuple[Scores, float]:
-    """Also gives the tokens a second at which the file was scored."""
-    started = time.perf_counter()
+def measure(path: Path, texts: Texts, threads: int) -> Scores:
     ((scores,),) = run(path, [], texts, threads).values()
-    return scores, len(scores.surprise) / (time.perf_counter() - started)
+    return scores
 
 
-def show(
-    label: str, path: Path, seconds: float, found: tuple[Scores, float], stock: Scores
-) -> None:
-    def text(estimate: Estimate, form: str) -> str:
-        return f"{estimate.value:{form}} ({estimate.low:{form}} to {estimate.high:{form}})"
-
-    scores, speed = found
-    assert scores.kl is not None
-    assert stock.kl is not None
+def show(label: str, path: Path, scores: Scores, stock: Scores) -> None:
     bootstrap = Bootstrap(scores.documents, level=0.9)
     cells = [
         label,
         f"{path.stat().st_size:,}",
-        f"{mean_kl(scores):.4f}",
-        text(bootstrap.ratio(scores.kl, stock.kl), ".3f"),
-        text(bootstrap.mean(scores.surprise).through(math.exp), ".4g"),
-        text(bootstrap.mean(scores.surprise - stock.surprise).through(math.expm1), "+.2%"),
-        f"{seconds:.1f}",
-        f"{speed:.0f}",
+        f"{kl_of(scores).mean():.4f}",
+        interval(bootstrap.ratio(kl_of(scores), kl_of(stock)), ".3f"),
+        interval(bootstrap.mean(scores.surprise).through(math.exp), ".4g"),
+        interval(bootstrap.mean(scores.surprise - stock.surprise).through(math.expm1), "+.2%"),
         f"{count_other_scales(path):,}",
     ]
     print("| " + " | ".join(cells) + " |", flush=True)
@@ -127,22 +117,19 @@ def main() -> None:
     parser.set_defaults(prompts=None)
     options = parser.parse_args()
 
-    print(
-        "| File | Bytes | KL | KL over stock's | Perplexity | Against stock's | Seconds to make "
-        "| Tokens scored a second | Other scales |\n" + "|---" * 9 + "|"
-    )
+    print("| File | Bytes | KL | KL over stock's | Perplexity | Against stock's | Other scales |")
+    print("|---" * 7 + "|")
     with quiet_log(), ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stock, ours = folder / "stock.gguf", folder / "ours.gguf"
         texts = prepare_texts(options, stack)
         for kind in options.types:
-            seconds = make_stock(kind, stock, options)
+            make_stock(kind, stock, options)
             baseline = measure(stock, texts, options.threads)
-            show(f"{kind} stock", stock, seconds, baseline, baseline[0])
+            show(f"{kind} stock", stock, baseline, baseline)
             for variant in options.variants:
-                seconds = make_ours(variant, stock, ours, options)
-                found = measure(ours, texts, options.threads)
-                show(f"{kind} {variant}", ours, seconds, found, baseline[0])
+                make_ours(variant, stock, ours, options)
+                show(f"{kind} {variant}", ours, measure(ours, texts, options.threads), baseline)
 
 
 if __name__ == "__main__":

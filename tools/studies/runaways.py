@@ -1,6 +1,6 @@
-"""Pairs stock's answers with those of penalties, DRY, the paper's guard and ours, on any GGUF.
+"""Pairs stock's answers with those of a penalty, DRY and the guard, on any GGUF.
 
-    python -m tools.studies.runaways PROMPTS.jsonl --answers answers.jsonl [--gsm8k test.jsonl]
+    python -m tools.studies.runaways PROMPTS.jsonl --answers answers.jsonl
 
 PROMPTS has FastChat's format, as MT-Bench and the Vicuna questions do: one object a line, whose
 `turns` begins with the question. Each answer is saved as it comes, so a run can be resumed, and
@@ -8,26 +8,40 @@ widened with further methods or temperatures.
 """
 
 import argparse
-import json
-import statistics
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 import pykls
-from pykls._text import read_text
 from tools.bench.paired import paired_parser, read_questions
-from tools.studies.common import gsm8k
-from tools.studies.common.contenders import METHODS, Contenders, Row
+from tools.studies.common.contenders import METHODS, RIVALS, Contenders
 from tools.studies.common.judge import is_degenerate, repeated_sentences
 from tools.studies.common.proportions import share
-from tools.studies.common.saved import Saved, answer
+from tools.studies.common.saved import Row, Saved
 
 _PROMPT_TOKENS = 1024
-_GSM8K_TEMPERATURE = 0.6
 _ENDED = ("eos", "wrapped_up")
+
+
+def answer(
+    contenders: Contenders,
+    saved: Saved,
+    methods: list[str],
+    question: str,
+    settings: dict[str, Any],
+) -> None:
+    key = (question, settings["temperature"])
+    if not saved.get("stock", *key):
+        saved.put(contenders.stock(question, settings), "stock", *key)
+    for method in (each for each in methods if not saved.get(each, *key)):
+        if method in RIVALS:
+            row = contenders.rival(method, question, settings)
+        else:
+            row = contenders.guarded(method, question, settings, saved.get("stock", *key))
+        saved.put(row, method, *key)
 
 
 def _repeated(rows: list[Row]) -> str:
@@ -73,12 +87,8 @@ def summarise(rows: dict[str, list[Row]]) -> None:
     ]
     print(f"\nrepeated sentences in stock's healthy answers: {_repeated(healthy)}")
     for label, group in (("runaways", runaways), ("other answers", others)):
-        if found := [stock[at]["martingale"] for at in group]:
-            alarms = share([each["alarm_at_end"] for each in found])
-            step = statistics.median(each["step_at_end"] for each in found)
-            print(
-                f"martingale, last 128 tokens of {label}: alarms {alarms}; steps of {step:.3f} nats"
-            )
+        alarms = share([stock[at]["martingale"] for at in group])
+        print(f"the martingale raises an alarm in the last 128 tokens of {label}: {alarms}")
     streams = [rows["ours streamed"][at]["held"] for at in others if "ours streamed" in rows]
     if held := [tokens for counts in streams for tokens, n in enumerate(counts) for _ in range(n)]:
         median, high = np.percentile(held, (50, 95))
@@ -91,8 +101,6 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--temperatures", nargs="*", type=float, default=[0.0, 0.6])
     parser.add_argument("--max-tokens", type=int, default=640)
-    parser.add_argument("--gsm8k", type=Path, help="JSON Lines with `question` and `answer`")
-    parser.add_argument("--problems", type=int, default=100)
     return parser.parse_args()
 
 
@@ -109,14 +117,6 @@ def main() -> None:
         if all(rows["stock"]):
             print(f"\nAt temperature {temperature:g}, ", end="")
             summarise({method: answers for method, answers in rows.items() if all(answers)})
-    if options.gsm8k:
-        lines = read_text(options.gsm8k).strip().split("\n")[: options.problems]
-        problems = [json.loads(line) for line in lines]
-        for seed, problem in enumerate(tqdm(problems, disable=None)):
-            if not saved.get("gsm8k", problem["question"]):
-                settings = {"temperature": _GSM8K_TEMPERATURE, "max_tokens": cap, "seed": seed}
-                saved.put(gsm8k.solve(contenders, problem, settings), "gsm8k", problem["question"])
-        gsm8k.summarise([saved.get("gsm8k", problem["question"]) for problem in problems])
 
 
 if __name__ == "__main__":

@@ -8,15 +8,12 @@ from contextlib import closing
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
 from pykls.backend.log import quiet_log
 from pykls.chat.model import ChatModel
 from pykls.engine.sequence import Sequence
 from tools.studies.common import answering
-from tools.studies.common.saved import Saved
-
-Row = dict[str, Any]
+from tools.studies.common.proportions import ratio
+from tools.studies.common.saved import Row, Saved
 
 
 def timed(model: ChatModel, sequence: Sequence, clock: Callable[[], float]) -> tuple[float, float]:
@@ -57,15 +54,13 @@ def compare(model: ChatModel, question: str, number: int, options: Any) -> Row:
 
 def report(rows: list[Row]) -> None:
     total = {name: sum(row[name] for row in rows) for name in rows[0] if name != "text"}
-    times = np.array([[row["plain"], row["fast"]] for row in rows])
-    resampled = np.random.default_rng(0).choice(times, (2000, len(rows))).sum(axis=1)
-    low, high = np.percentile(resampled[:, 0] / resampled[:, 1], [2.5, 97.5])
+    speed = ratio(*([row[name] for row in rows] for name in ("plain", "fast")))
     prompt, plain, fast, tokens = (total[name] for name in ("prompt", "plain", "fast", "tokens"))
     print(f"The same tokens and report in {total['same']} of {len(rows)} answers.")
     print(f"{tokens:,} tokens and {total['alarms']} alarms; ", end="")
     print(f"{total['accepted']:,} of {total['drafted']:,} drafted tokens were accepted.")
     print(f"Decoding: {tokens / plain:.1f} tokens a second without, {tokens / fast:.1f} with;")
-    print(f"{plain / fast:.2f}x ({low:.2f} to {high:.2f}).", end=" ")
+    print(f"a ratio of {speed}.", end=" ")
     print(f"With the prompt's time: {(prompt + plain) / (prompt + fast):.2f}x.")
 
 

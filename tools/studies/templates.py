@@ -24,8 +24,9 @@ import pykls
 from pykls._text import read_text
 from pykls.chat.formatter import Formatter
 from pykls.chat.output_format import learn_format, written
+from pykls.chat.probes import tools_for
 from pykls.chat.reasoning import delimiters_in
-from pykls.chat.round_trip import calls_of, read_back, tools_for
+from pykls.chat.round_trip import calls_of, read_back
 from tools.dev import manifest
 from tools.studies.common.histories import ANSWERS, PARTS, REQUESTS, Json
 
@@ -52,18 +53,8 @@ def referee(program: str, template: Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     model = pykls.resolve(manifest.model("smollm2"))
-    flags = [
-        "-m",
-        model,
-        "--port",
-        port,
-        "-c",
-        256,
-        "--no-warmup",
-        "--chat-template-file",
-        template,
-    ]
-    command = [program, "--jinja", *map(str, flags)]
+    flags = ["-m", model, "--port", port, "-c", 256, "--chat-template-file", template]
+    command = [program, "--jinja", "--no-warmup", *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:

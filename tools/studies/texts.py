@@ -7,26 +7,23 @@ Each line has a `prompt`, and either `sound` and `endless`, which follows it and
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import pykls
-from pykls._text import read_text
 from pykls.backend.log import quiet_log
 from pykls.chat.model import ChatModel, ModelSettings
 from pykls.gguf.shards import open_model
 from tools.dev import manifest
 from tools.studies.common.proportions import share
 from tools.studies.common.replay import Asking, asking, first_remedy
-from tools.studies.common.saved import Saved
+from tools.studies.common.saved import Saved, read_lines
 
 _DEADLINE_BYTES = 3000
 
 
 def study(path: Path, model: ChatModel, ask: Asking) -> None:
-    in_time, harmed = [], []
-    for number, line in enumerate(read_text(path).strip().split("\n"), 1):
-        row, vocab = json.loads(line), model.vocab
+    in_time, harmed, vocab = [], [], model.vocab
+    for number, row in enumerate(read_lines(path), 1):
         thought = f"<think>{row['reasoning']}</think>" if row.get("reasoning") else ""
         sound, endless = thought + row.get("sound", row.get("answer")), row.get("endless", "")
         tokens = vocab.tokenize((sound + endless).encode(), add_special=False)

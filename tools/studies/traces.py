@@ -8,7 +8,6 @@ tokenizer, and its calibrated thresholds if it has any.
 """
 
 import argparse
-import json
 import statistics
 import zlib
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from typing import Any
 import pykls
 from tools.dev import manifest
 from tools.studies.common.proportions import share
+from tools.studies.common.saved import read_lines
 
 Trace = dict[str, Any]
 
@@ -42,9 +42,8 @@ def after_alarm(llm: pykls.Llama, trace: Trace) -> float:
     )
     monitor = llm.monitor(prompt)
     first = next((at for at, token in enumerate(tokens) if monitor.step(token)), len(tokens))
-    return len(llm.detokenize(tokens[first:]).decode(errors="ignore")) / len(
-        trace["generated_text"]
-    )
+    rest = llm.detokenize(tokens[first:]).decode(errors="ignore")
+    return len(rest) / len(trace["generated_text"])
 
 
 def after_cut_off(chars: int, trace: Trace) -> float:
@@ -56,9 +55,7 @@ def main() -> None:
     parser.add_argument("traces", type=Path, nargs="+")
     parser.add_argument("--model", default=manifest.model("smollm2"))
     options = parser.parse_args()
-    traces = [
-        json.loads(line) for path in options.traces for line in path.read_bytes().splitlines()
-    ]
+    traces = [trace for path in options.traces for trace in read_lines(path)]
     load = partial(pykls.Llama, pykls.resolve(options.model), vocab_only=True, verbose=False)
 
     # The shortest cut-off that spares 95% of the healthy traces on which we tuned.

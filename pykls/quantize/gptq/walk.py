@@ -136,10 +136,8 @@ class SequentialQuantizer:
     def _round(self, stage: Stage, visits: list[_Visit], all_moments: dict[str, InputSums]) -> None:
         names = [name for name in stage.names if name in self._target.types]
         means: Iterable[Floats | None] = [None]
-        if stage.op == LOOKUP:
-            names = [
-                n for n in names if n not in self._stages.multiplied
-            ]  # a tied one is rounded last
+        if stage.op == LOOKUP:  # a tied one is rounded last
+            names = [name for name in names if name not in self._stages.multiplied]
         else:
             moments = InputSums.total([visit.moments for visit in visits if visit.moments])
             # Those that llama-imatrix collects.

@@ -2,18 +2,17 @@
 
 import argparse
 import inspect
-import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
-from pykls._text import read_text
 from pykls.chat.model import ChatModel, ModelSettings
 from pykls.engine.sequence import Sequence
 from pykls.gguf.shards import open_model
 from pykls.sampling.params import SamplingParams
+from tools.studies.common.saved import read_lines
 
 _Item = TypeVar("_Item")
 
@@ -55,8 +54,7 @@ def within(seconds: float, items: Iterable[_Item]) -> Iterator[_Item]:
 
 
 def questions(paths: list[Path], categories: Iterable[str] | None = None) -> list[str]:
-    lines = (line for path in paths for line in read_text(path).split("\n") if line.strip())
-    rows = map(json.loads, lines)
+    rows = (row for path in paths for row in read_lines(path))
     return [row["turns"][0] for row in rows if categories is None or row["category"] in categories]
 
 

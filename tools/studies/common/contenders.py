@@ -3,7 +3,7 @@
 import ctypes
 from bisect import bisect_left
 from dataclasses import asdict
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -15,11 +15,10 @@ from pykls.backend.arrays import Logits, Tokens
 from pykls.compat.memory import StockContext, StockSlot
 from tools.bench.paired import text_of
 from tools.studies.common.martingale import Martingale
-
-Row = dict[str, Any]
+from tools.studies.common.saved import Row
 
 RIVALS = ("penalty", "dry")
-GUARDS = ("ours", "ours streamed", "paper", "paper streamed")
+GUARDS = ("ours", "ours streamed")
 METHODS = ("stock", *RIVALS, *GUARDS)
 
 _REPEAT_PENALTY = 1.1
@@ -76,7 +75,7 @@ class Contenders:
         settings: dict[str, Any] = {"n_ctx": context, "n_gpu_layers": gpu_layers, "verbose": False}
         settings["n_threads"] = settings["n_threads_batch"] = threads
         self._stock: Any = StockWithDry(path, **settings)
-        self._guarded = cache(lambda guard: pykls.Llama(path, guard=guard, kls=False, **settings))
+        self._guarded = pykls.Llama(path, guard=pykls.Guard(), kls=False, **settings)
 
     def stock(self, question: str, settings: dict[str, Any]) -> Row:
         martingale = Martingale(settings["temperature"])
@@ -87,7 +86,7 @@ class Contenders:
 
         listeners = llama_cpp.LogitsProcessorList([listen])
         row = self.unguarded(question, settings | {"logits_processor": listeners})
-        return row | {"martingale": martingale.summary()}
+        return row | {"martingale": martingale.alarms_at_end()}
 
     def rival(self, method: str, question: str, settings: dict[str, Any]) -> Row:
         if method == "penalty":
@@ -109,16 +108,13 @@ class Contenders:
         }
 
     def guarded(self, method: str, question: str, settings: dict[str, Any], stock: Row) -> Row:
-        name, _, way = method.partition(" ")
-        llm = self._guarded(pykls.Guard() if name == "ours" else pykls.Guard.paper())
+        llm = self._guarded
         llm.reset()
-        known = stock["tokens"] if name == "ours" else []  # the paper's reads entropies
-        with mock.patch("pykls.compat.answering.StockSlot", partial(_Replaying, known)):
-            row = (
-                _stream(llm, question, settings)
-                if way
-                else {"text": text_of(llm, question, "whole", settings)}
-            )
+        with mock.patch("pykls.compat.answering.StockSlot", partial(_Replaying, stock["tokens"])):
+            if method == "ours":
+                row = {"text": text_of(llm, question, "whole", settings)}
+            else:
+                row = _stream(llm, question, settings)
         assert llm.last_report
         return row | asdict(llm.last_report)
 

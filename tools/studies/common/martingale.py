@@ -4,8 +4,6 @@ Its step is log p(token) + entropy, which has mean zero if tokens are drawn from
 alarm when its last 64 steps add up to more than three standard deviations.
 """
 
-from typing import Any
-
 import numpy as np
 
 from pykls.backend.arrays import Logits
@@ -35,14 +33,11 @@ class Martingale:
         entropy = -float(weighted.sum())
         self._pending = (logs, entropy, max(0.0, float(weighted @ logs) - entropy**2))
 
-    def summary(self) -> dict[str, Any]:
+    def alarms_at_end(self) -> bool:
         steps = np.array([0.0, *self._steps])
         sums, variances = (
             np.convolve(each, np.ones(_WINDOW))[: len(steps)]
             for each in (steps, [0, *self._variances])
         )
         alarms = np.abs(sums) > _DEVIATIONS * np.sqrt(variances + 1)
-        return {
-            "alarm_at_end": bool(alarms[-_LAST_TOKENS:].any()),
-            "step_at_end": float(np.abs(steps[-_LAST_TOKENS:]).mean()),
-        }
+        return bool(alarms[-_LAST_TOKENS:].any())

@@ -1,12 +1,10 @@
 """Problems for a reasoning model, and whether an answer to one is right."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pykls._text import read_text
-from tools.studies.common.gsm8k import last_number
+from tools.studies.common.saved import read_lines
 
 # The rule for an early exit was first chosen on problems from the start of the test split.
 _FIRST_TEST = 700
@@ -14,7 +12,13 @@ _LETTERS = "ABCDE"
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 _ANSWER = re.compile(r"(?i:answer)\W*(?:[^\n.]{0,24}?\bis\W+(?i:option )?)?([A-E])\b")
 _OPTION = re.compile(r"\b([A-E])[.):]")
+_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
 _OPEN = ("coding", "writing", "generic", "knowledge")
+
+
+def last_number(text: str) -> float | None:
+    found = _NUMBER.findall(text)
+    return float(found[-1].replace(",", "")) if found else None
 
 
 class Problem(NamedTuple):
@@ -40,7 +44,7 @@ class Problem(NamedTuple):
 
 
 def problems(data: Path, task: str) -> list[Problem]:
-    """Of "train" or "gsm8k", which are GSM8K's two splits, of "arc", or of "open"."""
+    """Of "gsm8k", "arc" or "open"."""
     if task == "arc":
         return [_choice(*each) for each in _rows(data / "mc/arc_challenge_test.jsonl")]
     if task == "open":
@@ -48,13 +52,12 @@ def problems(data: Path, task: str) -> list[Problem]:
         kinds = ([each for each in rows if each[1]["category"] == kind] for kind in _OPEN)
         mixed = (each for group in zip(*kinds, strict=False) for each in group)
         return [Problem(task, at, row["turns"][0]) for at, row in mixed]
-    name, first = ("train_first300", 0) if task == "train" else ("test", _FIRST_TEST)
-    rows = _rows(data / f"gsm8k/{name}.jsonl")[first:]
+    rows = _rows(data / "gsm8k/test.jsonl")[_FIRST_TEST:]
     return [Problem(task, at, row["question"], row["answer"]) for at, row in rows]
 
 
 def _rows(path: Path) -> list[tuple[int, Any]]:
-    return list(enumerate(json.loads(line) for line in read_text(path).split("\n") if line))
+    return list(enumerate(read_lines(path)))
 
 
 def _choice(number: int, row: Any) -> Problem:

@@ -1,13 +1,10 @@
 """The tables of the study of reasoning."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from tools.studies.common.contenders import Row
 from tools.studies.common.problems import Problem
-from tools.studies.common.proportions import mcnemar, share
-from tools.studies.common.saved import Saved
+from tools.studies.common.proportions import mcnemar, ratio, share
+from tools.studies.common.saved import Row, Saved
 
 # So many equal trials in a row, each at least this likely.
 RULES = {
@@ -16,7 +13,6 @@ RULES = {
     "two equal trials above 0.9": (2, 0.9),
     "three equal trials above 0.9": (3, 0.9),
 }
-_RESAMPLES = 4000
 
 
 def stop_of(trials: list[Row], count: int, least: float) -> int | None:
@@ -42,21 +38,13 @@ def equal_budget(saved: Saved, problems: list[Problem]) -> int:
     return min(range(32, 2048, 32), key=excess)
 
 
-def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
-    """Of the sums, with a 95% interval from a bootstrap over the problems."""
-    pairs = np.array([ours, theirs], dtype=np.float64)
-    drawn = np.random.default_rng(0).integers(len(ours), size=(_RESAMPLES, len(ours)))
-    low, high = np.percentile(np.divide(*pairs[:, drawn].sum(axis=2)), [2.5, 97.5])
-    return f"{sum(ours) / sum(theirs):.3f} ({low:.3f} to {high:.3f})"
-
-
 def show(saved: Saved, problems: list[Problem], methods: list[str]) -> None:
     def rows(method: str, among: list[Problem]) -> list[Row]:
         found = ((each, saved.get(method, each.name)) for each in among)
         return [row | {"right": bool(p.gold) and p.is_right(row["reply"])} for p, row in found]
 
     scored = [each for each in problems if each.gold]
-    groups = {task: [p for p in scored if p.task == task] for task in ("gsm8k", "arc", "train")}
+    groups = {task: [p for p in scored if p.task == task] for task in ("gsm8k", "arc")}
     for name, group in ({"all": scored} | groups).items():
         print(f"\n{name}: right; tokens; over stock's; empty; unfinished; only it, only stock, p")
         for method in methods:

@@ -1,11 +1,18 @@
-"""Answers on disk, so that a study can be resumed and widened."""
+"""Data on disk, and answers there, so that a study can be resumed and widened."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tools.studies.common.contenders import GUARDS, RIVALS, Contenders, Row
+from pykls._text import read_text
+
+Row = dict[str, Any]
+
+
+def read_lines(path: Path) -> list[Any]:
+    """Of JSON Lines."""
+    return [json.loads(line) for line in read_text(path).split("\n") if line.strip()]
 
 
 class Saved:
@@ -27,21 +34,3 @@ class Saved:
         self._rows[json.dumps([*self._setup, *key])] = row
         with self._path.open("a", encoding="utf-8") as file:
             file.write("\n" + json.dumps([[*self._setup, *key], row]))
-
-
-def answer(
-    contenders: Contenders,
-    saved: Saved,
-    methods: list[str],
-    question: str,
-    settings: dict[str, Any],
-) -> None:
-    key = (question, settings["temperature"])
-    missing = [method for method in methods if not saved.get(method, *key)]
-    for method in filter(RIVALS.__contains__, missing):
-        saved.put(contenders.rival(method, question, settings), method, *key)
-    if set(missing) - set(RIVALS) and not saved.get("stock", *key):
-        saved.put(contenders.stock(question, settings), "stock", *key)
-    for method in filter(GUARDS.__contains__, missing):
-        row = contenders.guarded(method, question, settings, saved.get("stock", *key))
-        saved.put(row, method, *key)

@@ -131,12 +131,6 @@ def _print_diagnostic(results: dict[str, Texts], fits: dict[str, Fitted]) -> Non
     print(f"H4, the diagnostic predicts gains: {verdict}")
     print(f"  bands with a negative gamma1: from {fitting.min():.2%} to {fitting.max():.2%}")
     print(f"  filters with the best mark that lower perplexity: {share(helped)}")
-    if np.ptp(fitting) > 0 and len(cases) > 3:
-        correlation = np.corrcoef(fitting, gains)[0, 1]
-        low, high = np.tanh(
-            np.arctanh(correlation) + np.array([-1.96, 1.96]) / math.sqrt(len(cases) - 3)
-        )
-        print(f"  correlation with the gain: {correlation:.2f} ({low:.2f} to {high:.2f})")
 
 
 def plot(results: dict[str, Texts], path: Path) -> None:

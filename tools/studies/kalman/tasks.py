@@ -1,6 +1,5 @@
 """HellaSwag, ARC-Challenge and GSM8K under several filters."""
 
-import json
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -11,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from pykls import Filter, Llama
-from pykls._text import read_text
 from pykls.backend.arrays import Logits
 from pykls.backend.limits import trained_context
 from pykls.evaluation.runner import Runner
 from pykls.evaluation.scores import log_probabilities
 from pykls.gguf.shards import ModelFile
-from tools.studies.common.gsm8k import last_number
+from tools.studies.common.problems import last_number
+from tools.studies.common.saved import read_lines
 
 Filters = Mapping[str, Filter | None]
 Marks = dict[str, list[bool]]
@@ -35,8 +34,8 @@ class ChoiceItem:
 
 
 def sample_records(path: Path, count: int) -> list[Any]:
-    lines = [line for line in read_text(path).split("\n") if line.strip()]
-    return [json.loads(line) for line in random.Random(0).sample(lines, min(count, len(lines)))]
+    records = read_lines(path)
+    return random.Random(0).sample(records, min(count, len(records)))
 
 
 def as_item(record: dict[str, Any]) -> ChoiceItem:
@@ -97,19 +96,12 @@ def solve(
     """Greedy, with eight worked examples, or as many as the context holds."""
     shots = [f"Question: {each['question']}\nAnswer: {each['answer']}\n\n" for each in examples]
     context, marks = min(trained_context(model), 4096), {}
+    settings: dict[str, Any] = {"n_ctx": context, "verbose": False}
+    settings["n_threads"] = settings["n_threads_batch"] = threads
     for name, kls in filters.items():
-        machine: dict[str, Any] = {
-            "n_threads": threads,
-            "n_threads_batch": threads,
-            "n_ctx": context,
-        }
-        with closing(
-            Llama(model.path, guard=False, kls=kls or False, verbose=False, **machine)
-        ) as llm:
-            kept = shots[:_SHOTS]
-            while (
-                kept and len(llm.tokenize("".join(kept).encode())) > context - 3 * _SOLUTION_TOKENS
-            ):
+        with closing(Llama(model.path, guard=False, kls=kls or False, **settings)) as llm:
+            kept, room = shots[:_SHOTS], context - 3 * _SOLUTION_TOKENS
+            while kept and len(llm.tokenize("".join(kept).encode())) > room:
                 kept.pop()
             marks[name] = [_is_solved(llm, "".join(kept), problem) for problem in problems]
     return marks

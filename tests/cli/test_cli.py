@@ -275,8 +275,8 @@ def test_a_missing_package_comes_with_its_remedy():
 @needs_new_ggml
 def test_the_readmes_rewind_is_what_every_machine_gives(smollm_path):
     readme = (Path(__file__).parents[2] / "README.md").read_text("utf-8")
-    command, *shown, _ = readme.split("```diff\n")[1].split("\n```")[0].splitlines()[1:]
+    command, *shown, status = readme.split("```diff\n")[1].split("\n```")[0].splitlines()[1:]
     flags = ("--exact", "--temp", "0", "-t", "1", "-p", command.split('"')[1])
     _, printed, said = pykls("chat", smollm_path, *flags)
     assert printed.splitlines() == [line[1:] for line in shown if not line.startswith("-")]
-    assert "1,075 tokens erased" in said
+    assert status.partition("…")[2] in said

@@ -135,6 +135,18 @@ def test_the_plots_show_the_figures_in_the_tables():
         assert path.read_text("utf-8") == draw(), "run python -m tools.dev.plots"
 
 
+def test_the_readmes_figures_stand_in_the_pages_that_its_rows_link_to():
+    section = PAGES[0].read_text("utf-8").split("## How well it works")[1].split("\n## ")[0]
+    _header, *rows = re.findall(r"(?m)^\| (.*) \|$", section)
+    figure = re.compile(r"\d+ of \d+|\d+(?:\.\d+)?")
+    assert rows
+    for row in rows:
+        measure, _model, ours, peers, _peer = row.split(" | ")
+        if link := re.search(r"\]\(([^)#]+)", measure):  # it holds for the rows below too
+            known = set(figure.findall((ROOT / link[1]).read_text("utf-8")))
+        assert set(figure.findall(f"{ours} {peers}")) <= known, row
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(

@@ -36,9 +36,7 @@ from tools.dev.remote_engine import remote_engine, using
 ROOT = Path(__file__).parents[2]
 # These were released. They must verify for ever, so never make them again.
 MODEL = ROOT / "tests/fixtures/receipts-v1.gguf"
-GUARDED, GRAMMAR = (
-    ROOT / f"tests/fixtures/receipt-v1-{name}.json" for name in ("guarded", "grammar")
-)
+GUARDED = ROOT / "tests/fixtures/receipt-v1-guarded.json"
 LOOPING = {ord("a"): 60, ord("b"): 55, ord(" "): 56, ord("."): 55}
 
 

@@ -36,9 +36,7 @@ from tools.dev.remote_engine import remote_engine, using
 ROOT = Path(__file__).parents[2]
 # These were released. They must verify for ever, so never make them again.
 MODEL = ROOT / "tests/fixtures/receipts-v1.gguf"
-GUARDED, GRAMMAR = (
-    ROOT / f"tests/fixtures/receipt-v1-{name}.json" for name in ("guarded", "grammar")
-)
+GUARDED = ROOT / "tests/fixtures/receipt-v1-guarded.json"
 LOOPING = {ord("a"): 60, ord("b"): 55, ord(" "): 56, ord("."): 55}
 
 
@@ -252,6 +250,11 @@ def test_what_a_receipt_cannot_vouch_for_is_refused_first(tiny_path, loading, ca
         with pytest.raises(ValueError, match=f"a receipt .*{cause}"):
             way(llm, receipt=True, **call)
     assert (llm.n_tokens, llm.last_receipt) == (0, None)
+
+
+def test_an_empty_prompt_gets_no_receipt(llms):
+    with pytest.raises(ValueError, match="a receipt cannot vouch for an empty prompt"):
+        llms[0].create_completion("", receipt=True)
 
 
 def test_a_file_that_was_replaced_after_loading_gets_no_receipt(tmp_path):

@@ -68,7 +68,7 @@ def _open_local(model: str | os.PathLike[str]) -> ModelFile:
         return open_model(path / names[0])
     if not isinstance(model, str) or os.path.isfile(path):  # noqa: PTH113
         return open_model(path)
-    name, tag = ollama.split_name(model)
+    name, tag = ollama.split_name(model.replace("@", ":"))  # as LM Studio spells a tag
     if stored := find_stored(name, tag):
         return stored.open()
     if (
@@ -86,8 +86,8 @@ def _open_local(model: str | os.PathLike[str]) -> ModelFile:
 
 
 def _not_in_ollama(name: str) -> str:
-    if others := [each.name for each in models_named(name)]:
-        return f"ollama has only {', '.join(others)}"
+    if others := models_named(name):
+        return f"{others[0].store} has only {', '.join(each.name for each in others)}"
     for folder in ollama.folders():
         try:
             next(folder.iterdir(), None)

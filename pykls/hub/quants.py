@@ -7,8 +7,7 @@ from urllib.parse import unquote
 
 from pykls.gguf.shards import model_stem, shard_names
 
-DEFAULT_TAG = "Q4_K_M"
-_PREFERRED = (DEFAULT_TAG, "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
+PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
 _TAG = re.compile(
     r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|(?:MX|NV)FP4(?:_MOE)?|BF16|FP?16|FP?32))(?=$|[-._])",
     re.IGNORECASE,
@@ -56,7 +55,7 @@ def choose(repository: str, models: list[str], tag: str | None) -> str:
     """The model with this quantization tag or file name, or with None a sensible default."""
     if not tag or not any(tag.upper() in _spellings(name) for name in models):
         models = [name for name in models if not _MAYBE_DRAFT.search(name)] or models
-    for wanted in [tag] if tag else _PREFERRED:
+    for wanted in [tag] if tag else PREFERRED:
         matches = matching(models, wanted)
         if len(matches) == 1:
             return matches[0]

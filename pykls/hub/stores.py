@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from pykls.gguf.header import read_header
 from pykls.gguf.shards import ModelFile, open_model
 from pykls.hub import ollama, quants
 from pykls.hub.cache import (
@@ -39,8 +40,22 @@ class StoredModel:
     def name(self) -> str:
         return f"{self.repository}:{self.tag}"
 
+    @property
+    def key(self) -> str | None:
+        """What `lms ls` calls it."""
+        folder = self.repository.partition("/")[2].lower()
+        return folder.removesuffix("-gguf") if self.store == "LM Studio" else None
+
     def open(self) -> ModelFile:
-        file = open_model(self.path)
+        try:
+            file = open_model(self.path)
+        except ValueError:
+            if self.layers and read_header(self.path).metadata.get("split.count"):
+                raise ValueError(
+                    f"{self.name} is a split GGUF, whose shards lose their names in ollama's "
+                    "store; give the path of the file that you imported"
+                ) from None
+            raise
         return ollama.with_layers(file, self.name, self.layers) if self.layers else file
 
 
@@ -61,21 +76,22 @@ def hub_cache_models() -> Iterator[StoredModel]:
 
 def find_stored(repository: str, tag: str | None) -> StoredModel | None:
     models = models_named(repository)
-    # Any other type on the disk is no answer to what a repository's default is.
-    for wanted in [tag] if tag else ["latest", quants.DEFAULT_TAG]:
+    for wanted in [tag] if tag else ["latest", *quants.PREFERRED]:
         for model in models:
             if model.tag.lower() == wanted.lower():
                 return model
         files = {model.file: model for model in reversed(models) if model.file}
         if len(matches := quants.matching(list(files), wanted)) == 1:
             return files[matches[0]]
-    return None
+    # To ollama, a name of its library without a tag means "latest", and nothing else.
+    is_only = not tag and len(models) == 1 and "/" in models[0].repository
+    return models[0] if is_only else None
 
 
 def models_named(repository: str) -> list[StoredModel]:
     short = ollama.split_name(repository)[0]
     names = [f"{host}{short}".lower() for host in ("", "hf.co/", "huggingface.co/")]
-    return [model for model in stored_models() if model.repository.lower() in names]
+    return [each for each in stored_models() if {each.repository.lower(), each.key} & {*names}]
 
 
 def _lm_studio_folders() -> Iterator[Path]:

@@ -182,7 +182,27 @@ def test_lm_studios_file_is_found_by_its_repository(hub, home, tiny_path, place)
     put(path.with_name("mmproj-F16.gguf"), tiny_path)
     assert resolve("org/repo:q8_k_xl") == resolve(f"hf.co/Org/Repo:{path.name}") == path
     assert (listed(), hub.requests) == ({"org/repo:UD-Q8_K_XL": "LM Studio"}, 0)
-    assert resolve("org/repo").name == "m-Q4_K_M.gguf"
+
+
+def test_lm_studios_own_names_lead_to_its_files(home, tiny_path):
+    folder = home / ".lmstudio/models/org/My-Model-GGUF"
+    small, large = (put(folder / f"m-{tag}.gguf", tiny_path) for tag in ("Q4_0", "Q8_0"))
+    assert (resolve("my-model"), resolve("my-model@q8_0")) == (small, large)
+    with pytest.raises(ValueError, match="LM Studio has only org/My-Model-GGUF:Q"):
+        resolve("my-model@f16")
+
+
+@pytest.mark.parametrize("tags", [["MXFP4"], ["Q6_K", "Q8_0", "F16"]])
+def test_a_name_without_a_tag_takes_what_is_on_the_disk(hub, home, tiny_path, tags):
+    paths = [put(home / f".lmstudio/models/org/repo/m-{tag}.gguf", tiny_path) for tag in tags]
+    assert (resolve("org/repo"), hub.requests) == (paths[0], 0)
+
+
+def test_nobody_is_told_to_rename_a_shard_in_ollamas_store(pull, home):
+    write_model(home / "m.gguf", split_max_tensors=12)
+    pull(f"{LIBRARY}/m/latest", model=min(home.glob("m-*.gguf")))
+    with pytest.raises(ValueError, match="m:latest is a split GGUF"):
+        resolve("m")
 
 
 def test_a_damaged_copy_gives_way_to_the_hubs_and_is_left_alone(hub, home):
@@ -208,7 +228,7 @@ def test_other_programs_models_are_never_removed(pull, home, tiny_path):
         pull(f"{LIBRARY}/m/latest"),
         put(home / ".lmstudio/models/org/repo/m-F16.gguf", tiny_path),
     ]
-    ours = resolve("org/repo")
+    ours = resolve("org/repo:Q4_K_M")
     assert [resolve("m"), resolve("org/repo:F16")] == theirs
     with pytest.raises(ValueError, match="m:latest belongs to ollama"):
         models("rm", "m", "--shared")

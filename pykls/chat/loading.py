@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import compress
 
 from pykls.backend.devices import Gpu, devices_named, gpus
 from pykls.backend.footprint import Footprint, measure
@@ -59,7 +60,7 @@ def load(file: ModelFile, settings: ModelSettings, notify: Callable[[str], None]
             if gpu_layers is not None or layers == 0:
                 raise
             layers //= 2  # another program may have taken memory, or our estimate was low
-    names = ", ".join(map(str, found))
+    names = ", ".join(map(str, compress(found, placement.split or found)))
     kept = sum(layer >= total - layers for layer in placement.cpu_experts)
     experts = f", with the experts of {kept} on the CPU" if kept else ""
     notify(f"[{layers} of {total} layers on {names}{experts}; -ngl changes that]")

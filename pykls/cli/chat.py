@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+from pykls.backend.aborts import on_abort
 from pykls.chat.conversation import Conversation
 from pykls.chat.json_schema import schema_grammar
 from pykls.cli.absent_flags import LlamaCommand
@@ -137,7 +138,8 @@ def chat(
         wrapped_note("Ctrl-C ends an answer, Ctrl-D the chat. /help lists the commands.")
         if resumed:
             recap(resumed, "the last chat")
-        _converse(Commands(llm, conversation, show), conversation, history, receipt)
+        with on_abort(lambda _: history.say_how_to_resume()):
+            _converse(Commands(llm, conversation, show), conversation, history, receipt)
         return 0
 
 
@@ -195,7 +197,7 @@ def _show(
     if not finished and not (report and conversation.reply):  # it was still reading or thinking
         conversation.chat.turns[:] = turns
         if is_chatting:
-            gap = "" if report else "\n"  # after the terminal's own ^C
+            gap = "" if report or live else "\n"  # after the terminal's own ^C
             wrapped_note(f"{gap}[stopped before the answer began, so the chat is as it was]")
     if report is None:
         return finished

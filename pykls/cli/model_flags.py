@@ -1,5 +1,6 @@
 """The flags that `chat` and `serve` share, and the model that they describe."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import click
 
 from pykls._checks import INT32_MAX
+from pykls.backend.aborts import on_abort
 from pykls.backend.limits import MAX_CONTEXT
 from pykls.backend.log import full_log, quiet_log
 from pykls.chat.defaults import CONTEXT, FLASH_ATTN, TEMPERATURE, sampling_defaults
@@ -138,6 +140,11 @@ def model_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
+def _give_up(cause: str) -> None:
+    note(f"pykls: {cause}", dim=False)
+    os._exit(1)  # no exception can pass through ggml
+
+
 @dataclass(frozen=True)
 class Hosted:
     llm: ChatModel
@@ -187,6 +194,7 @@ class ModelChoice:
             **others,
         )
         with (
+            on_abort(_give_up),
             full_log() if flags["verbose"] else quiet_log(),
             closing(load(file, settings, note)) as llm,
         ):

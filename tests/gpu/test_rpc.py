@@ -2,9 +2,11 @@
 
 import re
 import socket
+from contextlib import ExitStack, closing
 
 import pytest
 
+from pykls.cli.terminal.history import last_chat
 from tests.cli.test_cli import pykls
 from tools.dev.device import stand_in
 
@@ -42,6 +44,8 @@ def test_a_model_spans_two_servers_as_the_flags_say(chat, servers, flags, layers
     }
     assert status == 0
     assert layers.items() <= assigned.items()
+    notice = re.search(r"\[\d of 3 layers on .*|$", log)[0]
+    assert [each in notice for each in servers] == [f"RPC{n}" in assigned.values() for n in (0, 1)]
 
 
 def test_the_devices_are_listed_with_no_model(servers):
@@ -62,3 +66,22 @@ def test_a_server_that_has_another_client_is_an_error(chat, servers):
         status, _, said = chat("--rpc", servers[0])
     assert status == 1
     assert "one client at a time" in said
+
+
+def test_a_server_that_dies_in_an_answer_is_named_and_the_chat_is_kept(smollm_path):
+    from tests.helpers.terminal import Terminal
+
+    server = ExitStack()
+    address = server.enter_context(stand_in.served())
+    flags = ("-t", 1, "--temp", 0, "--rpc", address)
+    with server, closing(Terminal("chat", smollm_path, *flags)) as terminal:
+        terminal.wait_for_prompt(1)
+        terminal.type("Hi\r")
+        terminal.wait_for_prompt(2)
+        terminal.type("Write a long essay on tides.\r")
+        terminal.wait_until(lambda text: len(text.partition("tides.")[2].split()) > 5)
+        server.close()
+        terminal.wait_until(lambda text: text.endswith(f"server at {address} crashed or hung up"))
+        assert "--continue" in terminal.text
+        assert (terminal.process.wait(timeout=60), terminal.echoes) == (1, True)
+    assert [question for question, _ in last_chat().turns] == ["Hi"]

@@ -37,6 +37,10 @@ class Terminal:
     def text(self):
         return "\n".join(row.rstrip() for row in self._screen.display).rstrip()
 
+    @property
+    def echoes(self):
+        return bool(termios.tcgetattr(self._master)[3] & termios.ECHO)
+
     def type(self, keys):
         os.write(self._master, keys.encode())
 

@@ -60,6 +60,10 @@ class History:
                 save_chat(chat, pending)
                 self._stored = deepcopy(chat)
 
+    def say_how_to_resume(self) -> None:
+        if _CHAT in self._files and self._stored:
+            wrapped_note("[--continue goes on from the last whole turn]")
+
     @contextmanager
     def _trying(self, name: str) -> Iterator[Path]:
         try:

@@ -12,8 +12,8 @@ from pykls.chat.model import MOST_CHARS_PER_TOKEN, ChatModel
 from pykls.chat.saved import Chat
 from pykls.chat.template import Prompt
 from pykls.engine.events import Delta, Event, Report, Retract, Text
+from pykls.engine.sequence import Sequence
 from pykls.engine.trace import DecodeTrace
-from pykls.guard.early_exit import EarlyExit
 from pykls.receipts.record import Record
 from pykls.sampling.params import SamplingParams
 
@@ -40,7 +40,7 @@ class Conversation:
         self._model = model
         self._notify = notify
         self._with_receipts = with_receipts
-        self._early_exit: EarlyExit | None = None
+        self._sequence: Sequence | None = None
         self._dropped = 0  # the oldest turns, which the model no longer reads
 
     def resume(self, chat: Chat) -> None:
@@ -76,7 +76,7 @@ class Conversation:
             limits["reasons_first"] = prompt.opened or model.template.reasoning
         request = model.request(prompt.tokens, sampling, receipt=self._with_receipts, **limits)
         sequence = model.engine.add(request)
-        began, self._early_exit = None, sequence.early_exit
+        began, self._sequence = None, sequence
         try:
             with closing(model.engine.run(sequence)) as events:
                 for event in events:
@@ -110,8 +110,13 @@ class Conversation:
                 turns.append(last)
 
     def answer_now(self) -> None:
-        if self._early_exit:
-            self._early_exit.is_wanted_now = True
+        if self._sequence:
+            self._sequence.early_exit.is_wanted_now = True
+
+    @property
+    def is_asking(self) -> bool:
+        """Whether the answer waits for the guard's side questions."""
+        return bool(self._sequence and self._sequence.has_question)
 
     @property
     def is_thinking(self) -> bool:

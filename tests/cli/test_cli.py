@@ -254,6 +254,22 @@ def test_a_chat_in_a_terminal(smollm_path):
 
 
 @needs_pty
+@pytest.mark.usefixtures("_ctrl_c_works")
+def test_keys_that_are_typed_during_an_answer_do_not_move_the_cursor(smollm_path):
+    from tests.helpers.terminal import Terminal
+
+    question = "Write a long essay on why bridges matter."
+    with closing(Terminal("chat", smollm_path, "-p", question, "--temp", 0, "-t", 1)) as terminal:
+        terminal.wait_until(lambda text: len(text.split()) > 5)
+        terminal.type("\r\r\r")
+        terminal.wait_until(lambda text: len(text.split()) > 30)
+        terminal.type("\x03")
+        terminal.wait_until(lambda text: "stopped]" in text)
+        assert terminal.text.count(terminal.text[:20]) == 1
+        assert terminal.echoes
+
+
+@needs_pty
 def test_a_narrow_window_keeps_help_readable_and_tab_shows_the_choices(tiny_path):
     from tests.helpers.terminal import Terminal
 

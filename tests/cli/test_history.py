@@ -134,3 +134,13 @@ def test_the_up_arrow_recalls_a_line_of_an_earlier_chat(tiny_path):
         terminal.type("\x1b[A\r")
         terminal.wait_for_prompt(2)
         assert "[seed is 7]" in terminal.text
+
+
+@needs_posix
+def test_continue_lays_the_last_answer_out(tiny_path):
+    from tests.helpers.terminal import Terminal
+
+    History(True).store(Chat("", [("One", "## Title\n**bold**")]))
+    with closing(Terminal("chat", tiny_path, "-t", "1", "--continue")) as terminal:
+        terminal.wait_for_prompt(2)
+        assert terminal.text.endswith("> One\nTitle\nbold\n>")

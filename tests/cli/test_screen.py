@@ -3,6 +3,7 @@
 import io
 import os
 import textwrap
+import time
 from collections import Counter
 
 import pyte
@@ -270,6 +271,18 @@ def test_frames_are_skipped_when_drawing_is_slow_but_not_a_rewind_or_the_end(mon
         assert emulate(stream.getvalue(), 10) == shown
     screen.finish()
     assert emulate(stream.getvalue(), 10) == "only"
+
+
+def test_a_pause_shows_the_text_that_waited_and_says_what_takes_so_long(monkeypatch):
+    monkeypatch.setattr(screen_module, "_DRAWING_SHARE", 1e-9)
+    monkeypatch.setattr(screen_module, "_PAUSE_SECONDS", 0.02)
+    screen, stream = new_screen(lines=10)
+    with screen.live(lambda: "asking"):
+        stream_to(screen, "one two three")
+        deadline = time.monotonic() + 30
+        while not emulate(stream.getvalue(), 10).startswith("one two three\n[asking; "):
+            assert time.monotonic() < deadline
+    assert emulate(stream.getvalue(), 10) == "one two three"
 
 
 def test_no_control_character_but_line_feed_and_tab_gets_through():

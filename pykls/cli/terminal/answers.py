@@ -1,11 +1,14 @@
 """Prints one answer: live in a terminal, as final text in a pipe, or as JSON."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from itertools import groupby
 
+from pykls.backend.aborts import on_abort
 from pykls.chat.conversation import Conversation
 from pykls.cli.terminal.printing import can_erase, counted, printable, terminal_size, wrapped_note
 from pykls.engine.events import Alarm, Event, Report
@@ -36,19 +39,43 @@ def show_live(events: Iterable[Event], conversation: Conversation) -> None:
 
     is_json = conversation.sampling.grammar is not None
     shows_thought = conversation.shows_thought and can_erase(sys.stderr)
-    screen, status = None, ""
-    try:
+    screen = Screen(sys.stdout, lambda: terminal_size(sys.stdout), is_json)
+    status, activity = "", "reading"
+
+    def pause() -> str:
+        return "checking whether you asked for repetition" if conversation.is_asking else activity
+
+    with _without_echo(), screen.live(pause):
         for event in _with_answer_key(events, conversation):
-            screen = screen or Screen(sys.stdout, lambda: terminal_size(sys.stdout), is_json)
+            activity = "working"
             if isinstance(event, Alarm) and event.remedy in _RETRIES:
                 erased = event.position - event.rewound_to
                 status = f"[it was repeating itself: erased {erased} tokens, trying again]"
             thought, reply = conversation.thought if shows_thought else "", conversation.reply
             hint = f"[thinking{'; Tab to answer now' * sys.stdin.isatty()}]"
             screen.become(reply, thought, status or hint * conversation.is_thinking)
-    finally:
-        if screen:
-            screen.finish()
+
+
+@contextmanager
+def _without_echo() -> Iterator[None]:
+    """An echoed key would move the cursor, and spoil the next redraw. Windows has no such echo."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import termios
+            import tty
+
+            def restore(_cause: str = "") -> None:
+                with suppress(termios.error):  # the window may have closed
+                    termios.tcsetattr(terminal, termios.TCSANOW, modes)
+
+            with suppress(OSError, termios.error):
+                # A job in the background would be stopped for it.
+                if os.tcgetpgrp(terminal := sys.stdout.fileno()) == os.getpgrp():
+                    modes = termios.tcgetattr(terminal)
+                    stack.callback(restore)
+                    stack.enter_context(on_abort(restore))
+                    tty.setcbreak(terminal, termios.TCSANOW)
+        yield
 
 
 def _with_answer_key(events: Iterable[Event], conversation: Conversation) -> Iterator[Event]:

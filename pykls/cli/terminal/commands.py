@@ -3,6 +3,7 @@
 import mimetypes
 import os.path
 import re
+import sys
 from collections.abc import Callable, Generator
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,7 +13,7 @@ from pykls.chat.conversation import Conversation
 from pykls.chat.model import ChatModel
 from pykls.chat.saved import Chat, load_chat, save_chat
 from pykls.cli.terminal.answers import erased_passages
-from pykls.cli.terminal.printing import counted, note_row, wrapped_note
+from pykls.cli.terminal.printing import can_erase, counted, note_row, terminal_size, wrapped_note
 from pykls.cli.terminal.questions import MAX_MESSAGE_BYTES, as_message
 from pykls.cli.terminal.settings import run_set
 from pykls.engine.events import Event
@@ -187,7 +188,15 @@ class Commands:
 def recap(chat: Chat, origin: str) -> None:
     wrapped_note(f"[loaded {counted(len(chat.turns), 'turn')} from {origin}]")
     for question, reply in chat.turns[-1:]:
-        wrapped_note(f"> {_shortened(question)}\n{_shortened(reply)}")
+        wrapped_note(f"> {_shortened(question)}")
+        if can_erase(sys.stderr):
+            from pykls.cli.terminal.screen import Screen  # rich is slow to load
+
+            screen = Screen(sys.stderr, lambda: terminal_size(sys.stderr))
+            screen.become(reply)
+            screen.finish()
+        else:
+            wrapped_note(_shortened(reply))
 
 
 def _is_binary(path: Path) -> bool:

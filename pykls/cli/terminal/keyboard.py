@@ -37,16 +37,13 @@ def _completions(start: str, words: Iterable[str]) -> list[Completion]:
 def watching_for_tab(events: Iterable[Event], on_tab: Callable[[], None]) -> Iterator[Event]:
     """Other keys wait for the next prompt."""
     keyboard = create_input()
-    with keyboard.raw_mode():
-        for event in events:
-            for press in keyboard.read_keys():
-                if press.key == Keys.ControlC:
-                    raise KeyboardInterrupt
-                if press.key == Keys.Tab:
-                    on_tab()
-                else:
-                    store_typeahead(keyboard, [press])
-            yield event
+    for event in events:
+        for press in keyboard.read_keys():
+            if press.key == Keys.Tab:
+                on_tab()
+            else:
+                store_typeahead(keyboard, [press])
+        yield event
 
 
 def typed_lines(earlier: list[str]) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """Shows an answer in a terminal as it is written, and erases what is retracted."""
 
 import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import TextIO
 
@@ -17,6 +19,7 @@ _SCROLLED_AWAY = "[the text above is out of date; here is what is kept]"
 _TAB_STOP = 8
 _DRAWING_SHARE = 0.05  # of the time, so that a long table cannot slow the model down
 _SAVED_SECONDS = 4  # whose share may be spent at once, as on loading a lexer
+_PAUSE_SECONDS = 2.0  # after which a still screen looks like a hang
 
 
 class Screen:
@@ -33,17 +36,42 @@ class Screen:
         self._drawn: list[Line] = []
         self._gone = 0  # how many of them have scrolled out of the cursor's reach
         self._resting_until = 0.0
+        self._told_at = time.perf_counter()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def live(self, activity: Callable[[], str]) -> Iterator[None]:
+        """During a pause, the status says what takes so long. In the end, the text alone stays."""
+        is_over = threading.Event()
+
+        def watch() -> None:
+            while not is_over.wait(_PAUSE_SECONDS / 2):
+                with self._lock, suppress(OSError):
+                    paused = time.perf_counter() - self._told_at
+                    if paused > _PAUSE_SECONDS and not is_over.is_set():
+                        self._draw(*self._wanted[:2], f"[{activity()}; {paused:.0f} s]")
+                        self._resting_until = 0.0
+
+        try:
+            threading.Thread(target=watch, daemon=True).start()
+            yield
+        finally:
+            is_over.set()
+            with self._lock:
+                self.finish()
 
     def become(self, reply: str, thought: str = "", status: str = "") -> None:
         """A rewind or a new status shows at once. More text may wait for a later call."""
-        before, self._wanted = self._wanted, (reply, thought, status)
-        has_only_grown = reply.startswith(before[0]) and status == before[2]
-        if not has_only_grown or time.perf_counter() >= self._resting_until:
-            began = time.thread_time()  # which leaves out waits for a terminal that is paused
-            self._draw(*self._wanted)
-            spent = time.thread_time() - began
-            since = max(self._resting_until, time.perf_counter() - _SAVED_SECONDS)
-            self._resting_until = since + spent / _DRAWING_SHARE
+        with self._lock:
+            before, self._wanted = self._wanted, (reply, thought, status)
+            self._told_at = time.perf_counter()
+            has_only_grown = reply.startswith(before[0]) and status == before[2]
+            if not has_only_grown or self._told_at >= self._resting_until:
+                began = time.thread_time()  # which leaves out waits for a terminal that is paused
+                self._draw(*self._wanted)
+                spent = time.thread_time() - began
+                since = max(self._resting_until, time.perf_counter() - _SAVED_SECONDS)
+                self._resting_until = since + spent / _DRAWING_SHARE
 
     def finish(self) -> None:
         self._draw(*self._wanted[:2], status="", is_final=True)

@@ -6,12 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
+from pykls.backend.arrays import Logits
 from pykls.backend.grammar_host import GrammarSource, Mask, Matcher
 from pykls.engine.answer_context import AnswerContext
 from pykls.engine.request import Request
 from pykls.guard.reasoning import Delimiters
 
 _PATIENCE = 0.02  # seconds
+_TRIED_FOR_EACH = 12
 _THREADS = ThreadPoolExecutor(thread_name_prefix="pykls grammar")
 
 
@@ -30,6 +32,7 @@ class Constraint:
         self._overshooting: dict[bytes, list[int]] = {}
         self._next: Future[Mask] | None = None
         self.was_slow = False
+        self._is_schema, self._n_allowed = source.is_schema, 0  # by the last whole mask
 
     @property
     def is_bound(self) -> bool:
@@ -49,9 +52,29 @@ class Constraint:
         self.was_slow |= not is_done
         return is_done
 
-    def allowed(self) -> Mask:
+    def allowed(self, logits: Logits, needed: int) -> Mask:
+        """If only the best `needed` of them count, it may leave out worse ones."""
         begun, self._next = self._next, None
-        return begun.result() if begun else self._mask()
+        if begun:
+            return begun.result()
+        if needed and (best := self._best(logits, needed)):
+            return self._only(*best)
+        mask = self._mask()
+        self._n_allowed = int(np.count_nonzero(mask))
+        return mask
+
+    def _best(self, logits: Logits, needed: int) -> list[int]:
+        """llama.cpp's GBNF takes time for each token that it is asked about."""
+        count = _TRIED_FOR_EACH * (needed + 1)
+        if self._is_schema or not self.is_bound or not count < self._n_allowed:
+            return []
+        tried = np.argpartition(logits, -count)[-count:].tolist()
+        tokens = self._prefix + self._answer.tokens[self._start :]
+        found = self._matcher.allowed_among(tokens, [], tried)
+        assert found
+        # The order of tokens that tie depends on all the others.
+        ranked = np.sort(logits[found[0]])[-needed - 1 :]
+        return found[0] if len(ranked) > needed and (ranked[:-1] < ranked[1:]).all() else []
 
     def _mask(self) -> Mask:
         if self._start is None:

@@ -292,7 +292,8 @@ class Sequence:
         if self._plan and len(self.answer) >= self._plan.keep + self._plan.lasts:
             self._chain.end_override()
             self._plan = None
-        allowed = self._constraint.allowed() if self._constraint else None
+        needed = self._chain.logits_needed
+        allowed = self._constraint.allowed(logits, needed) if self._constraint else None
         return self._chain.sample_or_end(logits, self.tokens, allowed, self.answer.vocab)
 
     def _append(self, token: int) -> None:

@@ -151,11 +151,10 @@ class Chain:
         self._stock.replace_last(picker)
         self._in_use = picker
         self._processors = self._callers_processors + ([steering] if steering else [])
+        needed = 0 if self._processors or self._constraints else params.candidates_needed
+        self.logits_needed = 0 if self._own else needed  # the best so many decide; 0 for all
         if self._own:
-            needs_all = self._processors or self._constraints or self.params.grammar
-            lib.pykls_sampler_shortlist(
-                self._own.handle, 0 if needs_all else params.candidates_needed
-            )
+            lib.pykls_sampler_shortlist(self._own.handle, 0 if self.params.grammar else needed)
 
 
 def _explain_failure(logits: Logits) -> Exception:

@@ -12,6 +12,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from pykls import Filter, Guard, Llama
+from pykls.backend.grammar_host import Matcher
 from tests.conftest import REAL, TINY
 from tests.helpers.answers import ask, from_events, streamed, whole
 from tests.helpers.tiny_models import write_model
@@ -64,6 +65,20 @@ def comparable(response):
 
 def pair(path, **options):
     return Llama(path, **REAL | options), llama_cpp.Llama(str(path), **REAL | options)
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1.2, "top_k": 10}])
+def test_a_loose_grammar_is_asked_only_about_the_best_tokens(smollm, stock, monkeypatch, settings):
+    whole, allowed = [], Matcher.allowed
+    monkeypatch.setattr(Matcher, "allowed", lambda *given: whole.append(1) or allowed(*given))
+    grammar = llama_cpp.LlamaGrammar.from_string("root ::= [^e]{300}")
+    texts = []
+    for llm in (smollm, stock):
+        llm.reset()
+        reply = llm("The history of Rome", grammar=grammar, max_tokens=16, seed=1, **settings)
+        texts.append(reply["choices"][0]["text"])
+    assert texts[0] == texts[1]
+    assert 0 < len(whole) < 4
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -1,5 +1,6 @@
 """A llama.cpp context: its batches, and the memory of each sequence."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pykls._checks import INT32_MAX
+from pykls._native import ffi
 from pykls._native.cpu import usable_cores
 from pykls.backend import rpc
 from pykls.backend.arrays import Logits
@@ -107,7 +109,8 @@ class Context:
             return np.empty(shape, dtype=np.float32)
         if not (pointer := llama_cpp.llama_get_logits_ith(self.pointer, -rows)):
             raise ValueError("there are no logits for that token; evaluate it first")
-        return np.ctypeslib.as_array(pointer, shape)
+        floats = ffi.cast("void *", ctypes.addressof(pointer.contents))
+        return np.ndarray(shape, np.float32, ffi.buffer(floats, 4 * rows * self.vocab.n_tokens))
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Their pooled embedding, from a context that was made for embeddings."""

@@ -10,7 +10,11 @@ from pykls.engine.checkpoints import Checkpoint, Checkpoints
 
 def shared_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
+    first, second = first[:length], second[:length]
+    # The first test is the usual case, and spares each token several calls of NumPy.
+    if first.tobytes() == second.tobytes():
+        return length
+    differences = np.flatnonzero(first != second)
     return int(differences[0]) if len(differences) else length
 
 

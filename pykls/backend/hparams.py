@@ -4,6 +4,7 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -122,13 +123,17 @@ def head_sizes(model: ModelFile, part: str, kv_overrides: Mapping[str, Any] | No
 def check_tokens_differ(model: ModelFile) -> None:
     if not model.vocabulary or model.vocabulary.element_type != GGUFValueType.STRING:
         return
-    data, read_size = model.shards[0].read(model.vocabulary.span), struct.Struct("<Q").unpack_from
-    tokens, end = [], 0
+    if repeated := _repeated_token(model.shards[0].read(model.vocabulary.span)):
+        token = repeated.decode(errors="replace")
+        raise ValueError(f"tokenizer.ggml.tokens in {model.path} repeats {token!r:.50}")
+
+
+@lru_cache(1)  # a command may load files of one vocabulary a dozen times
+def _repeated_token(data: bytes) -> bytes | None:
+    tokens, end, read_size = [], 0, struct.Struct("<Q").unpack_from
     while end < len(data):
         start = end + 8
         end = start + read_size(data, end)[0]
         if end > start:  # llama.cpp gives each empty token a name of its own
             tokens.append(data[start:end])
-    if len(set(tokens)) < len(tokens):
-        token = Counter(tokens).most_common(1)[0][0].decode(errors="replace")
-        raise ValueError(f"tokenizer.ggml.tokens in {model.path} repeats {token!r:.50}")
+    return Counter(tokens).most_common(1)[0][0] if len(set(tokens)) < len(tokens) else None

@@ -1,16 +1,32 @@
 """ggml's own rounding of weights, and its way back to floats. Both release the GIL."""
 
 import ctypes
+from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType
+from numpy.typing import DTypeLike, NDArray
 
 from pykls.backend.arrays import Floats
-from pykls.backend.binding import ggml, row_decoder
+from pykls.backend.binding import ggml, ggml_address, row_decoder
 from pykls.gguf.header import data_bytes
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
 _DECODER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, _POINTER, _COUNT)
+_CASTS = {("<f4", "<f2"): "cpu_fp32_to_fp16", ("<f2", "<f4"): "cpu_fp16_to_fp32"}
+
+
+def as_type(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """With NumPy's bits, in C order. For F16, ggml uses instructions that NumPy does not."""
+    name = _CASTS.get((values.dtype.str, np.dtype(dtype).str))
+    if not (name and ggml_address(name)):  # a build may load its CPU backend on the side
+        return np.ascontiguousarray(values, dtype)
+    values, result = np.ascontiguousarray(values), np.empty(values.shape, dtype)
+    ggml("cpu_init", None)()
+    ggml(name, None, _POINTER, _POINTER, _COUNT)(
+        values.ctypes.data, result.ctypes.data, values.size
+    )
+    return result
 
 
 def quantize_rows(weights: Floats, ggml_type: int, importance: Floats | None) -> bytes:

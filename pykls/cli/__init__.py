@@ -1,5 +1,6 @@
 """The `pykls` command."""
 
+import gc
 import logging
 import signal
 import sys
@@ -41,7 +42,12 @@ class _LazyGroup(click.Group):
         if name not in _COMMANDS:
             return None
         module = _COMMANDS[name][0]
-        command: click.Command = getattr(import_module(f"pykls.cli.{module}"), module)
+        gc.disable()  # imports make many objects, and none is garbage, now or later
+        try:
+            command: click.Command = getattr(import_module(f"pykls.cli.{module}"), module)
+        finally:
+            gc.freeze()
+            gc.enable()
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

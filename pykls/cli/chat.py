@@ -28,6 +28,8 @@ from pykls.engine.events import Event, finish_reason
 from pykls.receipts.record import check_can_save, save_receipt
 from pykls.sampling.params import SamplingParams
 
+_AFTER_PROMPT = 0.1  # seconds
+
 
 @click.command(cls=LlamaCommand)
 @click.option("-p", "--prompt", help="Answer this and exit. Piped input is added after it.")
@@ -98,7 +100,7 @@ def chat(
     )
     seed = secrets.randbits(31) if seed == -1 else seed
     # While llama.cpp loads the model, Python has nothing else to do.
-    slow = ["keyboard"] * (question is None) + ["screen"] * can_erase(sys.stdout)
+    slow = ["keyboard"] if question is None else ["screen"] * can_erase(sys.stdout)
     threading.Thread(target=_import_terminal, args=slow).start()
     with choice.loaded() as hosted:
         llm = hosted.llm
@@ -137,6 +139,8 @@ def chat(
         wrapped_note("Ctrl-C ends an answer, Ctrl-D the chat. /help lists the commands.")
         if resumed:
             recap(resumed, "the last chat")
+        # Nor has it while the user types.
+        threading.Timer(_AFTER_PROMPT, _import_terminal, ["screen"] * can_erase(sys.stdout)).start()
         _converse(Commands(llm, conversation, show), conversation, history, receipt)
         return 0
 

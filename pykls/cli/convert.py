@@ -11,7 +11,7 @@ from pykls.backend.llama_quantize import TYPES, checked_type
 from pykls.cli import options
 from pykls.cli.costs import cost_notes, quantize_advice
 from pykls.cli.terminal.printing import note, printable
-from pykls.convert import convert as convert_folder
+from pykls.convert.conversion import convert as convert_folder
 from pykls.convert.fetching import checkpoint_folder
 from pykls.convert.resolve import repository_name
 from pykls.gguf.rewrite import check_replaceable

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from pykls.backend.llama_quantize import checked_type
-from pykls.convert import checkpoint, convert
+from pykls.convert import checkpoint
 from pykls.convert.architectures import architecture_of
 from pykls.convert.config import USE_UPSTREAM
+from pykls.convert.conversion import convert
 from pykls.gguf.shards import ModelFile, open_model, shard_names
 from pykls.hub import quants
 from pykls.hub.ledger import note_made

@@ -9,6 +9,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from pykls.backend.rounding import as_type
 from pykls.gguf.atomic import check_free_space
 from pykls.hub.cache import cache_folder
 
@@ -25,16 +26,14 @@ class Recording:
     def append(self, rows: NDArray[np.float32]) -> None:
         """Each row is stored less its largest value, so the likely tokens keep the most digits."""
         below = rows - rows.max(axis=1, keepdims=True)
-        self._file.write(
-            np.maximum(below, np.finfo(_STORED).min, out=below).astype(_STORED).tobytes()
-        )
+        self._file.write(as_type(np.maximum(below, np.finfo(_STORED).min, out=below), _STORED).data)
 
     def rewind(self) -> None:
         self._file.seek(0)
 
     def read(self, count: int) -> NDArray[np.float32]:
         data = self._file.read(count * self._columns * _STORED.itemsize)
-        return np.frombuffer(data, _STORED).reshape(count, self._columns).astype(np.float32)
+        return as_type(np.frombuffer(data, _STORED).reshape(count, self._columns), np.float32)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from pykls._checks import check_integer
 from pykls._native.cpu import usable_cores
 from pykls._text import read_text
 from pykls.backend.log import quiet_log
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from pykls.convert.fetching import checkpoint_folder, unquantized_in
 from pykls.convert.resolve import open_named, repository_name
 from pykls.evaluation.documents import split_documents

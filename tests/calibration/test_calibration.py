@@ -12,7 +12,7 @@ from pykls.calibration import dequantize, paired, runners
 from pykls.calibration.corpus import build_corpus
 from pykls.calibration.gate import judge, worth_storing
 from pykls.cli import cli
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from pykls.evaluation.documents import Document
 from pykls.evaluation.runner import Runner, RuntimeOptions, Window, count_targets
 from pykls.evaluation.scores import Scores

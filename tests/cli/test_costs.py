@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from pykls.cli import cli
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.quantized import random_weights, write_pair
 

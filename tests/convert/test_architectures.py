@@ -12,7 +12,7 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from pykls.gguf.header import read_header
 from tests.helpers.checkpoints import TOKENS, write_checkpoint
 from tools.studies.common import tiny_checkpoints as tiny

@@ -1,6 +1,6 @@
 import pytest
 
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from pykls.gguf.header import read_header
 from tests.helpers.checkpoints import write_checkpoint
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from pykls.backend.llama_quantize import TYPES, file_type
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from pykls.convert.fetching import checkpoint_folder
 from pykls.gguf.header import read_header
 from tests.conftest import REAL, TINY

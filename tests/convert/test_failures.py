@@ -12,7 +12,7 @@ from select import select
 import pytest
 
 from pykls.backend.llama_quantize import quantize
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from tests.helpers.checkpoints import write_checkpoint
 
 resource = pytest.importorskip("resource")

@@ -8,7 +8,7 @@ import pytest
 
 from pykls.backend.model import trial_load
 from pykls.chat.defaults import sampling_defaults
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from pykls.gguf.shards import open_model
 from tests.helpers.checkpoints import TOKENS, sentencepiece_tokenizer, write_checkpoint
 

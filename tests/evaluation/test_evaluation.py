@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from pykls import Filter
 from pykls.cli import cli
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from pykls.evaluation.documents import Document
 from pykls.evaluation.intervals import Bootstrap
 from pykls.evaluation.markdown import escaped

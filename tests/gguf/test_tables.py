@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pykls import Filter, Llama
 from pykls.backend import devices
 from pykls.backend.llama_quantize import quantize
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from pykls.gguf import tables
 from pykls.gguf.gains import MatrixGain
 from pykls.gguf.rewrite import rewrite

@@ -12,7 +12,7 @@ import pytest
 from gguf import GGUFReader
 
 import pykls
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from tests.conftest import TINY, needs_new_ggml
 from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.models import chat_model

@@ -80,6 +80,12 @@ def test_the_judge_tells_loops_from_long_answers():
     assert repeated_sentences("1. Shut the old valve.\n2. Shut the old valve.") == [False, True]
 
 
+def test_running_a_model_does_not_wait_for_the_converters_imports():
+    program = "import sys, pykls.cli.chat, pykls.compat.llama; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {"tqdm", "tokenizers", "huggingface_hub", "pydantic"} & {*loaded} == set()
+
+
 def test_the_guard_needs_no_llama_cpp():
     modules = [f"pykls.guard.{path.stem}" for path in ROOT.glob("pykls/guard/[a-z]*.py")]
     program = f"""

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import RepoCard
 
 import pykls
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from pykls.gguf.shards import SOURCE_KEY, open_model
 from pykls.quantize import quantizer
 from pykls.quantize.allocation import costs, speed

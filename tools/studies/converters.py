@@ -23,7 +23,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 from pykls.backend.model import trial_load
-from pykls.convert import convert
+from pykls.convert.conversion import convert
 from pykls.gguf.header import SCALAR_FORMATS, Array, read_header
 from pykls.gguf.shards import open_model
 from tools.studies.common import tiny_checkpoints as tiny

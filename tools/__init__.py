@@ -1,1 +1,1 @@
-"""Benchmarks, studies and set-up. Run one as `python -m tools.bench.decode`."""
+"""Benchmarks, studies and set-up. Run one as `python -m tools.bench.all`."""

@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,13 +28,14 @@ def measure(case: Case, size: int, seconds: float) -> dict[str, float]:
     """Medians over the rounds that fit in `seconds`. In a round, both sides get the same input."""
     sides = [case.ours, *([case.theirs] if case.theirs else [])]
     rounds: list[list[float]] = []
-    for turn in itertools.count(size):
+    first = zlib.crc32(f"{case.name} {size}".encode()) % 10**6  # so no server has cached its inputs
+    for turn in itertools.count(first):
         if sum(map(sum, rounds)) > seconds:
             break
         with suppress(EndedEarly):
             order = 1 if len(rounds) % 2 else -1
             rounds.append([side(size, turn) for side in sides[::order]][::order])
-        if turn == size + 50 and not rounds:
+        if turn == first + 50 and not rounds:
             raise SystemExit(f"{case.name}: the model writes no answer of {size} tokens")
     result = {"size": size, "seconds": statistics.median(each[0] for each in rounds)}
     if case.theirs:

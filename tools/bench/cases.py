@@ -21,6 +21,7 @@ from typing import Any
 import llama_cpp
 from aiohttp import web
 from gguf.utility import SafetensorsLocal
+from llama_cpp.llama_grammar import LlamaGrammar
 
 import pykls
 from pykls._text import read_text
@@ -41,7 +42,7 @@ _PERSON = {"name": {"type": "string", "maxLength": 20}, "age": {"type": "integer
 _RECORD = {"type": "object", "properties": _PERSON, "required": [*_PERSON]}
 _SCHEMA = {"type": "array", "items": _RECORD, "minItems": 40}
 _PASSES = "F16", "Q4_0", "Q4_0"  # of a calibration: the reference, and each arithmetic
-_JSON = {"response_format": {"type": "json_object", "schema": _SCHEMA}}
+_JSON: Fields = {"response_format": {"type": "json_object", "schema": _SCHEMA}}
 
 # The peers that are programs. Each has the number of threads as its first argument.
 _LOAD = """
@@ -175,7 +176,7 @@ def with_layers(source: Path, count: int, folder: Path) -> None:
         header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets}
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(listing := json.dumps(header).encode()).to_bytes(8, "little") + listing)
-        file.writelines(tensor.mmap_bytes() for tensor in tensors.values())
+        file.writelines(tensor.mmap_bytes().data for tensor in tensors.values())
 
 
 class Bench(ExitStack):
@@ -246,9 +247,8 @@ class Bench(ExitStack):
     def _llama(self, kind: Any, path: Path, **others: Any) -> Callable[..., Any]:
         if (key := repr((kind, path, others))) not in self._open:
             others |= {"n_threads": self.threads, "n_threads_batch": self.threads}
-            others |= (
-                {"pooling_type": llama_cpp.LLAMA_POOLING_TYPE_MEAN} if "embedding" in others else {}
-            )
+            if "embedding" in others:
+                others["pooling_type"] = llama_cpp.LLAMA_POOLING_TYPE_MEAN
             llm = kind(str(path), n_ctx=4096, verbose=False, **others)
             self._open[key] = self.enter_context(closing(llm))
         llm = self._open[key]
@@ -256,7 +256,7 @@ class Bench(ExitStack):
 
         def send(route: str, **fields: Any) -> Any:
             if "grammar" in fields:
-                fields["grammar"] = llama_cpp.LlamaGrammar.from_string(fields["grammar"])
+                fields["grammar"] = LlamaGrammar.from_string(fields["grammar"])
             return calls[route](**fields)
 
         return send
@@ -282,7 +282,7 @@ class Bench(ExitStack):
                 }.items():
                     yield Case(f"`Llama`, the same {how}", size, unit, ours, "stock", stock)
 
-    def _server(self, *arguments: object) -> Callable[..., str]:
+    def _server(self, *arguments: object) -> partial[str]:
         if (key := repr(arguments)) not in self._open:
             self._open[key] = self.enter_context(server(*arguments)).base_url.port
         return partial(post, self._open[key])
@@ -307,7 +307,7 @@ class Bench(ExitStack):
                 unit,
                 lambda *given: use(self._server(*mine), *given),
                 "stock's server",
-                lambda *given: needs_chat.get(use, use)(self._server(*stock), *given),
+                lambda *given: use(self._server(*stock), *given),
             )
 
         def chat(send: Any, tokens: int, turn: int) -> float:
@@ -332,12 +332,10 @@ class Bench(ExitStack):
                 seconds, replies = timed(pool.map, lambda ask: ask(), asks)
             return min(full(seconds, each) for each in json.loads(replies))
 
-        def beside(path: str, field: str, send: Any, words: int, turn: int) -> float:
+        def beside(path: str, send: Any, words: int, turn: int) -> float:
             with ThreadPoolExecutor(1) as pool:
-                long = {field: self.passage(words, turn)} | (
-                    {"max_tokens": 1} if path == _TEXT else {}
-                )
-                load = pool.submit(send, path, **long)
+                long = {"prompt" if path == _TEXT else "input": self.passage(words, turn)}
+                load = pool.submit(send, path, **long, max_tokens=1)
                 time.sleep(0.03)
                 seconds = timed(send, _TEXT, prompt=self.passage(8, -turn), max_tokens=1)[0]
                 load.result()
@@ -346,34 +344,27 @@ class Bench(ExitStack):
         def start(mark: bytes, command: list[object], flag: str) -> Side:
             return lambda n_ctx, _: run("-m", *command, flag, n_ctx, "--port", 0, until=mark)[0]
 
-        needs_chat: dict[Any, Any] = {}
         ours = start(b"Serving", self._serve_command(), "-c")
         stock = start(b"Uvicorn running", self._stock_command(), "--n_ctx")
         yield Case("`serve`, start-up", 512, "tokens of context", ours, "stock's server", stock)
         for name, size, unit, needs, use in self._features():
             yield case(name, size, unit, use, *["--embeddings"] * ("embedding" in needs), **needs)
-        yield case("a streamed chat with `--no-exact`", 10, "tokens", chat, "--no-exact")
+        yield (plain := case("a streamed chat with `--no-exact`", 10, "tokens", chat, "--no-exact"))
         apis = {"Responses": "/v1/responses", "Anthropic": "/v1/messages", "ollama": "/api/chat"}
         for name, path in apis.items():
-            needs_chat[use := partial(in_dialect, path)] = chat
-            yield case(f"{name} API, streamed", 10, "tokens", use)
+            row = case(f"{name} API, streamed", 10, "tokens", partial(in_dialect, path))
+            yield replace(row, theirs=plain.theirs)  # stock's server has only OpenAI's chats
         yield case("four clients", 5, "tokens each", four)
-        yield case("a first token beside a prompt", 70, "words", partial(beside, _TEXT, "prompt"))
-        wait = case(
-            "a first token beside an embedding",
-            35,
-            "words",
-            partial(beside, _EMBED, "input"),
-            "--embeddings",
-        )
+        yield case("a first token beside a prompt", 70, "words", partial(beside, _TEXT))
+        use = partial(beside, _EMBED)
+        wait = case("a first token beside an embedding", 35, "words", use, "--embeddings")
         yield replace(wait, peer="none", theirs=None)  # stock's server dies of the two requests
 
     def _proxied(self) -> Iterator[Case]:
         async def mock(request: web.Request) -> web.Response:
             if request.path != _CHAT:
-                return web.json_response(
-                    {"data": []}, status=200 if request.method == "GET" else 404
-                )
+                status = 200 if request.method == "GET" else 404
+                return web.json_response({"data": []}, status=status)
             body = await request.json()
             words = self.passage(body["max_tokens"], body["seed"]).split()
             choices = [chat_choice(0, {"content": f" {each}"}) for each in words]
@@ -392,7 +383,7 @@ class Bench(ExitStack):
         def chat(is_proxied: bool, tokens: int, turn: int) -> float:
             send = direct = self._server(*self._stock_command())
             if is_proxied:
-                send = self._server("pykls", "proxy", f"http://127.0.0.1:{direct.args[0]}")  # type: ignore[attr-defined]
+                send = self._server("pykls", "proxy", f"http://127.0.0.1:{direct.args[0]}")
             direct(_TEXT, prompt="Forget the last prompt.", max_tokens=1)
             return full(*timed(send, _CHAT, **self.asking(tokens, turn), stream=True))
 

@@ -1,19 +1,12 @@
-"""Real servers on a loopback port. Run as a program, it is `pykls serve` with its batches noted."""
+"""Real servers on a loopback port."""
 
-import json
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
-from unittest import mock
-
-from pykls.backend.arrays import Logits
-from pykls.backend.context import Context, Entry
-from pykls.cli import main
 
 if TYPE_CHECKING:
     import openai
@@ -40,27 +33,3 @@ def server(*arguments: object) -> Iterator["openai.OpenAI"]:
             yield client
         finally:
             process.terminate()
-
-
-def take_batches(record: Path) -> list[tuple[float, float, list[Entry]]]:
-    """Those since the last call, each after the times at which it began and ended."""
-    lines = record.read_text().splitlines()
-    record.write_text("")
-    return [tuple(json.loads(line)) for line in lines]
-
-
-def _serve_and_record(record: Path) -> None:
-    decode = Context.decode
-
-    def recorded(context: Context, entries: Sequence[Entry]) -> Logits:
-        start = time.perf_counter()
-        logits = decode(context, entries)
-        print(json.dumps([start, time.perf_counter(), entries]), file=file, flush=True)
-        return logits
-
-    with record.open("a") as file, mock.patch.object(Context, "decode", recorded):
-        main()
-
-
-if __name__ == "__main__":
-    _serve_and_record(Path(sys.argv.pop(1)))

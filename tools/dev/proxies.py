@@ -18,7 +18,6 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 @dataclass(frozen=True)
 class RunningProxy:
     url: str
-    pid: int
     log: list[str]
 
 
@@ -30,7 +29,7 @@ def proxy_process(url: str) -> Iterator[RunningProxy]:
         first = process.stderr.readline()
         if not first.startswith("Guarding"):
             raise RuntimeError(f"the proxy did not start: {first}")
-        running = RunningProxy(first.split()[-1], process.pid, [])
+        running = RunningProxy(first.split()[-1], [])
         reader = threading.Thread(target=running.log.extend, args=[process.stderr])
         reader.start()
         try:

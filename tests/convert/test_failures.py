@@ -38,7 +38,7 @@ def test_a_full_disk_is_named_with_its_path(tmp_path, monkeypatch, stage):
 
     folder, output = write_checkpoint(tmp_path / "checkpoint"), tmp_path / "m.gguf"
     output.write_bytes(b"GGUF, an earlier one")
-    monkeypatch.setattr(sys.modules["pykls.convert"], "quantize", cramped)
+    monkeypatch.setattr(sys.modules["pykls.convert.conversion"], "quantize", cramped)
     size = {"tokenizer": 3000, "weights": 30_000, "quantizer": 10**7}[stage]
     place = tempfile.gettempdir() if stage == "tokenizer" else output
     with pytest.raises(OSError, match=f"write to {place}: File too large$"), room_for(size):

@@ -366,7 +366,7 @@ class Bench(ExitStack):
                 status = 200 if request.method == "GET" else 404
                 return web.json_response({"data": []}, status=status)
             body = await request.json()
-            words = self.passage(body["max_tokens"], body["seed"]).split()
+            words = self.passage(body.get("max_tokens", 1), body.get("seed", 0)).split()
             choices = [chat_choice(0, {"content": f" {each}"}) for each in words]
             choices.append(chat_choice(0, {}, finish_reason="length"))
             frames = (sse({"object": CHAT_CHUNK, "choices": [each]}) for each in choices)

@@ -26,7 +26,6 @@ try:
 except (AttributeError, OSError, RuntimeError) as error:  # a function or a library is missing
     raise ImportError(f"llama-cpp-python cannot load its library ({error}); {REINSTALL}") from error
 
-PACKAGE_FOLDER = Path(llama_cpp.__file__).parent
 VERSION = str(getattr(llama_cpp, "__version__", "build"))
 
 

@@ -1,7 +1,6 @@
 """Refuses a file whose settings llama.cpp would answer by aborting the process."""
 
 import math
-import struct
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any

@@ -8,6 +8,7 @@ import math
 import mmap
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from gguf.constants import (
@@ -124,12 +125,17 @@ class Header:
         """Those of an array, or none if the value is anything else."""
         if not isinstance(value, Array) or value.element_type != GGUFValueType.STRING:
             return []
-        data, found, end = self.read(value.span), [], 0
-        for _ in range(value.length):
-            start = end + 8
-            end = start + _read_size(data, end)[0]
-            found.append(data[start:end])
-        return found
+        return list(_split_strings(self.read(value.span)))
+
+
+@lru_cache(1)  # a command may load files of one vocabulary a dozen times
+def _split_strings(data: bytes) -> list[bytes]:
+    found, end = [], 0
+    while end < len(data):
+        start = end + 8
+        end = start + _read_size(data, end)[0]
+        found.append(data[start:end])
+    return found
 
 
 def read_header(path: Path) -> Header:

@@ -17,13 +17,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 	test-windows lint test-c test-clang test-neon wheel environment dev-environment
 
 chat:
-	@$(PYTHON) tools/dev/bootstrap.py --fetch='$(subst ',,$(MODEL))'
-ifeq ($(strip $(MODEL)),)
-	@model=$$($(BIN)/python -m tools.dev.first_start.default_model) && \
-		exec $(BIN)/pykls chat "$$model" $(ARGS)
-else
-	@$(BIN)/pykls chat $(MODEL) $(ARGS)
-endif
+	@$(PYTHON) tools/dev/bootstrap.py --chat $(MODEL) $(ARGS)
 
 proxy:
 	@$(PYTHON) tools/dev/bootstrap.py --proxy

@@ -1,6 +1,7 @@
 """Refuses a file whose settings llama.cpp would answer by aborting the process."""
 
 import math
+import struct
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any

@@ -1,6 +1,7 @@
 """The `pykls` command."""
 
 import gc
+import io
 import logging
 import signal
 import sys
@@ -97,9 +98,7 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: note(f"pykls: warning: {message}")
     for library in ("gguf", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.ERROR)
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    _prepare_streams()
     try:
         sys.exit(cli.main(prog_name="pykls", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -112,6 +111,20 @@ def main() -> None:
         _fail(f"{error}; run `make environment` in a clone, or install pykls again with pip", 1)
     except (ValueError, OSError, RuntimeError, MemoryError, ImportError) as error:
         _fail(str(error) or type(error).__name__, 1)
+
+
+def _prepare_streams() -> None:
+    if sys.platform == "win32":
+        import colorama
+
+        for stream in filter(None, (sys.stdin, sys.stdout, sys.stderr)):
+            # NUL claims to be a terminal. A real console has a class of its own.
+            if isinstance(getattr(stream.buffer, "raw", stream.buffer), io.FileIO):
+                stream.isatty = lambda: False
+        colorama.just_fix_windows_console()  # the classic console prints escapes until it is told
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
 
 
 def _fail(message: str, status: int) -> NoReturn:

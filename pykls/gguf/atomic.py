@@ -2,10 +2,11 @@
 
 import errno
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -65,6 +66,21 @@ def atomic_outputs(paths: Sequence[Path]) -> Iterator[list[Path]]:
         for written in pending:
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
+        busy = next(filter(_is_in_use, paths), None)
+        prefix = f"new-{secrets.token_hex(2)}-" if busy else ""
+        targets = [path.with_name(prefix + path.name) for path in paths]
         # The first shard, by which a set is opened, comes last.
-        for written, path in reversed(list(zip(pending, paths, strict=True))):
+        for written, path in reversed(list(zip(pending, targets, strict=True))):
             written.replace(path)
+        if busy:
+            raise OSError(f"{busy} is in use and cannot be replaced, so the result is {targets[0]}")
+
+
+def _is_in_use(path: Path) -> bool:
+    """Windows lets no file be replaced or renamed while a program has it open."""
+    try:
+        with suppress(FileNotFoundError):
+            path.rename(path)
+    except PermissionError:
+        return True
+    return False

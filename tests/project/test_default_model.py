@@ -14,13 +14,13 @@ from tools.dev import bootstrap
 from tools.dev.first_start import default_model
 from tools.dev.first_start.default_model import CANDIDATES, choose
 
-LARGE, MIDDLE, SMALL = (candidate.repository for candidate in CANDIDATES)
+LARGE, MIDDLE = (f"HuggingFaceTB/{candidate.title}" for candidate in CANDIDATES[1:3])
 
 
 @pytest.fixture
 def machine(monkeypatch):
     """In MB."""
-    has = SimpleNamespace(memory=16_000, disk=100_000)
+    has = SimpleNamespace(memory=3_500, disk=100_000)
     monkeypatch.setattr(default_model, "available_memory", lambda: has.memory * 10**6)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=has.disk * 10**6))
     return has
@@ -33,13 +33,22 @@ def makers(hub, machine, tiny_path):
     return hub
 
 
-def test_the_makers_gguf_is_fetched_once_and_then_needs_no_network(makers, capsys):
-    assert choose(only_fetch=True) == choose() == f"{LARGE}-GGUF:Q4_K_M"
-    assert makers.downloads == ["large-q4_k_m.gguf"]
+def test_a_ready_gguf_is_fetched_once_and_then_needs_no_network(makers, machine, tiny_path, capsys):
+    machine.memory, name = 16_000, "ggml-org/SmolLM3-3B-GGUF"
+    makers.repositories[name] = {"SmolLM3-Q4_K_M.gguf": tiny_path.read_bytes()}
+    assert choose(only_fetch=True) == choose() == f"{name}:Q4_K_M"
+    assert makers.downloads == ["SmolLM3-Q4_K_M.gguf"]
     asked = makers.requests
-    assert choose() == f"{LARGE}-GGUF:Q4_K_M"
+    assert choose() == f"{name}:Q4_K_M"
     assert makers.requests == asked
     assert "smaller" not in capsys.readouterr().err
+
+
+def test_the_3b_is_never_converted(makers, machine):
+    machine.memory = 16_000
+    makers.repositories["HuggingFaceTB/SmolLM3-3B"] = {"model.safetensors": b"", "config.json": b""}
+    assert choose() == f"{LARGE}-GGUF:Q4_K_M"
+    assert makers.downloads == ["large-q4_k_m.gguf"]
 
 
 def test_without_it_the_checkpoint_is_fetched_early_and_converted_later(makers, tmp_path):
@@ -70,25 +79,24 @@ def test_the_next_smaller_is_taken_and_the_cause_is_told(makers, machine, capsys
     assert choose() == f"{MIDDLE}-GGUF:Q8_0"
     assert makers.downloads == ["middle-q8_0.gguf"]
     notices = [line for line in capsys.readouterr().err.splitlines() if "smaller" in line]
-    assert len(notices) == 1
-    assert "1.7B" in notices[0]
-    assert told in notices[0]
+    assert len(notices) == 2
+    assert "1.7B" in notices[1]
+    assert told in notices[1]
 
 
 def test_a_download_and_its_conversion_share_a_disk(makers, machine, monkeypatch):
-    monkeypatch.setattr(default_model, "CANDIDATES", [replace(CANDIDATES[2], weights=1000)])
+    monkeypatch.setattr(default_model, "CANDIDATES", [replace(CANDIDATES[-1], weights=1000)])
     machine.disk = 2000
     with pytest.raises(OSError, match="about 2,600 MB of disk space"):
         choose()
 
 
 def test_a_named_model_is_fetched_before_anything_is_compiled(makers, tmp_path):
-    program = """
-import runpy, sys
-sys.modules.update({"llama_cpp": None, "pykls._native": None})
-runpy.run_module("tools.dev.first_start.default_model", run_name="__main__")
-"""
+    flag, program = bootstrap._CHOOSER
+    program = (
+        f"import sys; sys.modules['llama_cpp'] = sys.modules['pykls._native'] = None\n{program}"
+    )
     places = {"HF_ENDPOINT": makers.url, "HF_HUB_CACHE": str(tmp_path / "hub")}
-    command = [sys.executable, "-c", program, "--prefetch=org/repo"]
-    subprocess.run(command, env=os.environ | places, cwd=bootstrap.ROOT, check=True)
+    command = [sys.executable, flag, program, "--prefetch=org/repo"]
+    subprocess.run(command, env=os.environ | places, cwd=tmp_path, check=True)
     assert makers.downloads == ["m-Q4_K_M.gguf"]

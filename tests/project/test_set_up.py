@@ -20,6 +20,7 @@ from tools.dev.first_start.jobs import Jobs, SetUpError
 from tools.dev.first_start.locks import locked
 
 PROJECT = (bootstrap.ROOT / "pyproject.toml").read_text()
+SLOW = (sys.executable, "-uc", "import time; print('started'); time.sleep(600)")
 XEON = "model name: Xeon\nflags\t: sse4_2 avx avx2 bmi2 fma f16c avx512f amx_tile amx_int8"
 
 
@@ -99,6 +100,7 @@ def test_it_builds_for_the_cards_that_it_finds(
     assert re.search(said, llama_wheel.announcement())
 
 
+@pytest.mark.skipif(os.name == "nt", reason="the flags are for Linux")
 def test_a_compiler_gets_no_flag_that_it_does_not_know():
     assert llama_wheel._compiler_accepts(("-O2",))
     assert not llama_wheel._compiler_accepts(("-mno-such-thing",))
@@ -179,11 +181,11 @@ def test_a_failure_stops_the_other_jobs_and_their_children():
 
     def fail():
         started.wait(10)
-        error = "echo FAILED: a.o; echo a.c: error: no; seq 99; exit 1"
-        jobs.run("compile", "sh", "-c", error)
+        error = "print('FAILED: a.o', 'a.c: error: no', *range(100), sep='\\n'); exit(1)"
+        jobs.run("compile", sys.executable, "-c", error)
 
     # A child that lived on would hold the pipe open, and the call would not return.
-    slow = ("sh", "-c", "sleep 600 & echo started; wait")
+    slow = (sys.executable, "-c", f"import subprocess; subprocess.run({SLOW})")
     with pytest.raises(SetUpError) as raised:
         jobs.together(partial(jobs.run, "wait", *slow, on_line=lambda _: started.set()), fail)
     report = raised.value.report().splitlines()
@@ -192,12 +194,12 @@ def test_a_failure_stops_the_other_jobs_and_their_children():
 
 
 @pytest.mark.usefixtures("_ctrl_c_works")
-def test_ctrl_c_stops_every_job():
+def test_ctrl_c_stops_every_job(monkeypatch):
+    monkeypatch.setattr("tools.dev.first_start.jobs._LOG_INTERVAL_SECONDS", 0.1)
     jobs = Jobs()
-    interrupt = partial(signal.pthread_kill, threading.main_thread().ident, signal.SIGINT)
-    slow = ("sh", "-c", "sleep 0.1; echo started; sleep 600")
+    interrupt = partial(signal.raise_signal, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
-        jobs.together(partial(jobs.run, "wait", *slow, on_line=lambda _: interrupt()))
+        jobs.together(partial(jobs.run, "wait", *SLOW, on_line=lambda _: interrupt()))
 
 
 def test_a_second_set_up_waits_for_the_first(tmp_path):
@@ -248,14 +250,22 @@ def test_cuda_kernels_are_built_for_the_cards_asked_for(
 
 
 @pytest.mark.parametrize(
-    ("arguments", "expected"),
+    ("given", "fetched", "passed"),
     [
-        (["chat"], "first_start.default_model"),
-        (["chat", "MODEL=mine.gguf", "ARGS=-n 1"], "pykls chat mine.gguf -n 1"),
-        (["test-gpu", "MODEL=mine.gguf"], " --model='mine.gguf'"),
+        ("", "", "chosen.gguf"),
+        ("-n 1", "", "chosen.gguf -n 1"),
+        ("mine.gguf --dev", "mine.gguf", "mine.gguf --dev"),
     ],
 )
-def test_make_passes_the_model_on(arguments, expected):
-    variables = {"PATH": os.environ["PATH"]}
-    planned = subprocess.check_output(["make", "-n", *arguments], cwd=bootstrap.ROOT, env=variables)
-    assert expected in planned.decode()
+def test_a_chat_gets_the_model_and_the_flags(monkeypatch, given, fetched, passed):
+    seen = []
+    monkeypatch.setattr(sys, "argv", ["bootstrap.py", "--chat", *given.split()])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(bootstrap, "_run", lambda _, model: seen.append(model))
+    monkeypatch.setattr(bootstrap, "PYTHON", Path(sys.executable))
+    monkeypatch.setattr(bootstrap, "_CHOOSER", ("-c", "print('chosen.gguf')"))
+    monkeypatch.setattr(os, "execv", lambda *_: None)
+    monkeypatch.setattr(subprocess, "call", lambda command: seen.append(command[1:]))
+    with pytest.raises(SystemExit):
+        bootstrap.main()
+    assert seen == [fetched, ["chat", *passed.split()]]

@@ -1,4 +1,4 @@
-"""Sets up .venv for `make chat`, `make proxy` and `make test`. It needs only the standard library.
+"""Sets up .venv, and with --chat starts a chat. It needs only the standard library.
 
 While llama.cpp compiles, the other packages are installed, our extension is built and the model is
 fetched. Each step leaves a stamp, so that a second run does only what is missing.
@@ -11,12 +11,14 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
@@ -33,6 +35,12 @@ OLDEST_PYTHON = (3, 10)
 
 _PROXY_NEEDS = ("aiohttp", "cffi", "click", "jsonschema", "pydantic", "regex")
 _LLAMA = "llama-cpp-python"
+# From any folder, and before pykls is installed.
+_CHOOSER = (
+    "-c",
+    f"import sys; sys.path[0] = {str(ROOT)!r}\n"
+    "from tools.dev.first_start.default_model import main; main()",
+)
 
 
 def requirements(project: str, key: str) -> list[str]:
@@ -143,10 +151,8 @@ def _prefetch(jobs: Jobs, model: str) -> None:
         if line.endswith(" MB"):
             jobs.show("model", line)
 
-    program = (PYTHON, "-m", "tools.dev.first_start.default_model", f"--prefetch={model}")
-    path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     try:
-        jobs.run("fetch the model", *program, on_line=follow, variables={"PYTHONPATH": path})
+        jobs.run("fetch the model", PYTHON, *_CHOOSER, f"--prefetch={model}", on_line=follow)
     except SetUpError as error:  # the build is still wanted, and the chat will try again
         if error.log and not jobs.stopped.is_set():
             jobs.say(error.log[-1])
@@ -193,7 +199,7 @@ def _set_up(jobs: Jobs, project: str, for_development: bool, model: str | None) 
         _stamp(group).write_text(digest(lists[group]))
 
 
-def _run(options: argparse.Namespace) -> None:
+def _run(options: argparse.Namespace, model: str | None) -> None:
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
 
     def steps() -> None:
@@ -202,7 +208,7 @@ def _run(options: argparse.Namespace) -> None:
             if options.proxy:
                 _set_up_proxy(jobs, project)
             else:
-                _set_up(jobs, project, options.dev, options.fetch)
+                _set_up(jobs, project, options.dev, model)
 
     _claim_environment()
     # A pip that is stopped leaves its temporary files behind.
@@ -211,21 +217,37 @@ def _run(options: argparse.Namespace) -> None:
         jobs.together(steps)
 
 
+def _chat(model: str, arguments: list[str]) -> NoReturn:
+    if not model:
+        chosen = subprocess.run([PYTHON, *_CHOOSER], stdout=subprocess.PIPE, text=True)
+        if chosen.returncode:
+            sys.exit(chosen.returncode)
+        arguments = [chosen.stdout.strip(), *arguments]
+    command = [str(PYTHON.with_name("pykls")), "chat", *arguments]
+    if os.name != "nt":
+        os.execv(command[0], command)
+    # Windows has no exec, and gives Ctrl-C to every process of the console.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    sys.exit(subprocess.call(command))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dev", action="store_true", help="also install the development tools")
     parser.add_argument("--proxy", action="store_true", help="only what `pykls proxy` needs")
-    parser.add_argument(
-        "--fetch", metavar="MODEL", help="to download while llama.cpp compiles; '' for the default"
-    )
+    parser.add_argument("--chat", nargs="...", help="a model, if not the default, and chat's flags")
     options = parser.parse_args()
+    first = options.chat[0] if options.chat else "-"
+    model = None if options.chat is None else "" if first.startswith("-") else first
     if sys.version_info < OLDEST_PYTHON:
         sys.exit("pykls needs Python 3.10 or later; name one, as in `make chat PYTHON=python3.12`.")
     for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):
         if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), signal.default_int_handler)
     try:
-        _run(options)
+        _run(options, model)
+        if model is not None:
+            _chat(model, options.chat)
     except SetUpError as error:
         sys.exit(error.report())
     except OSError as error:

@@ -9,6 +9,7 @@ Each part is built once, into build/wine.
 import os
 import runpy
 import shutil
+import stat
 import subprocess
 import sys
 from collections.abc import Callable
@@ -33,6 +34,7 @@ _VARIABLES = {
     "WINEDEBUG": "-all",
     "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe=",
     "PYTHONPATH": f"Z:{ROOT}",
+    "PYTHONDONTWRITEBYTECODE": "",  # or every child compiles what it imports
     "HF_HOME": f"Z:{WORK}/hub",
     "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine says that it made a link, and makes none
     "HF_HUB_ETAG_TIMEOUT": "300",  # a longer one that Linux takes may overflow on Windows
@@ -60,7 +62,7 @@ def _packages(jobs: Jobs, project: str) -> None:
     wanted += distribution("llama-cpp-python").requires or []
     # pip reads markers for the system that it runs on, so it misses what only Windows needs.
     wanted = [each.partition(";")[0] for each in wanted if "extra" not in each or "server" in each]
-    wanted = [each for each in wanted if not each.startswith("llama")] + ["colorama"]
+    wanted = [each for each in wanted if not each.startswith("llama")]
     target = ("--platform", "win_amd64", "--python-version", _VERSION, "--target", _SITE)
     options = ("--only-binary", ":all:", "--upgrade", *target)
     jobs.run("fetch Windows' wheels", sys.executable, "-m", "pip", "install", *options, *wanted)
@@ -136,7 +138,13 @@ def main() -> None:
         build(Jobs(PYTHONPATH=""))
     except SetUpError as error:
         sys.exit(error.report())
-    os.execvp("wine", ["wine", _PYTHON / "python.exe", *sys.argv[1:]])
+    command: list[str | Path] = ["wine", _PYTHON / "python.exe", *sys.argv[1:]]
+    if not any(stat.S_ISREG(os.fstat(each).st_mode) for each in (1, 2)):
+        os.execvp("wine", command)
+    # Python under Wine cannot start with its output in a file.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
+        sys.stdout.buffer.writelines(child.stdout or ())
+    sys.exit(child.returncode)
 
 
 if __name__ == "__main__":

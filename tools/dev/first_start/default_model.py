@@ -1,4 +1,4 @@
-"""Chooses the model for `make chat`, makes it ready, and prints its name. It runs in .venv.
+"""Chooses the model of a first chat, makes it ready, and prints its name. It runs in .venv.
 
 With --prefetch it only downloads, and prints its progress. That needs nothing that is compiled.
 """
@@ -22,6 +22,7 @@ from pykls.hub.inventory import records_in
 from tools.dev.first_start.machine import available_memory
 
 _MB = 10**6
+_MAKERS = "HuggingFaceTB"
 _FAILURES = (ValueError, OSError, RuntimeError, MemoryError)
 
 
@@ -29,29 +30,28 @@ _FAILURES = (ValueError, OSError, RuntimeError, MemoryError)
 class Candidate:
     """Sizes are in MB."""
 
-    repository: str
+    title: str
     type_name: str
-    weights: int  # as safetensors
-    gguf: int
     memory: int  # for a chat with the default context
-    has_ready_gguf: bool = True
+    gguf: int
+    publisher: str = ""  # of a ready GGUF, which is a smaller download and needs no conversion
+    weights: int = 0  # as safetensors, or 0 if converting them would take too long
 
     @property
-    def title(self) -> str:
-        return self.repository.partition("/")[2]
+    def ready(self) -> str:
+        return f"{self.publisher}/{self.title}-GGUF:{self.type_name}"
 
     @property
-    def sources(self) -> list[str]:
-        """The makers' own GGUF comes first: it is a smaller download, and needs no conversion."""
-        endings = ("-GGUF", "") if self.has_ready_gguf else ("",)
-        return [f"{self.repository}{ending}:{self.type_name}" for ending in endings]
+    def converted(self) -> str:
+        return f"{_MAKERS}/{self.title}:{self.type_name}"
 
 
 # The rows of the smaller two are too short for k-quants, and four bits would cost them more.
 CANDIDATES = (
-    Candidate("HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_K_M", 3423, 1056, 3000),
-    Candidate("HuggingFaceTB/SmolLM2-360M-Instruct", "Q8_0", 724, 386, 1000),
-    Candidate("HuggingFaceTB/SmolLM2-135M-Instruct", "Q8_0", 269, 145, 0, has_ready_gguf=False),
+    Candidate("SmolLM3-3B", "Q4_K_M", 4000, 1915, "ggml-org"),
+    Candidate("SmolLM2-1.7B-Instruct", "Q4_K_M", 3000, 1056, _MAKERS, weights=3423),
+    Candidate("SmolLM2-360M-Instruct", "Q8_0", 1000, 386, _MAKERS, weights=724),
+    Candidate("SmolLM2-135M-Instruct", "Q8_0", 0, 145, weights=269),
 )
 
 
@@ -72,19 +72,20 @@ def _obtain(candidate: Candidate, only_fetch: bool) -> str:
         raise MemoryError(
             f"it needs about {candidate.memory:,} MB of memory, and {memory // _MB:,} are available"
         )
-    if here := [source for source in candidate.sources if _is_here(source)]:
-        return here[0]
-    if candidate.has_ready_gguf:
+    sources = [candidate.ready] * bool(candidate.publisher) + [candidate.converted]
+    if here := next(filter(_is_here, sources), None):
+        return here
+    if candidate.publisher:
         # Where there is no room for the download, there is none for a conversion.
-        _check_disk(ready := candidate.sources[0], candidate.gguf, 0)
-        with suppress(*_FAILURES):
+        _check_disk(candidate.ready, candidate.gguf, 0)
+        with suppress(*_FAILURES if candidate.weights else ()):
             if only_fetch:
-                _download(ready, candidate.gguf, is_checkpoint=False)
+                _download(candidate.ready, candidate.gguf, is_checkpoint=False)
             else:
-                _resolve(ready)
-            return ready
+                _resolve(candidate.ready)
+            return candidate.ready
     # A conversion writes the whole model in F16 first, and asks for this much room.
-    _check_disk(source := candidate.sources[-1], candidate.weights, candidate.weights * 8 // 5)
+    _check_disk(source := candidate.converted, candidate.weights, candidate.weights * 8 // 5)
     if only_fetch:
         _download(source, candidate.weights, is_checkpoint=True)
     else:
@@ -192,7 +193,3 @@ def main() -> None:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-
-
-if __name__ == "__main__":
-    main()

@@ -117,6 +117,8 @@ class Jobs:
             for process in self._processes:
                 with suppress(OSError):
                     if sys.platform == "win32":
+                        tree = ("taskkill", "/f", "/t", "/pid", str(process.pid))
+                        subprocess.run(tree, capture_output=True)
                         process.terminate()
                     else:
                         os.killpg(process.pid, signal.SIGTERM)

@@ -9,6 +9,11 @@ from pathlib import Path
 
 from tools.dev.first_start.jobs import Jobs, SetUpError
 
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
 
 @contextmanager
 def locked(path: Path, jobs: Jobs) -> Iterator[None]:
@@ -23,12 +28,11 @@ def locked(path: Path, jobs: Jobs) -> Iterator[None]:
 
 
 def _take(descriptor: int) -> bool:
-    if sys.platform == "win32":
-        return True
-    import fcntl
-
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        return not isinstance(error, BlockingIOError)
+        return not isinstance(error, BlockingIOError | PermissionError)
     return True

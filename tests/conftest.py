@@ -1,5 +1,7 @@
 import copyreg
+import os
 import signal
+import socket
 import sys
 import time
 from contextlib import ExitStack
@@ -33,6 +35,10 @@ TINY = REAL | {"n_ctx": 2048}
 _IS_OLD = VERSION != TESTED_VERSION and backend_api_version() < device.BACKEND_API_VERSION
 _NO_EXACT = "needs a newer ggml" if _IS_OLD else ""
 needs_new_ggml = pytest.mark.skipif(bool(_NO_EXACT), reason=_NO_EXACT)
+
+# Wine lacks these options, which Anthropic's client sets wherever Python names them.
+if os.name == "nt" and "WINEPREFIX" in os.environ:
+    del socket.TCP_KEEPCNT, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL
 
 
 @pytest.fixture(scope="session", autouse=True)

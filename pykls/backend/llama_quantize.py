@@ -1,5 +1,6 @@
 """Stock quantization, as llama-quantize does it."""
 
+import io
 import os
 import pickle
 import re
@@ -98,13 +99,14 @@ def _run(
     pipe, lines = subprocess.PIPE, []
     with subprocess.Popen(command, stdin=pipe, stdout=subprocess.DEVNULL, stderr=pipe) as child:
         assert child.stdin
+        assert child.stderr
         try:
-            with suppress(BrokenPipeError):  # its log says why
+            with suppress(OSError):  # the pipe broke, and the log says why
                 pickle.dump(job, child.stdin)
                 child.stdin.flush()
-            for line in child.stderr or ():
-                lines.append(line.decode(errors="replace"))
-                follow(lines[-1])
+            for line in io.TextIOWrapper(child.stderr, "utf-8", "replace"):
+                lines.append(line)
+                follow(line)
             child.wait()
         finally:
             child.kill()

@@ -20,6 +20,7 @@ from pykls.gguf.shards import open_model
 from pykls.sampling.params import SamplingParams
 from tests.helpers.models import chat_model, last_read
 from tests.helpers.tiny_models import write_model
+from tests.helpers.windows import IS_WINDOWS
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "chat-v1.json"
 
@@ -228,7 +229,8 @@ def test_a_file_waits_if_its_message_is_stopped_before_the_answer(chatting, tmp_
         raise KeyboardInterrupt
 
     (tmp_path / "a (1) & b.txt").write_text("Notes")
-    chatting.type(rf"/read {tmp_path}/a\ \(1\)\ \&\ b.txt")
+    dropped = f'"{tmp_path}/a (1) & b.txt"' if IS_WINDOWS else rf"{tmp_path}/a\ \(1\)\ \&\ b.txt"
+    chatting.type(f"/read {dropped}")
     with monkeypatch.context() as patch:
         patch.setattr(chatting.llm.engine.context, "decode", interrupt)
         with pytest.raises(KeyboardInterrupt):

@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -19,9 +18,8 @@ from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.models import chat_model, last_read
 from tests.helpers.scripts import loops, prose, says
 from tests.helpers.tiny_models import END, START, write_model
+from tests.helpers.windows import needs_pty
 from tools.dev import manifest
-
-needs_pty = pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
 
 
 def pykls(*arguments, piped=b""):
@@ -123,7 +121,7 @@ def test_model_text_cannot_send_escape_codes(chat):
 def test_each_run_has_a_fresh_seed_that_repeats_it(smollm_path):
     command = ["chat", smollm_path, "-p", "Invent a name.", "-n", "20", "--temp", "1.5"]
     _, text, notes = pykls(*command)
-    seed = notes.split("seed ")[1].rstrip("]\n")
+    seed = notes.split("seed ")[1].rstrip("]\r\n")
     assert str(json.loads(pykls(*command, "--json")[1])["report"]["seed"]) != seed
     assert pykls(*command, "--seed", seed)[1] == text
 

@@ -21,7 +21,7 @@ from tests.helpers.answers import QUESTION, ask, from_events, streamed, whole
 from tests.helpers.tiny_models import KINDS, write_model
 
 SHORT = {"temperature": 0, "max_tokens": 12}
-needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads /proc")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def resident_megabytes():

@@ -174,7 +174,7 @@ def test_weights_under_another_name_are_not_mistaken_for_the_models(folder):
 
 
 def test_a_bad_output_is_refused_before_any_work(folder, output, monkeypatch):
-    output.symlink_to(folder / "model.safetensors")
+    output.hardlink_to(folder / "model.safetensors")
     for path, cause in [
         (output, "is the input"),
         (folder, "a folder"),

@@ -1,5 +1,6 @@
 import errno
 import json
+import re
 
 import pytest
 
@@ -132,7 +133,7 @@ def test_a_download_to_a_full_disk_names_the_cache(hub, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "")
 
     monkeypatch.setattr("huggingface_hub.HfApi.hf_hub_download", download)
-    with pytest.raises(OSError, match=f"{tmp_path / 'hub'}: No space left"):
+    with pytest.raises(OSError, match=re.escape(f"{tmp_path / 'hub'}: No space left")):
         resolve("org/repo")
 
 

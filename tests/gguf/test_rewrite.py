@@ -1,5 +1,6 @@
 import struct
 import tracemalloc
+from contextlib import ExitStack, closing
 
 import gguf
 import numpy as np
@@ -12,6 +13,7 @@ from pykls.gguf.rewrite import rewrite
 from pykls.gguf.shards import open_model
 from tests.conftest import TINY
 from tests.helpers.tiny_models import write_model
+from tests.helpers.windows import IS_WINDOWS
 
 ENTRIES = {"ours.number": 7, "ours.text": "é", "ours.array": np.arange(5, dtype=np.int16)}
 
@@ -72,6 +74,16 @@ def test_a_split_file_is_rewritten_as_a_set(tmp_path):
     assert (first.name, open_model(first).metadata["ours.text"]) == ("out-00001-of-00003.gguf", "é")
     assert [each.read_bytes() for each in written[1:]] == [each.read_bytes() for each in shards[1:]]
     assert Stock(str(first), **TINY)("Q", max_tokens=1)["choices"]
+
+
+def test_an_output_that_a_chat_has_open_is_never_lost(tiny_path, tmp_path):
+    output = write_model(tmp_path / "out.gguf", "qwen2")
+    with closing(Stock(str(output), **TINY)), ExitStack() as stack:
+        if IS_WINDOWS:
+            stack.enter_context(pytest.raises(OSError, match=r"in use.*the result is .*new-"))
+        rewrite(open_model(tiny_path), output, "pykls.", {})
+    kept = [path.read_bytes() == tiny_path.read_bytes() for path in sorted(tmp_path.iterdir())]
+    assert kept == ([True, False] if IS_WINDOWS else [True])
 
 
 def test_the_input_is_never_the_output(tmp_path):

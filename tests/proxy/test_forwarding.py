@@ -33,6 +33,7 @@ from tests.helpers.mock_servers import (
     tokens,
 )
 from tests.helpers.proxy_clients import ROUTES, ask, body_for, events_in, http, soon
+from tests.helpers.windows import IS_WINDOWS
 from tools.dev import bootstrap
 from tools.dev.proxies import stand_in
 
@@ -257,7 +258,7 @@ def test_the_command_needs_no_llama_cpp_and_says_what_the_server_can_do():
             finally:
                 process.terminate()
             assert "Traceback" not in process.stderr.read()
-        assert process.returncode == 0
+        assert IS_WINDOWS or process.returncode == 0  # where to terminate is to kill
 
 
 def test_the_quick_set_up_installs_the_proxys_packages_alone():

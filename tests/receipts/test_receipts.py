@@ -31,6 +31,7 @@ from tests.helpers.engines import built
 from tests.helpers.models import chat_model
 from tests.helpers.serving import ask, joined, serving
 from tests.helpers.tiny_models import END, write_model
+from tests.helpers.windows import replaces_open_file
 from tools.dev.remote_engine import remote_engine, using
 
 ROOT = Path(__file__).parents[2]
@@ -257,6 +258,7 @@ def test_an_empty_prompt_gets_no_receipt(llms):
         llms[0].create_completion("", receipt=True)
 
 
+@replaces_open_file
 def test_a_file_that_was_replaced_after_loading_gets_no_receipt(tmp_path):
     llm = Llama(write_model(tmp_path / "m.gguf"), exact=True, **TINY)
     write_model(tmp_path / "other.gguf", "qwen2").replace(tmp_path / "m.gguf")

@@ -23,6 +23,7 @@ from tests.helpers.models import chat_model, last_read
 from tests.helpers.scripts import loops, prose, says
 from tests.helpers.serving import ask, joined, joined_calls, serving
 from tests.helpers.tiny_models import END, START, TEMPLATE, write_model
+from tests.helpers.windows import IS_WINDOWS
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 WEATHER = {"name": "weather", "parameters": CITY | {"required": ["city"]}}
@@ -403,5 +404,5 @@ def test_the_command_with_a_key_embeddings_and_logprobs(tiny_path):
             )
             assert b"cannot listen" in taken.stderr
         finally:
-            process.send_signal(signal.SIGINT)
+            process.send_signal(signal.SIGTERM if IS_WINDOWS else signal.SIGINT)
         assert "Traceback" not in process.stderr.read()

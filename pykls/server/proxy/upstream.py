@@ -55,8 +55,12 @@ def cause_of(error: BaseException) -> str:
         return "its TLS handshake or certificate failed"
     if isinstance(error, aiohttp.ServerTimeoutError):
         return f"no connection in {_CONNECT_SECONDS} seconds"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "its name was not found"
+    if isinstance(getattr(error, "os_error", None), ConnectionRefusedError):
+        return "Connection refused"  # whose errno on Windows says "Invalid argument"
     if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno) if error.errno > 0 else "its name was not found"
+        return os.strerror(error.errno)
     if isinstance(error, aiohttp.ClientResponseError):
         return "its reply is not HTTP"
     return "it closed the connection"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
 import signal
@@ -43,6 +44,8 @@ class Jobs:
         self._start = time.monotonic()
         self._shown = ""
         self.stopped = threading.Event()
+        if sys.platform == "win32":  # where a job object stands for the process groups
+            self._group = ctypes.windll.kernel32.CreateJobObjectW(None, None)
 
     def together(self, *tasks: Callable[[], object]) -> None:
         """A task may call this too."""
@@ -85,6 +88,8 @@ class Jobs:
                 start_new_session=True,  # so that one signal reaches pip, CMake and Ninja
             )
             self._processes.add(process)
+            if sys.platform == "win32":
+                ctypes.windll.kernel32.AssignProcessToJobObject(self._group, process._handle)
         log = []
         with process:
             for line in process.stdout or ():
@@ -114,13 +119,11 @@ class Jobs:
                 return
             self._cause = cause
             self.stopped.set()
-            for process in self._processes:
-                with suppress(OSError):
-                    if sys.platform == "win32":
-                        tree = ("taskkill", "/f", "/t", "/pid", str(process.pid))
-                        subprocess.run(tree, capture_output=True)
-                        process.terminate()
-                    else:
+            if sys.platform == "win32":
+                ctypes.windll.kernel32.TerminateJobObject(self._group, 1)
+            else:
+                for process in self._processes:
+                    with suppress(OSError):
                         os.killpg(process.pid, signal.SIGTERM)
 
     def _draw(self) -> None:

@@ -18,7 +18,7 @@ else:
 @contextmanager
 def locked(path: Path, jobs: Jobs) -> Iterator[None]:
     """The system frees it when its holder dies. Where there are no such locks, we go without."""
-    with path.open("a") as file:
+    with path.open("ab") as file:
         if not _take(file.fileno()):
             jobs.say(f"Waiting for another set-up that works in {path.parent}")
             while not _take(file.fileno()):

@@ -40,7 +40,7 @@ def write(
 ) -> None:
     made = {file.path: _cells(file) for file in files}
     listed = (_earlier_rows(folder) | made).items()
-    rows = dict(sorted(listed, key=lambda each: _numbers(each[1][1])))
+    rows = dict(sorted(listed, key=lambda each: _numbers(" ".join(each[1][1:3]))))
     table = [_HEADINGS, ("---",) * len(_HEADINGS), *rows.values()]
     earlier = " A file marked † is from an earlier run, which had its own source and text."
     parts = [

@@ -1,7 +1,6 @@
 """What lasts from one chat to the next."""
 
 import json
-import os
 from contextlib import closing
 
 import pytest
@@ -12,8 +11,7 @@ from pykls.cli import cli
 from pykls.cli.terminal.history import History, last_chat
 from tests.helpers.scripts import says
 from tests.helpers.tiny_models import write_model
-
-needs_posix = pytest.mark.skipif(os.name == "nt", reason="needs modes and a pseudo-terminal")
+from tests.helpers.windows import needs_pty
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +66,7 @@ def test_no_history_stores_nothing(chat, state):
     assert questions() == History(True).typed() == ["Two"]
 
 
-@needs_posix
+@needs_pty
 def test_the_files_are_for_their_owner_alone(chat, state):
     chat("One")
     modes = {path.name: path.stat().st_mode & 0o777 for path in (state, *state.iterdir())}
@@ -124,7 +122,7 @@ def test_ctrl_c_while_the_model_thinks_leaves_the_chat_as_it_was(chat, tmp_path,
     assert last_chat().turns == [("One", "Yes.")]
 
 
-@needs_posix
+@needs_pty
 def test_the_up_arrow_recalls_a_line_of_an_earlier_chat(tiny_path):
     from tests.helpers.terminal import Terminal
 
@@ -136,7 +134,7 @@ def test_the_up_arrow_recalls_a_line_of_an_earlier_chat(tiny_path):
         assert "[seed is 7]" in terminal.text
 
 
-@needs_posix
+@needs_pty
 def test_continue_lays_the_last_answer_out(tiny_path):
     from tests.helpers.terminal import Terminal
 

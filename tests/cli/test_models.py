@@ -18,6 +18,7 @@ from pykls.hub.ledger import LEDGER
 from pykls.quantize.work import work_folder
 from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.tiny_models import write_model
+from tests.helpers.windows import needs_links
 
 pytestmark = pytest.mark.usefixtures("hub")
 
@@ -63,7 +64,10 @@ def test_shards_go_together_and_other_quantizations_stay(hub, tmp_path):
     kept, _ = resolve("org/repo"), resolve("org/repo:Q8_K_XL")
     assert listed() == {"org/repo:Q4_K_M": "downloaded", "org/repo:UD-Q8_K_XL": "downloaded"}
     models("rm", "org/repo:Q8_K_XL")
-    assert list(storage_folder("org/repo").glob("blobs/*")) == [kept.resolve()]
+    assert {each.resolve() for each in storage_folder("org/repo").glob("[bs]*/**/*")} == {
+        kept.parent,
+        kept.resolve(),
+    }
 
 
 @pytest.mark.usefixtures("_source")
@@ -134,6 +138,7 @@ def test_a_download_in_a_former_hub_cache_is_used_but_never_removed(tmp_path, mo
     assert (resolve("org/repo"), listed()) == (path, {})
 
 
+@needs_links
 def test_data_that_another_revision_links_to_stays():
     ours = resolve("org/repo")
     theirs = ours.parents[1] / ("f" * 40) / ours.name
@@ -143,6 +148,7 @@ def test_data_that_another_revision_links_to_stays():
     assert (ours.exists(), theirs.exists()) == (False, True)
 
 
+@needs_links
 def test_no_name_or_note_leads_to_a_file_outside_the_caches(tmp_path):
     kept, own = resolve("org/repo"), write_model(tmp_path / "own.gguf")
     (model_folder("org/repo") / "Q8_0.path").write_text(str(own))

@@ -12,6 +12,5 @@ def not_on_windows(reason):
 
 
 needs_pty = not_on_windows("has no pseudo-terminals")
-needs_links = not_on_windows("lets only administrators make symbolic links")
-needs_signals = not_on_windows("cannot send Ctrl-C or SIGTERM to one child")
+needs_links = not_on_windows("has no symbolic links by default")
 replaces_open_file = not_on_windows("lets no open file be replaced")

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import re
 import shutil
 
 import gguf
@@ -258,7 +259,7 @@ def test_other_commands_name_quantize(tmp_path, tiny_path):
     with pytest.raises(ValueError, match="`pykls quantize` gives it"):
         invoke("convert", tiny_path, "-o", tmp_path / "out.gguf")
     folder, output = write_checkpoint(tmp_path / "c"), tmp_path / "out.gguf"
-    with pytest.warns(UserWarning, match=f"`pykls quantize {folder} --type Q4_0 -o"):
+    with pytest.warns(UserWarning, match=re.escape(f"`pykls quantize {folder} --type Q4_0 -o")):
         convert(folder, output, "Q4_0", "c")
     assert "`pykls quantize` takes" in invoke("requantize", tiny_path, "--type", "Q4_K_M").stderr
 

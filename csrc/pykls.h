@@ -147,9 +147,10 @@ pykls_status pykls_monitor_step(pykls_monitor *monitor, int32_t token, double en
 pykls_status pykls_monitor_rewind(pykls_monitor *monitor, int32_t length);
 pykls_reading pykls_monitor_reading(const pykls_monitor *monitor);
 
-// ---- The llama_sampler that runs a filter, and measures entropy. ----
+// ---- Sampling, around the samplers of llama.cpp. ----
 
 typedef struct pykls_llama_sampler pykls_llama_sampler;
+typedef struct pykls_scanner pykls_scanner;
 
 // These two mirror llama_token_data and llama_token_data_array.
 typedef struct {
@@ -174,14 +175,15 @@ typedef struct {
     void (*sampler_accept)(pykls_llama_sampler *sampler, int32_t token);
 } pykls_host;
 
-// Clones `filter`, which may be NULL. The result goes first in a chain, and is freed by llama.cpp.
-pykls_llama_sampler *pykls_sampler_new(const pykls_host *host, int32_t n_vocab,
-                                       const pykls_filter *filter, bool measures_entropy);
-// Promises that the rest of the chain looks at the best `count` candidates alone, so that the
-// sampler may drop the others. 0, the initial value, keeps all in place.
-void pykls_sampler_shortlist(pykls_llama_sampler *sampler, int32_t count);
-// In nats, of the last logits, after the filter.
-double pykls_sampler_entropy(const pykls_llama_sampler *sampler);
+// Clones `filter`, which may be NULL.
+pykls_scanner *pykls_scanner_new(int32_t n_vocab, const pykls_filter *filter,
+                                 bool measures_entropy);
+void pykls_scanner_free(pykls_scanner *scanner);
+void pykls_scanner_reset(pykls_scanner *scanner);
+// Fills `candidates->data` with the filtered logits, and returns their entropy in nats, or 0.
+// A `shortlist` above 0 promises that only so many of the best count, so it may omit the others.
+double pykls_scanner_fill(pykls_scanner *scanner, const float *logits, size_t shortlist,
+                          pykls_candidates *candidates);
 
 // As llama.cpp's samplers of these names, in llama-cpp-python's order.
 typedef struct {
@@ -206,9 +208,8 @@ pykls_llama_sampler *pykls_dry_end_new(const pykls_host *host, float multiplier,
 double pykls_natural_log(double positive);
 double pykls_log_sum_exp(const float *values, size_t count);
 
-// llama_sampler_sample in two halves. Unlike it, `draw` fails rather than accept a token that the
-// chain ruled out, which would make a grammar abort the process.
-void pykls_candidates_fill(pykls_candidates *candidates, const float *logits, int32_t n_vocab);
+// Unlike llama_sampler_sample, it fails rather than accept a token that the chain ruled out, which
+// would make a grammar abort the process.
 pykls_status pykls_chain_draw(const pykls_host *host, pykls_llama_sampler *to_apply,
                               pykls_llama_sampler *to_accept, pykls_candidates *candidates,
                               int32_t *token);

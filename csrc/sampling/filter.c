@@ -199,14 +199,8 @@ void pykls_filter_apply(pykls_filter *filter) {
     refresh_peaks(filter);
 }
 
-void pykls_filter_write(const pykls_filter *filter, pykls_candidate *candidates) {
-    for (size_t i = 0; i < filter->member_count; i++) {
-        candidates[filter->members[i]].logit = filter->scan.logits[filter->members[i]];
-    }
-}
-
 pykls_status pykls_filter_step(pykls_filter *filter, const float *logits, float *filtered) {
-    const pykls_status status = pykls_scan_read(&filter->scan, logits, 1);
+    const pykls_status status = pykls_scan_read(&filter->scan, logits);
     if (status == PYKLS_OK) {
         pykls_filter_apply(filter);
         memcpy(filtered, filter->scan.logits, filter->scan.n_vocab * sizeof *filtered);

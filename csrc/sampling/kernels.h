@@ -12,7 +12,7 @@
 
 #include "../cpu/isa.h"
 
-enum { PYKLS_LANES = 8, PYKLS_GROUP = 64, PYKLS_CANDIDATE_STRIDE = 3 };
+enum { PYKLS_LANES = 8, PYKLS_GROUP = 64 };
 
 // Callers mask tokens with -inf, -1e9 or the like. Such a logit is no measurement.
 #define PYKLS_MASKED_AT (-1e4f)
@@ -41,10 +41,8 @@ typedef struct {
 } pykls_mass;
 
 typedef struct {
-    // Copies whole groups, and notes the largest of each. With stride 1, `source` holds logits.
-    // With stride 3 it holds candidates, whose second word is the logit.
-    pykls_totals (*gather)(const void *source, size_t stride, size_t groups, float *logits,
-                           float *peaks);
+    // Copies whole groups, and notes the largest of each.
+    pykls_totals (*gather)(const float *source, size_t groups, float *logits, float *peaks);
     float (*peak)(const float *group);
     pykls_mass (*mass)(const float *logits, size_t groups, float peak);
     // Bit i tells whether group[i] >= bound.

@@ -21,24 +21,14 @@ PYKLS_AVX2 static inline int32_t add_integer_lanes(__m256i row) {
     return _mm_cvtsi128_si32(_mm_hadd_epi32(half, half));
 }
 
-// Eight candidates fill three registers, and no two of their logits share a lane.
-PYKLS_AVX2 static inline __m256 load_candidates(const float *words) {
-    const __m256 first_two =
-        _mm256_blend_ps(_mm256_loadu_ps(words), _mm256_loadu_ps(words + 8), 0x24);
-    const __m256 all = _mm256_blend_ps(first_two, _mm256_loadu_ps(words + 16), 0x49);
-    return _mm256_permutevar8x32_ps(all, _mm256_setr_epi32(1, 4, 7, 2, 5, 0, 3, 6));
-}
-
-PYKLS_AVX2 static pykls_totals gather(const void *source, size_t stride, size_t groups,
-                                      float *logits, float *peaks) {
-    const float *words = source;
+PYKLS_AVX2 static pykls_totals gather(const float *source, size_t groups, float *logits,
+                                      float *peaks) {
     __m256 sums = _mm256_setzero_ps(), bad = _mm256_setzero_ps();
     __m256i counts = _mm256_setzero_si256();
     for (size_t group = 0; group < groups; group++) {
         __m256 largest = _mm256_set1_ps(-INFINITY);
         for (size_t i = group * PYKLS_GROUP; i < (group + 1) * PYKLS_GROUP; i += PYKLS_LANES) {
-            const __m256 row =
-                stride == 1 ? _mm256_loadu_ps(words + i) : load_candidates(words + i * stride);
+            const __m256 row = _mm256_loadu_ps(source + i);
             const __m256 unmasked = _mm256_cmp_ps(row, _mm256_set1_ps(PYKLS_MASKED_AT), _CMP_GT_OQ);
             _mm256_storeu_ps(logits + i, row);
             largest = _mm256_max_ps(largest, row);

@@ -13,9 +13,7 @@ static inline float32x4_t keep(float32x4_t values, uint32x4_t mask) {
     return vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(values), mask));
 }
 
-static pykls_totals gather(const void *source, size_t stride, size_t groups, float *logits,
-                           float *peaks) {
-    const float *words = source;
+static pykls_totals gather(const float *source, size_t groups, float *logits, float *peaks) {
     float32x4_t sums[HALVES] = {vdupq_n_f32(0), vdupq_n_f32(0)};
     uint32x4_t counts = vdupq_n_u32(0), good = vdupq_n_u32(UINT32_MAX);
     for (size_t group = 0; group < groups; group++) {
@@ -24,8 +22,7 @@ static pykls_totals gather(const void *source, size_t stride, size_t groups, flo
              row += PYKLS_LANES) {
             for (size_t half = 0; half < HALVES; half++) {
                 const size_t i = row + half * WIDTH;
-                const float32x4_t values =
-                    stride == 1 ? vld1q_f32(words + i) : vld3q_f32(words + i * stride).val[1];
+                const float32x4_t values = vld1q_f32(source + i);
                 const uint32x4_t unmasked = vcgtq_f32(values, vdupq_n_f32(PYKLS_MASKED_AT));
                 vst1q_f32(logits + i, values);
                 largest = vmaxq_f32(largest, values);

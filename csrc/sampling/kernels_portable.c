@@ -11,12 +11,10 @@ static float peak(const float *group) {
     return largest;
 }
 
-static pykls_totals gather(const void *source, size_t stride, size_t groups, float *logits,
-                           float *peaks) {
-    const float *first = (const float *)source + (stride == PYKLS_CANDIDATE_STRIDE);
+static pykls_totals gather(const float *source, size_t groups, float *logits, float *peaks) {
     pykls_totals totals = {0};
     for (size_t i = 0; i < groups * PYKLS_GROUP; i++) {
-        const float logit = first[i * stride];
+        const float logit = source[i];
         const bool unmasked = logit > PYKLS_MASKED_AT;
         logits[i] = logit;
         totals.sums[i % PYKLS_LANES] += unmasked ? logit : 0.0f;

@@ -53,26 +53,24 @@ void pykls_scan_release(pykls_scan *scan) {
 }
 
 // Reads the last group, which may be short, through a padded copy.
-static pykls_totals gather_last(pykls_scan *scan, const float *words, size_t stride) {
+static pykls_totals gather_last(pykls_scan *scan, const float *logits) {
     const size_t group = scan->groups - 1, start = group * PYKLS_GROUP;
-    const float *first = words + (stride == PYKLS_CANDIDATE_STRIDE);
     float padded[PYKLS_GROUP];
     for (size_t i = 0; i < PYKLS_GROUP; i++) {
-        padded[i] = start + i < scan->n_vocab ? first[(start + i) * stride] : -INFINITY;
+        padded[i] = start + i < scan->n_vocab ? logits[start + i] : -INFINITY;
     }
-    return scan->kernels->gather(padded, 1, 1, scan->logits + start, scan->peaks + group);
+    return scan->kernels->gather(padded, 1, scan->logits + start, scan->peaks + group);
 }
 
-pykls_status pykls_scan_read(pykls_scan *scan, const void *source, size_t stride) {
-    const float *words = source;
-    pykls_totals totals = gather_last(scan, words, stride);
+pykls_status pykls_scan_read(pykls_scan *scan, const float *logits) {
+    pykls_totals totals = gather_last(scan, logits);
     double sum = add_lanes(totals.sums);
     int32_t unmasked = totals.unmasked;
     for (size_t group = 0; group < scan->groups - 1 && !totals.bad; group += GROUPS_PER_SUM) {
         const size_t start = group * PYKLS_GROUP;
-        totals = scan->kernels->gather(words + start * stride, stride,
-                                       smaller(GROUPS_PER_SUM, scan->groups - 1 - group),
-                                       scan->logits + start, scan->peaks + group);
+        totals =
+            scan->kernels->gather(logits + start, smaller(GROUPS_PER_SUM, scan->groups - 1 - group),
+                                  scan->logits + start, scan->peaks + group);
         sum += add_lanes(totals.sums);
         unmasked += totals.unmasked;
     }

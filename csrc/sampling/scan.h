@@ -21,8 +21,7 @@ typedef struct {
 pykls_status pykls_scan_init(pykls_scan *scan, int32_t n_vocab);
 void pykls_scan_release(pykls_scan *scan);
 
-// `source` and `stride` are those of the gather kernel.
-pykls_status pykls_scan_read(pykls_scan *scan, const void *source, size_t stride);
+pykls_status pykls_scan_read(pykls_scan *scan, const float *logits);
 // Must follow any change to the group's logits.
 void pykls_scan_refresh(pykls_scan *scan, size_t group);
 // Puts the best `wanted` unmasked tokens in `ranks`, the least of them last, and returns how many

@@ -80,7 +80,7 @@ class Sampler:
 class SamplerChain:
     """A llama.cpp chain that only borrows its members, so that they can be replaced."""
 
-    def __init__(self, members: Sequence["Sampler | SamplerChain"]) -> None:
+    def __init__(self, members: Sequence[Sampler]) -> None:
         self._members = list(members)
         self.pointer: Any = _new_chain([member.pointer for member in members])
         self.handle = _handle(self.pointer)

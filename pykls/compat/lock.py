@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 # A stream that is read on within this time keeps its turn, and so its cache.
@@ -49,13 +49,15 @@ class ModelLock:
                 self._users -= 1
                 self._free_if_due()
 
+    def turn(self, stream: object = None) -> AbstractContextManager[None]:
+        if self._thread != (thread := threading.get_ident()):
+            return self._new_turn(thread, stream)
+        self._check_open()
+        return nullcontext()
+
     @contextmanager
-    def turn(self, stream: object = None) -> Iterator[None]:
-        thread = threading.get_ident()
+    def _new_turn(self, thread: int, stream: object) -> Iterator[None]:
         with self.held():
-            if self._thread == thread:
-                yield
-                return
             try:
                 self._wait(thread, stream)
                 yield

@@ -21,7 +21,7 @@ from pykls.engine.transcript import Stream, Transcript
 from pykls.guard.reasoning import ReasoningState
 from pykls.guard.remedy import Opinion, Question, Remedy, Steps
 from pykls.guard.trials import MOST_TRIAL_TOKENS, TRIAL_LEAD, Trial
-from pykls.sampling.chain import Chain, own_sampler
+from pykls.sampling.chain import Chain
 from pykls.sampling.logprobs import Logprob, logprob_of
 
 
@@ -62,10 +62,14 @@ class Sequence:
 
         params, n_vocab = request.sampling.within(n_ctx), vocab.n_tokens
         params = params.forbidding_end(vocab, self.n_prompt, request.min_tokens)
-        has_own = request.kls or guard.is_papers
-        own = own_sampler(n_vocab, request.kls, guard.is_papers) if has_own else None
         self._chain = Chain(
-            n_vocab, params, own=own, vocab=vocab, prompt=request.prompt, exact=exact
+            n_vocab,
+            params,
+            kls=request.kls,
+            measures_entropy=guard.is_papers,
+            vocab=vocab,
+            prompt=request.prompt,
+            exact=exact,
         )
         self._context = context = AnswerContext(self.answer, params, self._tokens)
         self._constraint = context.constraint = (
@@ -292,7 +296,7 @@ class Sequence:
         if self._plan and len(self.answer) >= self._plan.keep + self._plan.lasts:
             self._chain.end_override()
             self._plan = None
-        needed = self._chain.logits_needed
+        needed = 0 if self.request.kls else self._chain.logits_needed  # a filter reorders them
         allowed = self._constraint.allowed(logits, needed) if self._constraint else None
         return self._chain.sample_or_end(logits, self.tokens, allowed, self.answer.vocab)
 

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from pykls._native import Handle, lib, owned
 
@@ -66,7 +66,7 @@ class Cusum:
 
     def __init__(self, channels: Channels, sensitivity: float = 1.0) -> None:
         both = [
-            [asdict(each) | {"threshold": each.threshold / sensitivity} for each in kind]
+            [vars(each) | {"threshold": each.threshold / sensitivity} for each in kind]
             for kind in (channels.plain, channels.reasoning)
         ]
         handle = lib.pykls_detector_new(*both)

@@ -9,7 +9,7 @@ from pykls._native import Handle
 from pykls.backend.arrays import Logits, Tokens
 from pykls.backend.vocab import Vocab
 from pykls.receipts.schema import Receipt
-from pykls.sampling.chain import Chain, own_sampler
+from pykls.sampling.chain import Chain
 from pykls.sampling.params import SamplingParams
 
 # These never put a token ahead of a likelier one. Any other setting, a future one too, may steer.
@@ -24,8 +24,7 @@ _WIDEST_GAP = math.log(20) + 1e-4
 
 def new_chain(params: SamplingParams, prompt: list[int], vocab: Vocab, kls: Handle) -> Chain:
     """It borrows from the filter, which must outlive it."""
-    own = own_sampler(vocab.n_tokens, kls, False) if kls else None
-    return Chain(vocab.n_tokens, params, own=own, vocab=vocab, prompt=prompt, exact=True)
+    return Chain(vocab.n_tokens, params, kls=kls, vocab=vocab, prompt=prompt, exact=True)
 
 
 class Unsteered:

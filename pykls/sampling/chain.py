@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pykls._native import Handle, ffi, lib
+from pykls._native import Handle, ffi, lib, owned
 from pykls.backend.arrays import CANDIDATE, Logits, Tokens
 from pykls.backend.binding import HOST
 from pykls.backend.grammar_host import Mask
@@ -14,27 +14,25 @@ from pykls.backend.vocab import Vocab
 from pykls.sampling.params import Processor, SamplingParams
 
 
-def own_sampler(n_vocab: int, kls: Handle, measures_entropy: bool) -> Sampler:
-    """Our llama_sampler, with a copy of a C filter, which may be None."""
-    return Sampler.of_ours(lib.pykls_sampler_new(HOST, n_vocab, kls or ffi.NULL, measures_entropy))
-
-
 class Chain:
-    """Our sampler, the caller's processors, the constraints, and last the picker."""
+    """The filter, the caller's processors, the constraints, and last the picker."""
 
     def __init__(
         self,
         n_vocab: int,
         params: SamplingParams,
         *,
-        own: Sampler | None = None,
+        kls: Handle = None,  # a C filter, which is copied
+        measures_entropy: bool = False,
         vocab: Vocab | None = None,  # for DRY, which reads the prompt too
         prompt: Sequence[int] = (),
         exact: bool = False,
     ) -> None:
         self.params = params
         self._n_vocab = n_vocab
-        self._own = own
+        self.entropy = 0.0  # of the last logits, if it is measured
+        scanner = lib.pykls_scanner_new(n_vocab, kls or ffi.NULL, measures_entropy)
+        self._scanner = owned(scanner, lib.pykls_scanner_free)
         self._exact = exact
         self._callers_processors = self._processors = list(params.logits_processor)
         self._constraints = params.constraints(n_vocab, exact)
@@ -43,8 +41,7 @@ class Chain:
         self._constraints += self._dry
         self._prime()
         self._picker = params.picker(n_vocab, exact)
-        self._stock = SamplerChain([*self._constraints, self._picker])
-        self._whole = SamplerChain([own, self._stock]) if own else self._stock
+        self._whole = SamplerChain([*self._constraints, self._picker])
         self._use(self._picker, params)
         self._accepted: list[int] = []
         # Random state and mirostat's target move when a token is picked, not when it is accepted,
@@ -65,11 +62,13 @@ class Chain:
         """Pick and accept the token that follows `context`. A grammar says what is `allowed`."""
         before = self._picker if self.params.is_greedy else self._picker.clone()
         self._array.data = self._data  # XTC moves it
-        lib.pykls_candidates_fill(self._array, ffi.from_buffer("float[]", logits), self._n_vocab)
+        shortlist = self.logits_needed if allowed is None else 0
+        row = ffi.from_buffer("float[]", logits)
+        self.entropy = lib.pykls_scanner_fill(self._scanner, row, shortlist, self._array)
+        # They run between two C calls rather than in a callback, so their exceptions propagate.
+        for processor in self._processors:
+            self._candidates["logit"] = processor(context, self._candidates["logit"])
         remaining: Sampler | SamplerChain = self._whole
-        if self._processors or allowed is not None:
-            self._run_processors(context)
-            remaining = self._stock
         if allowed is not None:  # last, so that no bias can overrule it
             for constraint in self._constraints:
                 HOST.sampler_apply(constraint.handle, self._array)
@@ -96,14 +95,6 @@ class Chain:
                 raise
             return self.force(ends[0])
 
-    def _run_processors(self, context: Tokens) -> None:
-        # They run between two C calls rather than in a callback, so their exceptions propagate.
-        if self._own:
-            HOST.sampler_apply(self._own.handle, self._array)
-        scores = self._candidates["logit"]
-        for processor in self._processors:
-            scores[:] = processor(context, scores)
-
     def force(self, token: int) -> int:
         """Accept a token that was not picked."""
         HOST.sampler_accept(self._whole.handle, token)
@@ -112,11 +103,6 @@ class Chain:
         )
         self._accepted.append(token)
         return token
-
-    @property
-    def entropy(self) -> float:
-        """Of the last logits, if our sampler was asked to measure it."""
-        return float(lib.pykls_sampler_entropy(self._own.handle)) if self._own else 0.0
 
     def commit(self, length: int) -> None:
         """Promise never to rewind to fewer than `length` tokens."""
@@ -128,8 +114,7 @@ class Chain:
         while len(self._accepted) > length:
             self._accepted.pop()
             self._picker = self._earlier_pickers.pop()
-        if self._own:
-            self._own.reset()
+        lib.pykls_scanner_reset(self._scanner)
         for constraint in self._constraints:
             constraint.reset()
         self._prime()
@@ -148,13 +133,11 @@ class Chain:
     def _use(
         self, picker: Sampler, params: SamplingParams, penalty: Processor | None = None
     ) -> None:
-        self._stock.replace_last(picker)
+        self._whole.replace_last(picker)
         self._in_use = picker
         self._processors = self._callers_processors + ([penalty] if penalty else [])
-        needed = 0 if self._processors or self._constraints else params.candidates_needed
-        self.logits_needed = 0 if self._own else needed  # the best so many decide; 0 for all
-        if self._own:
-            lib.pykls_sampler_shortlist(self._own.handle, 0 if self.params.grammar else needed)
+        needs_all = self._processors or self._constraints
+        self.logits_needed = 0 if needs_all else params.candidates_needed  # 0 for all
 
 
 def _explain_failure(logits: Logits) -> Exception:

@@ -1,32 +1,11 @@
-// The llama_sampler, under a stand-in for the few lines of llama.cpp that call its hooks.
+// The scanner of logits, before a stand-in for llama.cpp's samplers.
 
 #include <math.h>
-#include <string.h>
 
 #include "check.h"
 
-typedef struct {
-    const char *(*name)(const pykls_llama_sampler *);
-    void (*accept)(pykls_llama_sampler *, int32_t);
-    void (*apply)(pykls_llama_sampler *, pykls_candidates *);
-    void (*reset)(pykls_llama_sampler *);
-    pykls_llama_sampler *(*clone)(const pykls_llama_sampler *);
-    void (*free)(pykls_llama_sampler *);
-} sampler_i;
-
-struct pykls_llama_sampler {
-    const sampler_i *iface;
-    void *ctx;
-};
-
-static pykls_llama_sampler *host_init(const void *iface, void *ctx) {
-    pykls_llama_sampler *sampler = malloc(sizeof *sampler);
-    *sampler = (pykls_llama_sampler){iface, ctx};
-    return sampler;
-}
-
-static void apply_and_pick_best(pykls_llama_sampler *sampler, pykls_candidates *candidates) {
-    sampler->iface->apply(sampler, candidates);
+static void pick_best(pykls_llama_sampler *sampler, pykls_candidates *candidates) {
+    (void)sampler;
     candidates->selected = 0;
     for (size_t i = 1; i < candidates->size; i++) {
         if (candidates->data[i].logit > candidates->data[candidates->selected].logit) {
@@ -35,18 +14,11 @@ static void apply_and_pick_best(pykls_llama_sampler *sampler, pykls_candidates *
     }
 }
 
-static void host_accept(pykls_llama_sampler *sampler, int32_t token) {
-    if (sampler->iface->accept) {
-        sampler->iface->accept(sampler, token);
-    }
+static void accept_any(pykls_llama_sampler *sampler, int32_t token) {
+    (void)sampler, (void)token;
 }
 
-static void host_free(pykls_llama_sampler *sampler) {
-    sampler->iface->free(sampler);
-    free(sampler);
-}
-
-static const pykls_host HOST = {host_init, apply_and_pick_best, host_accept};
+static const pykls_host HOST = {NULL, pick_best, accept_any};
 
 enum { MOST_TOKENS = 50257, ANCHORS = 37, RANK = 19, WIDTH = 70 };
 
@@ -72,18 +44,18 @@ static const pykls_matrix_gain *random_matrix_gain(int32_t n_vocab) {
 }
 
 // A negative `active` asks for a matrix gain.
-static pykls_llama_sampler *new_sampler(int32_t n_vocab, int32_t active) {
+static pykls_scanner *new_scanner(int32_t n_vocab, int32_t active) {
     float *gains = malloc((size_t)n_vocab * sizeof *gains);
     for (int32_t token = 0; token < n_vocab; token++) {
         gains[token] = 0.3f + 0.1f * (float)(token % 7);
     }
     pykls_filter *filter = pykls_filter_new(&(pykls_filter_settings){
         n_vocab, gains, abs(active), 1, true, active < 0 ? random_matrix_gain(n_vocab) : NULL});
-    pykls_llama_sampler *sampler = pykls_sampler_new(&HOST, n_vocab, filter, true);
-    CHECK(sampler);
+    pykls_scanner *scanner = pykls_scanner_new(n_vocab, filter, true);
+    CHECK(scanner);
     pykls_filter_free(filter);
     free(gains);
-    return sampler;
+    return scanner;
 }
 
 static uint64_t mix(uint64_t digest, const void *data, size_t size) {
@@ -93,11 +65,9 @@ static uint64_t mix(uint64_t digest, const void *data, size_t size) {
     return digest;
 }
 
-// A sampler that shortens the list must pick what its unshortened clone picks.
+// A shortened list must give the same pick as the whole one.
 static uint64_t run(int32_t n_vocab, int32_t active, uint64_t digest) {
-    pykls_llama_sampler *whole = new_sampler(n_vocab, active);
-    pykls_llama_sampler *shortening = whole->iface->clone(whole);
-    pykls_sampler_shortlist(shortening, 5);
+    pykls_scanner *whole = new_scanner(n_vocab, active), *shortening = new_scanner(n_vocab, active);
     float *logits = malloc((size_t)n_vocab * sizeof *logits);
     pykls_candidates candidates = {.data = malloc((size_t)n_vocab * sizeof(pykls_candidate))};
     uint64_t random = (uint64_t)n_vocab;
@@ -110,20 +80,18 @@ static uint64_t run(int32_t n_vocab, int32_t active, uint64_t digest) {
             }
         }
         int32_t expected, picked;
-        pykls_candidates_fill(&candidates, logits, n_vocab);
-        CHECK(pykls_chain_draw(&HOST, whole, whole, &candidates, &expected) == PYKLS_OK);
+        const double entropy = pykls_scanner_fill(whole, logits, 0, &candidates);
+        CHECK(pykls_chain_draw(&HOST, NULL, NULL, &candidates, &expected) == PYKLS_OK);
         digest = mix(digest, candidates.data, candidates.size * sizeof *candidates.data);
-        pykls_candidates_fill(&candidates, logits, n_vocab);
-        CHECK(pykls_chain_draw(&HOST, shortening, shortening, &candidates, &picked) == PYKLS_OK);
+        pykls_scanner_fill(shortening, logits, 5, &candidates);
+        CHECK(pykls_chain_draw(&HOST, NULL, NULL, &candidates, &picked) == PYKLS_OK);
         CHECK(picked == expected);
-
-        const double entropy = pykls_sampler_entropy(whole);
         digest = mix(digest, &entropy, sizeof entropy);
     }
     free(candidates.data);
     free(logits);
-    host_free(shortening);
-    host_free(whole);
+    pykls_scanner_free(shortening);
+    pykls_scanner_free(whole);
     return digest;
 }
 
@@ -139,24 +107,21 @@ uint64_t sampler_digest(void) {
     return digest;
 }
 
-static pykls_status draw(pykls_llama_sampler *sampler, const float *logits) {
+static pykls_status draw(pykls_scanner *scanner, const float *logits, double entropy) {
     pykls_candidate data[4];
     pykls_candidates candidates = {.data = data};
     int32_t token;
-    pykls_candidates_fill(&candidates, logits, 4);
-    return pykls_chain_draw(&HOST, sampler, sampler, &candidates, &token);
+    CHECK(fabs(pykls_scanner_fill(scanner, logits, 2, &candidates) - entropy) < 1e-6);
+    return pykls_chain_draw(&HOST, NULL, NULL, &candidates, &token);
 }
 
 void test_sampler(void) {
-    pykls_llama_sampler *sampler = new_sampler(4, 2);
-    CHECK(strcmp(sampler->iface->name(sampler), "pykls") == 0);
-    CHECK(draw(sampler, (float[]){3, 3, 3, 3}) == PYKLS_OK);
-    CHECK(fabs(pykls_sampler_entropy(sampler) - log(4)) < 1e-6);
+    pykls_scanner *scanner = new_scanner(4, 2);
+    CHECK(draw(scanner, (float[]){3, 3, 3, 3}, log(4)) == PYKLS_OK);
+    CHECK(draw(scanner, (float[]){NAN, NAN, NAN, NAN}, 0) == PYKLS_BAD_LOGITS);
+    CHECK(draw(scanner, (float[]){-INFINITY, -INFINITY, -INFINITY, -INFINITY}, 0) ==
+          PYKLS_NO_TOKEN);
+    pykls_scanner_free(scanner);
 
-    CHECK(draw(sampler, (float[]){NAN, NAN, NAN, NAN}) == PYKLS_BAD_LOGITS);
-    CHECK(draw(sampler, (float[]){-INFINITY, -INFINITY, -INFINITY, -INFINITY}) == PYKLS_NO_TOKEN);
-    sampler->iface->reset(sampler);
-    host_free(sampler);
-
-    CHECK(!pykls_sampler_new(&HOST, 0, NULL, false));
+    CHECK(!pykls_scanner_new(0, NULL, false));
 }

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pykls._native import ffi, lib
+from pykls._native import ffi
 from pykls.backend.arrays import CANDIDATE
 from pykls.backend.binding import HOST
 from pykls.backend.samplers import SamplerChain
@@ -42,7 +42,8 @@ def left_by(sampler, logits):
     """The candidates after it."""
     data, array = np.empty(len(logits), CANDIDATE), ffi.new("pykls_candidates *")
     array.data = start = ffi.cast("pykls_candidate *", data.ctypes.data)
-    lib.pykls_candidates_fill(array, ffi.from_buffer("float[]", logits), len(logits))
+    data["id"], data["logit"], data["p"] = np.arange(len(logits)), logits, 0
+    array.size, array.selected = len(logits), -1
     HOST.sampler_apply(sampler.handle, array)
     return data[array.data - start :][: array.size]
 

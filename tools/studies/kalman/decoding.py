@@ -10,7 +10,7 @@ from pykls import Filter
 from pykls.backend.context import Context
 from pykls.evaluation.runner import Runner, Window
 from pykls.evaluation.scores import log_probabilities, score
-from pykls.sampling.chain import Chain, own_sampler
+from pykls.sampling.chain import Chain
 from pykls.sampling.filter import fresh_state
 from pykls.sampling.params import SamplingParams
 from tools.studies.kalman.tasks import Filters
@@ -65,8 +65,8 @@ def generate(
 
 def _chain(runner: Runner, mode: str, seed: int, kls: Filter | None) -> Chain:
     n_vocab = runner.n_vocab
-    own = own_sampler(n_vocab, fresh_state(kls, n_vocab), False) if kls else None
-    return Chain(n_vocab, replace(SAMPLINGS[mode], seed=seed), own=own)
+    state = fresh_state(kls, n_vocab) if kls else None
+    return Chain(n_vocab, replace(SAMPLINGS[mode], seed=seed), kls=state)
 
 
 def _sample(context: Context, tokens: list[int], chain: Chain) -> Iterator[list[int]]:

@@ -26,7 +26,7 @@ from pykls.cli.terminal.printing import printable
 from pykls.evaluation.documents import split_documents
 from pykls.evaluation.reference import check_same_model
 from pykls.evaluation.runner import RuntimeOptions
-from pykls.gguf.atomic import check_free_space
+from pykls.gguf.atomic import check_free_space, check_not_in_use
 from pykls.gguf.rewrite import output_paths
 from pykls.gguf.shards import ModelFile, open_model
 from pykls.gguf.tables import write_tables
@@ -140,7 +140,8 @@ def calibrate(
     closer = None if is_optional and not reference else find_reference(reference, models)
     files = [*models, closer] if closer else models
     for model, path in zip(models, outputs, strict=True):
-        output_paths(model, path, [*texts, *(each.path for file in files for each in file.shards)])
+        inputs = [*texts, *(each.path for file in files for each in file.shards)]
+        check_not_in_use(output_paths(model, path, inputs))
     check_free_space(outputs[0], sum(model.size_bytes for model in models))
 
     machine = RuntimeOptions(threads, gpu_layers, exact)

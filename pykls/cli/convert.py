@@ -14,6 +14,7 @@ from pykls.cli.terminal.printing import note, printable
 from pykls.convert.conversion import convert as convert_folder
 from pykls.convert.fetching import checkpoint_folder
 from pykls.convert.resolve import repository_name
+from pykls.gguf.atomic import check_not_in_use
 from pykls.gguf.rewrite import check_replaceable
 from pykls.gguf.shards import open_model
 from pykls.quantize.pow2.plan import make_plan
@@ -44,6 +45,7 @@ def convert(
     default = "Q8_0" if pow2 else "F16"
     type_name = checked_type(default if type_name is None else type_name, pow2)
     check_replaceable(output)
+    check_not_in_use([output])
     folder = checkpoint_folder(source)
     named = Path(repository_name(source) or source).resolve()
     name = (named.parent if named.is_file() else named).name

@@ -12,6 +12,7 @@ from pykls.cli import options
 from pykls.cli.costs import cost_notes, error_table, quantize_advice
 from pykls.cli.terminal.printing import note, printable
 from pykls.convert.resolve import open_named, original_of, repository_name
+from pykls.gguf.atomic import check_not_in_use
 from pykls.gguf.rewrite import output_paths
 from pykls.gguf.shards import ModelFile
 from pykls.quantize.pow2.plan import Plan, make_plan
@@ -62,7 +63,7 @@ def requantize(
         raise click.UsageError("Missing option '-o' / '--output'.")
     model = open_named(name)
     if output:
-        output_paths(model, output)  # before a source is fetched
+        check_not_in_use(output_paths(model, output))  # before a source is fetched
     source = None if source_name is None else open_named(source_name)
     plan, threads = make_plan(model, source, imatrix, promote), threads or usable_cores()
     if source and not imatrix and "quantize.imatrix.file" in model.metadata:

@@ -5,8 +5,8 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -20,6 +20,12 @@ def check_output(path: Path) -> None:
         raise ValueError(f"{path} is not a regular file; name the file to write")
     if not path.parent.is_dir():
         raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+
+
+def check_not_in_use(paths: Iterable[Path]) -> None:
+    """Only before the work. Afterwards, the result gets another name."""
+    for path in filter(_is_in_use, paths):
+        raise OSError(f"{path} is in use; close the program that has it, or name another file")
 
 
 def check_free_space(path: Path, needed_bytes: int) -> None:
@@ -79,8 +85,7 @@ def atomic_outputs(paths: Sequence[Path]) -> Iterator[list[Path]]:
 def _is_in_use(path: Path) -> bool:
     """Windows lets no file be replaced or renamed while a program has it open."""
     try:
-        with suppress(FileNotFoundError):
-            path.rename(path)
-    except PermissionError:
-        return True
+        path.rename(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
     return False

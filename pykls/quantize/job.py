@@ -18,7 +18,7 @@ from pykls.convert.conversion import convert
 from pykls.convert.fetching import checkpoint_folder, unquantized_in
 from pykls.convert.resolve import open_named, repository_name
 from pykls.evaluation.documents import split_documents
-from pykls.gguf.atomic import check_output
+from pykls.gguf.atomic import check_not_in_use, check_output
 from pykls.gguf.rewrite import check_not_input, check_replaceable, shard_paths
 from pykls.gguf.shards import ModelFile, open_model
 from pykls.hub.quants import as_repository
@@ -176,6 +176,7 @@ class Job:
         for path in filter(Path.exists, [*kinds, *extras]):
             check_not_input(path, inputs)
             check_replaceable(path, kinds[path]) if path in kinds else check_output(path)
+        check_not_in_use(kinds)
 
 
 def _find(name: str) -> ModelFile | Path:

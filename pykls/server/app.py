@@ -6,9 +6,10 @@ import json
 import logging
 import signal
 import socket
+import sys
 import traceback
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from aiohttp import web
@@ -147,10 +148,12 @@ def run(listener: socket.socket, responder: Responder, hosts: Collection[str]) -
     """Until the process is told to stop."""
 
     async def serve() -> None:
-        stop = asyncio.Event()
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            with suppress(NotImplementedError):  # on Windows, Ctrl-C raises instead
-                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            if sys.platform == "win32":
+                signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
+            else:
+                loop.add_signal_handler(number, stop.set)
         await serve_on(listener, responder, stop, hosts)
 
     asyncio.run(serve())

@@ -5,9 +5,16 @@ from contextlib import closing
 
 import pytest
 from click.testing import CliRunner
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.input.typeahead import store_typeahead
+from prompt_toolkit.key_binding import KeyPress
+from prompt_toolkit.keys import Keys
+from prompt_toolkit.output import DummyOutput
 
 from pykls.chat.saved import Chat
 from pykls.cli import cli
+from pykls.cli.terminal import keyboard
 from pykls.cli.terminal.history import History, last_chat
 from tests.helpers.scripts import says
 from tests.helpers.tiny_models import write_model
@@ -42,6 +49,17 @@ def test_continue_goes_on_with_the_turns_and_the_system_prompt(chat):
     assert last_chat() == Chat("Be brief.", [("One", "Yes."), ("Three", "Yes.")])
     assert chat(flags=["--continue", "-sys", "Rhyme.", "-p", "Four"]).stdout == "Yes.\n"
     assert (last_chat().system, questions()) == ("Rhyme.", ["One", "Three", "Four"])
+
+
+def test_an_emoji_that_a_console_gives_in_halves_is_whole():
+    with (
+        create_pipe_input() as keys,
+        create_app_session(keys),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(keyboard, "create_output", lambda _: DummyOutput())
+        store_typeahead(keys, [KeyPress(each) for each in [*"a\ud83d", "\ude00", Keys.Enter]])
+        assert next(keyboard.typed_lines([])) == "a\N{GRINNING FACE}"
 
 
 def test_only_a_chat_with_a_turn_replaces_the_last_one(chat):

@@ -9,6 +9,7 @@ from llama_cpp import Llama as Stock
 
 from pykls.cli.inspect import _describe
 from pykls.gguf import rewrite as rewriting
+from pykls.gguf.atomic import check_not_in_use
 from pykls.gguf.rewrite import rewrite
 from pykls.gguf.shards import open_model
 from tests.conftest import TINY
@@ -80,6 +81,8 @@ def test_an_output_that_a_chat_has_open_is_never_lost(tiny_path, tmp_path):
     output = write_model(tmp_path / "out.gguf", "qwen2")
     with closing(Stock(str(output), **TINY)), ExitStack() as stack:
         if IS_WINDOWS:
+            with pytest.raises(OSError, match="close the program"):
+                check_not_in_use([output])
             stack.enter_context(pytest.raises(OSError, match=r"in use.*the result is .*new-"))
         rewrite(open_model(tiny_path), output, "pykls.", {})
     kept = [path.read_bytes() == tiny_path.read_bytes() for path in sorted(tmp_path.iterdir())]

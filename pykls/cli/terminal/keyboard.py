@@ -67,4 +67,5 @@ def typed_lines(earlier: list[str]) -> Iterator[str]:
         except EOFError:
             return
         if line.strip():
-            yield line.encode(errors="replace").decode()
+            # Windows' console gives an emoji as two halves.
+            yield line.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

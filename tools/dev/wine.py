@@ -91,7 +91,7 @@ def _llama(jobs: Jobs) -> None:
         subprocess.check_output([_CXX, f"-print-file-name={name}.dll"], text=True).strip()
         for name in _RUNTIME
     ]
-    for library in (*work.glob("build/bin/*.dll"), *runtime):
+    for library in (*work.glob("build/bin/*.dll"), *map(Path, runtime)):
         shutil.copy(library, _SITE / "llama_cpp/lib")
 
 
@@ -109,8 +109,8 @@ def _extension(jobs: Jobs) -> None:
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compiled, [glue, *Path("csrc").rglob("*.c")]))
-    linked = (*objects, _PYTHON / "python3.dll", "-o", "pykls/_native/_core.pyd")
-    jobs.run("link pykls", _CC, "-shared", "-static", *linked)
+    linked = [*objects, _PYTHON / "python3.dll"]
+    jobs.run("link pykls", _CC, "-shared", "-static", *linked, "-o", "pykls/_native/_core.pyd")
 
 
 def build(jobs: Jobs) -> None:
@@ -138,7 +138,7 @@ def main() -> None:
         build(Jobs(PYTHONPATH=""))
     except SetUpError as error:
         sys.exit(error.report())
-    command: list[str | Path] = ["wine", _PYTHON / "python.exe", *sys.argv[1:]]
+    command = ["wine", str(_PYTHON / "python.exe"), *sys.argv[1:]]
     if not any(stat.S_ISREG(os.fstat(each).st_mode) for each in (1, 2)):
         os.execvp("wine", command)
     # Python under Wine cannot start with its output in a file.

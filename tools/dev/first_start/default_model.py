@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -179,6 +180,7 @@ def main() -> None:
         if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     logging.disable(logging.WARNING)
+    warnings.showwarning = lambda message, *_, **__: _say(f"Note: {message}")
     try:
         if model is None:
             print(choose())

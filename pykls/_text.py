@@ -1,7 +1,10 @@
 """Text as people save it."""
 
 import json
+import os
 import re
+import shlex
+import subprocess
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,9 @@ from typing import Any
 MAX_FILE_BYTES = 512 * 2**20
 MAX_JSON_DEPTH = 256
 _NOT_STRUCTURE = re.compile(r'[^][{}"]+')
+
+# For a command that the user may paste.
+shell_line = subprocess.list2cmdline if os.name == "nt" else shlex.join
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:

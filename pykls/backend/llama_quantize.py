@@ -104,9 +104,10 @@ def _run(
             with suppress(OSError):  # the pipe broke, and the log says why
                 pickle.dump(job, child.stdin)
                 child.stdin.flush()
-            for line in io.TextIOWrapper(child.stderr, "utf-8", "replace"):
-                lines.append(line)
-                follow(line)
+            with io.TextIOWrapper(child.stderr, "utf-8", "replace") as printed:
+                for line in printed:
+                    lines.append(line)
+                    follow(line)
             child.wait()
         finally:
             child.kill()

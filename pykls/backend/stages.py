@@ -68,6 +68,10 @@ class Stages:
             self._fixed[number] = files[file.tensors[name].path][file.tensors[name].start :]
         self._programs = [Program(self._opening), *(Program(s.steps) for s in self.all)]
 
+    def close(self) -> None:
+        """Unmaps the file, which Windows would not let anyone remove."""
+        self._fixed.clear()
+
     def start(self, tokens: Tokens) -> State:
         data = np.ascontiguousarray(tokens, np.int32).view(np.uint8)
         return self._run(0, dict.fromkeys(self._graph.token_inputs, data))

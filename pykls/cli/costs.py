@@ -1,9 +1,9 @@
 """Words for what requantizing cost."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from pykls._text import shell_line
 from pykls.backend.llama_quantize import POW2_TYPES
 from pykls.cli.terminal.printing import counted
 from pykls.quantize.pow2.report import CostReport, Row
@@ -76,5 +76,5 @@ def quantize_advice(
     given = "This" if source else "With the unquantized model as SOURCE, this"
     yield (
         f"{given} takes longer but loses less, since it compensates rounding error:\n"
-        f"  pykls quantize {shlex.join(words)}"
+        f"  pykls quantize {shell_line(words)}"
     )

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from shlex import quote
 from typing import TypeVar
 
 import gguf
 import numpy as np
 from tqdm import tqdm
 
+from pykls._text import shell_line
 from pykls.backend.llama_quantize import FLOAT_TYPES, checked_type, file_type, quantize
 from pykls.backend.model import trial_load
 from pykls.backend.rounding import as_type
@@ -90,7 +90,8 @@ def convert(
         if type_name not in FLOAT_TYPES:
             quantize(unquantized, pending, type_name, label=f"Quantizing to {type_name}")
     if "Q" in type_name and type_name not in _CLOSE_TYPES:
-        better = f"pykls quantize {quote(repository or str(folder))} --type {type_name} -o FILE"
+        source = shell_line([repository or str(folder)])
+        better = f"pykls quantize {source} --type {type_name} -o FILE"
         advice = f"`{better}` takes longer, and makes one of the same size that loses far less"
         warnings.warn(f"this file was rounded without an imatrix; {advice}", stacklevel=2)
     return None

@@ -23,9 +23,14 @@ def check_output(path: Path) -> None:
 
 
 def check_not_in_use(paths: Iterable[Path]) -> None:
-    """Only before the work. Afterwards, the result gets another name."""
-    for path in filter(_is_in_use, paths):
-        raise OSError(f"{path} is in use; close the program that has it, or name another file")
+    """Before the work. Windows lets no file be replaced or renamed while it is open."""
+    for path in filter(Path.exists, paths):
+        try:
+            path.rename(path)
+        except PermissionError:
+            raise OSError(
+                f"{path} is in use; close the program that has it, or name another"
+            ) from None
 
 
 def check_free_space(path: Path, needed_bytes: int) -> None:
@@ -72,20 +77,14 @@ def atomic_outputs(paths: Sequence[Path]) -> Iterator[list[Path]]:
         for written in pending:
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
-        busy = next(filter(_is_in_use, paths), None)
-        prefix = f"new-{secrets.token_hex(2)}-" if busy else ""
-        targets = [path.with_name(prefix + path.name) for path in paths]
         # The first shard, by which a set is opened, comes last.
-        for written, path in reversed(list(zip(pending, targets, strict=True))):
-            written.replace(path)
-        if busy:
-            raise OSError(f"{busy} is in use and cannot be replaced, so the result is {targets[0]}")
-
-
-def _is_in_use(path: Path) -> bool:
-    """Windows lets no file be replaced or renamed while a program has it open."""
-    try:
-        path.rename(path)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return False
+        moves = list(zip(pending, paths, strict=True))[::-1]
+        try:
+            for written, path in moves:
+                written.replace(path)
+        except PermissionError:
+            prefix = f"new-{secrets.token_hex(2)}-"
+            for written, path in moves:
+                if written.exists():
+                    kept = written.replace(path.with_name(prefix + path.name))
+            raise OSError(f"{path} is in use or protected, so the result is {kept}") from None

@@ -103,6 +103,7 @@ class Quantizer:
 
     def close(self) -> None:
         self._stack.close()
+        self._stages.close()
 
     def forecast(self) -> Forecast:
         given = self._recipe.documents is not None

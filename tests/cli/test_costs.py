@@ -1,4 +1,3 @@
-import shlex
 
 import pytest
 from click.testing import CliRunner
@@ -7,6 +6,7 @@ from pykls.cli import cli
 from pykls.convert.conversion import convert
 from tests.helpers.checkpoints import write_checkpoint
 from tests.helpers.quantized import random_weights, write_pair
+from tests.helpers.windows import shell_words
 
 
 def run(*arguments):
@@ -17,7 +17,7 @@ def run(*arguments):
 
 def advice(*arguments):
     """The arguments of the `pykls quantize` that a command points to."""
-    return shlex.split(run(*arguments).stderr.partition("  pykls quantize ")[2])
+    return shell_words(run(*arguments).stderr.partition("  pykls quantize ")[2])
 
 
 def pair(folder, kind="Q4_0", source_type="F16"):

@@ -1,6 +1,7 @@
 import struct
 import tracemalloc
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -81,7 +82,7 @@ def test_an_output_that_a_chat_has_open_is_never_lost(tiny_path, tmp_path):
     output = write_model(tmp_path / "out.gguf", "qwen2")
     with closing(Stock(str(output), **TINY)), ExitStack() as stack:
         if IS_WINDOWS:
-            with pytest.raises(OSError, match="close the program"):
+            with output.open("rb"), pytest.raises(OSError, match="close the program"):
                 check_not_in_use([output])
             stack.enter_context(pytest.raises(OSError, match=r"in use.*the result is .*new-"))
         rewrite(open_model(tiny_path), output, "pykls.", {})
@@ -91,7 +92,7 @@ def test_an_output_that_a_chat_has_open_is_never_lost(tiny_path, tmp_path):
 
 def test_the_input_is_never_the_output(tmp_path):
     path = odd_file(tmp_path / "a.gguf", 32)
-    (tmp_path / "soft.gguf").symlink_to(path)
+    (Path.hardlink_to if IS_WINDOWS else Path.symlink_to)(tmp_path / "soft.gguf", path)
     (tmp_path / "hard.gguf").hardlink_to(path)
     for name in ("a.gguf", "soft.gguf", "hard.gguf"):
         with pytest.raises(ValueError, match="is the input"):

@@ -15,6 +15,7 @@ from tests.conftest import REAL
 from tests.helpers.models import chat_model
 from tests.helpers.scripts import prose, says
 from tests.helpers.serving import ask, joined, serving
+from tests.helpers.windows import needs_sigterm
 from tests.server.test_server import post, slowly
 
 FRANCE = "The capital of France is Paris"
@@ -170,6 +171,7 @@ def test_embeddings_of_token_ids_leave_an_answer_alone(tiny_path):
         assert during.result().choices[0].message == ask(client, **options).choices[0].message
 
 
+@needs_sigterm
 def test_sigterm_during_a_long_prompt_gives_a_503(smollm_path):
     command = [sys.executable, "-m", "pykls", "serve", smollm_path, "-t", "1", "--port", "0"]
     with subprocess.Popen(

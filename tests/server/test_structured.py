@@ -21,6 +21,7 @@ from tests.helpers.scripts import following, says
 from tests.helpers.serving import ask, joined, serving
 from tests.helpers.templates import HARMONY, HARMONY_CONTROLS, template
 from tests.helpers.tiny_models import END, write_model
+from tests.helpers.windows import needs_sigterm, not_on_windows, replaces_open_file
 from tools.studies.common.random_schemas import FORMATS, RandomSchemas
 
 B = {"type": "boolean"}
@@ -267,6 +268,7 @@ def test_json_that_a_stop_string_cuts_does_not_pass_for_whole(client, script):
     assert (choice.message.content, choice.finish_reason) == ('{"a": "one', "length")
 
 
+@replaces_open_file
 def test_a_grammar_outlives_its_child_and_the_models_file(serve, tmp_path, smollm_path):
     client, llm = serve(says(b"xyz"), path := write_model(tmp_path / "m.gguf"))
     path.unlink()
@@ -311,6 +313,7 @@ def test_llama_survives_such_grammars_and_schemas(tiny):
     assert child.poll() is not None
 
 
+@not_on_windows("has no fork")
 def test_a_fork_gets_a_child_of_its_own(tiny):
     grammar = LlamaGrammar.from_string('root ::= "ok"')
     assert whole(tiny, grammar=grammar) == "ok"
@@ -322,6 +325,7 @@ def test_a_fork_gets_a_child_of_its_own(tiny):
     assert (os.waitpid(pid, 0)[1], whole(tiny, grammar=grammar)) == (0, "ok")
 
 
+@needs_sigterm
 def test_sigterm_ends_the_server_in_the_middle_of_a_grammar(tiny_path):
     command = [sys.executable, "-m", "pykls", "serve", tiny_path, "-t", "1", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

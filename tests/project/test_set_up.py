@@ -164,6 +164,12 @@ def test_a_failed_build_resumes_with_its_source_and_objects(set_up, tmp_path):
     assert sorted(path.name for path in tmp_path.glob("cache/wheels/*/*")) == ["llama.whl", "lock"]
 
 
+def test_a_missing_compiler_is_named(set_up):
+    log = ["CMake Error: CMAKE_CXX_COMPILER not set, after EnableLanguage"]
+    with pytest.raises(SetUpError, match="Visual Studio"):
+        set_up(Pretended({"build llama-cpp-python": log}))
+
+
 def test_sources_that_clash_when_merged_are_compiled_apart(set_up):
     jobs = set_up(Pretended({"build llama-cpp-python": ["FAILED: x/merged-models.cpp.o"]}))
     builds = [line for what, line, _ in jobs.commands if what == "build llama-cpp-python"]

@@ -38,6 +38,10 @@ members = tarfile.TarFile.getmembers
 tarfile.TarFile.getmembers = lambda tar: [each for each in members(tar) if "/ui/" not in each.name]
 runpy.run_module("pip", run_name="__main__")
 """
+_NO_COMPILER = (
+    "No C++ compiler found; install build-essential, Xcode's command line tools, or Visual "
+    "Studio's Build Tools."
+)
 WITHOUT_CUDA = "CMAKE_ARGS=-DGGML_CUDA=off builds for the CPU alone."
 
 
@@ -102,9 +106,7 @@ def compiler() -> list[str]:
     for command in (os.environ.get("CXX", "").split(), ["c++"], ["g++"], ["clang++"]):
         if command and shutil.which(command[0]):
             return command
-    raise SetUpError(
-        "No C++ compiler found; install build-essential, or Xcode's command line tools."
-    )
+    raise SetUpError(_NO_COMPILER)
 
 
 def _compiler_accepts(flags: tuple[str, ...]) -> bool:
@@ -154,6 +156,9 @@ def build(jobs: Jobs, python: Path, folder: Path, variables: dict[str, str]) -> 
         try:
             _compile_in_either_way(jobs, python, source, variables)
         except SetUpError as error:
+            if any("CMAKE_CXX_COMPILER not set" in line for line in error.log):
+                shutil.rmtree(work / "build", ignore_errors=True)  # or CMake would not look again
+                raise SetUpError(_NO_COMPILER) from None
             hint = f"The next run resumes it, unless you delete {work}"
             hint += f"\n{WITHOUT_CUDA}" if cuda_arguments() else ""
             raise SetUpError(f"{error} {hint}", error.log) from None

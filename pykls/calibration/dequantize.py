@@ -9,7 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from pykls._progress import progress_bar
-from pykls.backend.rounding import weights_of
+from pykls.backend.rounding import as_type, weights_of
 from pykls.gguf.atomic import check_free_space, naming_full_disk
 from pykls.gguf.rewrite import NewTensor, rewrite
 from pykls.gguf.shards import ModelFile, TensorRef, open_model
@@ -31,7 +31,7 @@ def dequantized(model: ModelFile) -> Iterator[ModelFile]:
     def halves(ref: TensorRef) -> Iterator[bytes]:
         for weights in weights_of(ref):
             progress.update(weights.size)
-            yield weights.clip(-_LARGEST, _LARGEST).astype("<f2").tobytes()
+            yield as_type(weights.clip(-_LARGEST, _LARGEST), "<f2").tobytes()
 
     tensors = {ref.name: NewTensor(GGMLQuantizationType.F16, halves(ref)) for ref in refs}
     with tempfile.TemporaryDirectory(prefix=".pykls-", dir=cache) as folder:

@@ -296,8 +296,10 @@ class Sequence:
         if self._plan and len(self.answer) >= self._plan.keep + self._plan.lasts:
             self._chain.end_override()
             self._plan = None
-        needed = 0 if self.request.kls else self._chain.logits_needed  # a filter reorders them
-        allowed = self._constraint.allowed(logits, needed) if self._constraint else None
+        allowed = None
+        if self._constraint:
+            needed = 0 if self.request.kls else self._chain.logits_needed  # a filter reorders them
+            allowed = self._constraint.allowed(logits, needed)
         return self._chain.sample_or_end(logits, self.tokens, allowed, self.answer.vocab)
 
     def _append(self, token: int) -> None:

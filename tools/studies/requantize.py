@@ -14,7 +14,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -61,28 +60,26 @@ def rewrite_scales(stock: Path, output: Path) -> None:
         scales[:] = np.sign(scales) * np.exp2(np.rint(np.log2(magnitudes)))
 
 
-def timed(*command: object) -> float:
-    started = time.perf_counter()
+def _execute(*command: object) -> None:
     subprocess.run(list(map(str, command)), check=True, capture_output=True)
-    return time.perf_counter() - started
 
 
-def make_stock(kind: str, output: Path, options: argparse.Namespace) -> float:
+def make_stock(kind: str, output: Path, options: argparse.Namespace) -> None:
     flags = ["--imatrix", options.imatrix] if options.imatrix else []
     if options.f16_output:
         flags += ["--output-tensor-type", "f16", "--token-embedding-type", "f16"]
-    return timed("llama-quantize", *flags, options.reference, output, kind, options.threads)
+    _execute("llama-quantize", *flags, options.reference, output, kind, options.threads)
 
 
-def make_ours(variant: str, stock: Path, output: Path, options: argparse.Namespace) -> float:
+def make_ours(variant: str, stock: Path, output: Path, options: argparse.Namespace) -> None:
     if variant == "rewritten":
         rewrite_scales(stock, output)
-        return math.nan
+        return
     flags: list[object] = ["-o", output, "-t", options.threads]
     flags += ["--imatrix", options.imatrix] if options.imatrix else []
     flags += [] if variant.endswith("alone") else ["--source", options.reference]
     flags += ["--promote"] if variant.startswith("promoted") else []
-    return timed(sys.executable, "-m", "pykls", "requantize", stock, *flags)
+    _execute(sys.executable, "-m", "pykls", "requantize", stock, *flags)
 
 
 def measure(path: Path, texts: Texts, threads: int) -> Scores:

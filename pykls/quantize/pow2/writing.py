@@ -8,11 +8,12 @@ import numpy as np
 from gguf import Keys
 
 from pykls._progress import progress_bar
+from pykls.backend.rounding import weights_of
 from pykls.gguf.atomic import check_free_space
 from pykls.gguf.rewrite import NewTensor, NewValue, output_paths, rewrite
 from pykls.gguf.shards import ModelFile
 from pykls.gguf.tables import PREFIX
-from pykls.quantize.pow2.encoder import FLOAT_TYPES, ErrorSums, float_weights, unusable_weights
+from pykls.quantize.pow2.encoder import FLOAT_TYPES, ErrorSums, unusable_weights
 from pykls.quantize.pow2.pieces import pieces
 from pykls.quantize.pow2.plan import Plan, Step
 from pykls.quantize.pow2.workers import add_up, encode_in_order
@@ -51,7 +52,6 @@ def write(plan: Plan, output: Path, threads: int) -> tuple[list[Path], dict[str,
 def _check_floats(model: ModelFile) -> None:
     """They are only copied, so no encoder sees them."""
     for ref in model.tensors.values():
-        if ref.tensor.ggml_type in FLOAT_TYPES:
-            for span in pieces(range(ref.tensor.elements)):
-                if not np.isfinite(float_weights(ref, span)).all():
-                    raise unusable_weights(ref)
+        is_float = ref.tensor.ggml_type in FLOAT_TYPES
+        if is_float and not all(np.isfinite(each).all() for each in weights_of(ref)):
+            raise unusable_weights(ref)

@@ -18,7 +18,7 @@ from pykls.cli.terminal import keyboard
 from pykls.cli.terminal.history import History, last_chat
 from tests.helpers.scripts import says
 from tests.helpers.tiny_models import write_model
-from tests.helpers.windows import needs_pty
+from tests.helpers.windows import needs_pty, not_on_windows
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +84,7 @@ def test_no_history_stores_nothing(chat, state):
     assert questions() == History(True).typed() == ["Two"]
 
 
-@needs_pty
+@not_on_windows("has no file modes")
 def test_the_files_are_for_their_owner_alone(chat, state):
     chat("One")
     modes = {path.name: path.stat().st_mode & 0o777 for path in (state, *state.iterdir())}

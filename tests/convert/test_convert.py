@@ -17,6 +17,7 @@ from tests.conftest import REAL, TINY
 from tests.helpers import checkpoints
 from tests.helpers.checkpoints import random_weights, write_checkpoint, write_safetensors
 from tests.helpers.models import last_logits
+from tests.helpers.windows import link_to
 from tools.dev import manifest
 
 FRAGMENTS = [
@@ -174,7 +175,7 @@ def test_weights_under_another_name_are_not_mistaken_for_the_models(folder):
 
 
 def test_a_bad_output_is_refused_before_any_work(folder, output, monkeypatch):
-    output.hardlink_to(folder / "model.safetensors")
+    link_to(output, folder / "model.safetensors")
     for path, cause in [
         (output, "is the input"),
         (folder, "a folder"),

@@ -1,7 +1,6 @@
 import struct
 import tracemalloc
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -15,7 +14,7 @@ from pykls.gguf.rewrite import rewrite
 from pykls.gguf.shards import open_model
 from tests.conftest import TINY
 from tests.helpers.tiny_models import write_model
-from tests.helpers.windows import IS_WINDOWS
+from tests.helpers.windows import IS_WINDOWS, link_to
 
 ENTRIES = {"ours.number": 7, "ours.text": "é", "ours.array": np.arange(5, dtype=np.int16)}
 
@@ -92,7 +91,7 @@ def test_an_output_that_a_chat_has_open_is_never_lost(tiny_path, tmp_path):
 
 def test_the_input_is_never_the_output(tmp_path):
     path = odd_file(tmp_path / "a.gguf", 32)
-    (Path.hardlink_to if IS_WINDOWS else Path.symlink_to)(tmp_path / "soft.gguf", path)
+    link_to(tmp_path / "soft.gguf", path)
     (tmp_path / "hard.gguf").hardlink_to(path)
     for name in ("a.gguf", "soft.gguf", "hard.gguf"):
         with pytest.raises(ValueError, match="is the input"):

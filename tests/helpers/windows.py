@@ -3,10 +3,13 @@
 import os
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
 IS_WINDOWS = os.name == "nt"
+# A symbolic link, wherever one can be made.
+link_to = Path.hardlink_to if IS_WINDOWS else Path.symlink_to
 
 
 def shell_words(line):

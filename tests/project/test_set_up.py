@@ -14,6 +14,7 @@ import pytest
 
 from pykls._native import build_cuda
 from pykls.backend.binding import TESTED_VERSION
+from tests.helpers.windows import not_on_windows
 from tools.dev import bootstrap
 from tools.dev.first_start import llama_wheel, machine
 from tools.dev.first_start.jobs import Jobs, SetUpError
@@ -100,7 +101,7 @@ def test_it_builds_for_the_cards_that_it_finds(
     assert re.search(said, llama_wheel.announcement())
 
 
-@pytest.mark.skipif(os.name == "nt", reason="the flags are for Linux")
+@not_on_windows("builds with MSVC, which gets no such flags")
 def test_a_compiler_gets_no_flag_that_it_does_not_know():
     assert llama_wheel._compiler_accepts(("-O2",))
     assert not llama_wheel._compiler_accepts(("-mno-such-thing",))
@@ -275,3 +276,18 @@ def test_a_chat_gets_the_model_and_the_flags(monkeypatch, given, fetched, passed
     with pytest.raises(SystemExit):
         bootstrap.main()
     assert seen == [fetched, ["chat", *passed.split()]]
+
+
+@not_on_windows("has no make")
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["chat"], "bootstrap.py --chat"),
+        (["chat", "MODEL=mine.gguf", "ARGS=-n 1"], "bootstrap.py --chat mine.gguf -n 1"),
+        (["test-gpu", "MODEL=mine.gguf"], " --model='mine.gguf'"),
+    ],
+)
+def test_make_passes_the_model_on(arguments, expected):
+    variables = {"PATH": os.environ["PATH"]}
+    planned = subprocess.check_output(["make", "-n", *arguments], cwd=bootstrap.ROOT, env=variables)
+    assert expected in planned.decode()

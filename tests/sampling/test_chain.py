@@ -55,8 +55,10 @@ def test_a_shortlist_changes_no_pick_even_among_equal_logits(
     rows, params = random_logits(seed, 12, n_vocab).round(decimals), replace(params, seed=seed)
     rows[:, 1 :: seed % 7 + 1] -= [0, np.inf][seed % 2]
     seeing_all = replace(params, logits_processor=[lambda _, scores: scores])
-    short, whole = (Chain(n_vocab, each, exact=exact) for each in (params, seeing_all))
-    assert draws(short, rows) == draws(whole, rows)
+    expected = draws(Chain(n_vocab, seeing_all, exact=exact), rows)
+    for measures_entropy in (False, True):
+        short = Chain(n_vocab, params, measures_entropy=measures_entropy, exact=exact)
+        assert draws(short, rows) == expected
 
 
 @given(params=st.sampled_from(SETTINGS), active=st.sampled_from([None, 16, 1024]))
@@ -85,7 +87,7 @@ def test_entropy_is_that_of_the_filtered_logits(spread):
 def test_a_rewind_restores_penalties_random_state_and_mirostat(params, kept):
     def new_chain():
         penalties = {"last_n_tokens_size": 16, "repeat_penalty": 1.5, "frequency_penalty": 1}
-        return Chain(60, replace(params, seed=3, **penalties))
+        return Chain(60, replace(params, seed=3, **penalties), measures_entropy=True)
 
     rows = random_logits(2, 40, 60)
     expected = draws(new_chain(), rows)
